@@ -1,0 +1,105 @@
+// The Python module. Tensors arrive as addresses, so that we need not link libtorch; their sizes
+// and dtypes are checked in anybit/backends/cpu, the only caller.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/array.h>
+#include <nanobind/stl/vector.h>
+
+#include "bandwidth.h"
+#include "dispatch.h"
+#include "fit.h"
+#include "linear.h"
+#include "pack.h"
+#include "scratch.h"
+#include "threads.h"
+
+namespace nb = nanobind;
+using namespace anybit;
+
+namespace {
+
+using Address = uintptr_t;
+using PartAddresses = std::array<Address, 6>;
+
+template <class T>
+T* at(Address address) {
+    return reinterpret_cast<T*>(address);
+}
+
+Parts parts_at(const PartAddresses& a) {
+    return {at<uint8_t>(a[0]), at<void>(a[1]),   at<float>(a[2]),
+            at<void>(a[3]),    at<int8_t>(a[4]), at<float>(a[5])};
+}
+
+}  // namespace
+
+NB_MODULE(_native, module) {
+    const auto without_gil = nb::call_guard<nb::gil_scoped_release>();
+
+    nb::enum_<TableType>(module, "TableType")
+        .value("even", TableType::kEven)
+        .value("learned", TableType::kPerRow)
+        .value("fixed", TableType::kFloat);
+    nb::enum_<ScaleType>(module, "ScaleType")
+        .value("int8", ScaleType::kInt8)
+        .value("float16", ScaleType::kFloat16)
+        .value("exponent", ScaleType::kExponent);
+
+    nb::class_<Spec>(module, "Spec")
+        .def(nb::init<int64_t, int64_t, int, int, TableType, ScaleType, bool>())
+        .def_prop_ro("packed_bytes",
+                     [](const Spec& spec) { return describe(spec, nullptr).bytes; });
+
+    nb::class_<InstructionSet>(module, "InstructionSet")
+        .def_ro("name", &InstructionSet::name)
+        .def_ro("supported", &InstructionSet::supported);
+    module.def("instruction_sets", &instruction_sets, nb::rv_policy::copy);
+
+    module.def("set_parallel_for",
+               [](Address function) { set_parallel_for(reinterpret_cast<ParallelFor>(function)); });
+    module.def("prefer_huge_pages",
+               [](Address data, int64_t bytes) { prefer_huge_pages(at<void>(data), bytes); });
+
+    module.def(
+        "pack",
+        [](const Spec& spec, PartAddresses parts, Address packed, int threads) {
+            pack(spec, parts_at(parts), at<uint8_t>(packed), threads);
+        },
+        without_gil);
+    module.def(
+        "unpack",
+        [](const Spec& spec, Address packed, PartAddresses parts, int threads) {
+            unpack(describe(spec, at<void>(packed)), parts_at(parts), threads);
+        },
+        without_gil);
+    module.def(
+        "dequantize",
+        [](const Spec& spec, Address packed, Address rows, int64_t count, Address out,
+           int threads) {
+            dequantize_rows(describe(spec, at<void>(packed)), at<int64_t>(rows), count,
+                            at<float>(out), threads);
+        },
+        without_gil);
+    module.def(
+        "linear",
+        [](const InstructionSet& isa, const Spec& spec, Address packed, Address x, Address bias,
+           Address y, int64_t tokens, bool exact, int threads) {
+            linear(*isa.kernels, describe(spec, at<void>(packed)), at<float>(x), at<float>(bias),
+                   at<float>(y), tokens, exact, threads);
+        },
+        without_gil);
+    module.def(
+        "fit",
+        [](const InstructionSet& isa, const Spec& spec, Address weights, Address importance,
+           PartAddresses parts, int threads) {
+            fit(*isa.kernels, spec, at<float>(weights), at<float>(importance), parts_at(parts),
+                threads);
+        },
+        without_gil);
+    module.def(
+        "read_memory",
+        [](const InstructionSet& isa, Address data, int64_t bytes, int streams, int distance,
+           int threads) {
+            return read_memory(*isa.kernels, at<uint8_t>(data), bytes, streams, distance, threads);
+        },
+        without_gil);
+}

@@ -1,0 +1,27 @@
+// Instantiates every kernel for one traits struct. isa/portable.cpp documents the traits.
+#pragma once
+
+#include "activations.h"
+#include "exact.h"
+#include "int8.h"
+#include "read.h"
+#include "trial.h"
+
+namespace anybit {
+namespace {
+
+template <class I>
+constexpr Kernels kernels_for() {
+    static_assert(kMaxSliceTokens % I::kInt8Tokens == 0 && kMaxSliceTokens % I::kExactTokens == 0);
+    static_assert(I::kFewTokens <= kMaxFewTokens);
+    return {
+        I::kPanelTiles,
+        {I::kFewTokens, I::kInt8Tokens, prepare_int8<I>, few_int8<I>, many_int8<I>},
+        {kFewExactTokens, I::kExactTokens, prepare_exact<I>, few_exact<I>, many_exact<I>},
+        run_trial<I>,
+        read<I>,
+    };
+}
+
+}  // namespace
+}  // namespace anybit

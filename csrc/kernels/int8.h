@@ -1,0 +1,324 @@
+// Products with int8 activations, for one token, a few and many.
+//
+// All three take each block's exact integer sum, and add the blocks in the same order with the
+// same operations. So a token's result does not depend, to the last bit, on what shares its batch.
+#pragma once
+
+#include "tile.h"
+
+namespace anybit {
+namespace {
+
+// The integer sums of one block, for Vectors registers of rows and Tokens tokens. "Wide" weights
+// take all eight bits, too many for narrow sums.
+template <class I, bool Wide, int Vectors, int Tokens>
+ANYBIT_INLINE void multiply_block(const typename I::V (*steps)[kSteps], const ActivationBlock* x,
+                                  typename I::V (&sums)[Tokens][Vectors]) {
+    if constexpr (I::kTokenPairs) {
+        I::template multiply_pairs<Vectors, Tokens>(steps, x, sums);
+    } else {
+        unroll<Tokens>([&](auto t) ANYBIT_LAMBDA {
+            unroll<Vectors>([&](auto v) ANYBIT_LAMBDA { sums[t][v] = I::splat32(x[t].unbias); });
+        });
+        unroll<kSteps>([&](auto step) ANYBIT_LAMBDA {
+            constexpr int kStep = step;
+            typename I::V weights[Vectors];
+            unroll<Vectors>([&](auto v) ANYBIT_LAMBDA { weights[v] = steps[v][kStep]; });
+            unroll<Tokens>([&](auto t) ANYBIT_LAMBDA {
+                unroll<Vectors>([&](auto v) ANYBIT_LAMBDA {
+                    sums[t][v] =
+                        I::template dot_step<Wide, kStep>(sums[t][v], weights[v], x[t].values);
+                });
+            });
+        });
+    }
+}
+
+template <class I, bool Wide>
+ANYBIT_INLINE typename I::F scale_sum(typename I::V sum, typename I::F scales) {
+    return I::mul(I::to_float(I::template widen<Wide>(sum)), scales);
+}
+
+template <class I, bool Wide>
+ANYBIT_INLINE typename I::F add_block(typename I::F total, typename I::V sum, typename I::F scales,
+                                      const ActivationBlock& x) {
+    return I::fma(scale_sum<I, Wide>(sum, scales), I::splat(x.scale), total);
+}
+
+// Eight-bit codes carry a bias of 128; flipping the top bit makes them signed.
+template <class I, int Bits>
+ANYBIT_INLINE typename I::V as_operand(typename I::V values) {
+    if constexpr (Bits == 8 && I::kSignedWide) return I::sub8(values, I::splat8(128));
+    return values;
+}
+
+template <class I, int Bits>
+ANYBIT_INLINE void read_operands(const uint8_t* block, Tables tables, int part,
+                                 typename I::V* steps) {
+    read_steps<I, Bits>(block, tables, part, steps);
+    if constexpr (Bits == 8)
+        unroll<kSteps>([&](auto s) ANYBIT_LAMBDA { steps[s] = as_operand<I, Bits>(steps[s]); });
+    if constexpr (I::kTokenPairs) I::pair_rows(steps);
+}
+
+// Adds the offsets' share, which needs only each block's sum of activations.
+template <class I, int Tokens>
+ANYBIT_INLINE void add_offsets(const Product& p, const uint8_t* tile, int64_t token,
+                               float* totals) {
+    const Matrix& m = p.matrix;
+    const float* block_sums = p.block_sums + token * m.blocks;
+    for (int part = 0; part < kParts<I>; ++part) {
+        typename I::F sums[Tokens];
+        unroll<Tokens>([&](auto t) ANYBIT_LAMBDA { sums[t] = I::splat(0); });
+        for (int64_t block = 0; block < m.blocks; ++block) {
+            const auto offsets = read_offsets<I>(m, tile, block, part);
+            unroll<Tokens>([&](auto t) ANYBIT_LAMBDA {
+                sums[t] = I::fma(offsets, I::splat(block_sums[t * m.blocks + block]), sums[t]);
+            });
+        }
+        const auto row_offsets = read_row_floats<I>(tile + m.row_offsets_at, part);
+        unroll<Tokens>([&](auto t) ANYBIT_LAMBDA {
+            float* total = totals + t * kTileRows + part * I::kRows;
+            I::store_float(total, I::fma(sums[t], row_offsets, I::load_float(total)));
+        });
+    }
+}
+
+// totals: [tokens][16], not yet multiplied by the rows' scales.
+template <class I>
+void finish_int8(const Product& p, int64_t index, int64_t first_token, int64_t tokens,
+                 float* totals) {
+    const Matrix& m = p.matrix;
+    const uint8_t* tile = tile_of(m, index);
+    for (int part = 0; part < kParts<I>; ++part) {
+        const auto factor = I::mul(read_row_floats<I>(tile + m.row_scales_at, part),
+                                   I::splat(header_of(m).table_step));
+        for (int64_t t = 0; t < tokens; ++t) {
+            float* total = totals + t * kTileRows + part * I::kRows;
+            I::store_float(total, I::mul(I::load_float(total), factor));
+        }
+    }
+    if (m.has_offsets) {
+        int64_t t = 0;
+        for (; t + 8 <= tokens; t += 8)
+            add_offsets<I, 8>(p, tile, first_token + t, totals + t * kTileRows);
+        for (; t < tokens; ++t) add_offsets<I, 1>(p, tile, first_token + t, totals + t * kTileRows);
+    }
+    for (int64_t t = 0; t < tokens; ++t)
+        store_tile<I>(p, index, first_token + t, totals + t * kTileRows);
+}
+
+// Multiplies the codes as they lie, a row to each lane, and transposes only the sums.
+template <class I, int Bits>
+ANYBIT_NOINLINE void one_token(const Product& p, const uint8_t* tile, float* results) {
+    using V = typename I::V;
+    const Matrix m = p.matrix;
+    const Tables tables = tables_of(m, tile);
+    Prefetcher<Bits> prefetcher(m, tile);
+    typename I::F totals[kParts<I>];
+    unroll<kParts<I>>([&](auto part) ANYBIT_LAMBDA { totals[part] = I::splat(0); });
+    const uint8_t* codes = tile + m.codes_at;
+    for (int64_t block = 0; block < m.blocks; ++block, codes += Bits * kLineBytes) {
+        prefetcher.advance();
+        const ActivationBlock& x = p.blocks[block];
+        const V x_low = I::load_lane(x.values), x_high = I::load_lane(x.values + 16);
+        unroll<kParts<I>>([&](auto part) ANYBIT_LAMBDA {
+            const int lanes = part * int(sizeof(V));
+            const Tables own{tables.data + lanes, tables.stride};
+            const auto line = [&](auto j) ANYBIT_LAMBDA {
+                constexpr int kIndex = 2 * j;
+                const V low = as_operand<I, Bits>(read_values<I, Bits, kIndex>(codes + lanes, own));
+                const V high =
+                    as_operand<I, Bits>(read_values<I, Bits, kIndex + 1>(codes + lanes, own));
+                return I::template dot < Bits ==
+                       8 > (I::template product < Bits == 8 > (low, x_low), high, x_high);
+            };
+            const auto add = [](V a, V b) ANYBIT_LAMBDA {
+                return I::template add_sums < Bits == 8 > (a, b);
+            };
+            const V a = line(Constant<0>{}), b = line(Constant<1>{});
+            const V ab = add(I::zip32_low(a, b), I::zip32_high(a, b));
+            const V c = line(Constant<2>{}), d = line(Constant<3>{});
+            const V cd = add(I::zip32_low(c, d), I::zip32_high(c, d));
+            const V sum =
+                add(add(I::zip64_low(ab, cd), I::zip64_high(ab, cd)), I::splat32(x.unbias));
+            totals[part] = add_block < I,
+            Bits == 8 > (totals[part], sum, read_scales<I>(m, tile, block, part), x);
+        });
+    }
+    unroll<kParts<I>>(
+        [&](auto part) ANYBIT_LAMBDA { I::store_float(results + part * I::kRows, totals[part]); });
+}
+
+// Keeps each block in registers for all tokens, so that reading overlaps the arithmetic.
+template <class I, int Bits>
+ANYBIT_NOINLINE void few_tokens(const Product& p, const uint8_t* tile, float* totals) {
+    const Matrix m = p.matrix;
+    const Tables tables = tables_of(m, tile);
+    Prefetcher<Bits> prefetcher(m, tile);
+    const int tokens = int(p.tokens);
+    std::memset(totals, 0, tokens * kTileRows * sizeof(float));
+    const uint8_t* codes = tile + m.codes_at;
+    const ActivationBlock* x = p.blocks;
+    for (int64_t block = 0; block < m.blocks; ++block, codes += Bits * kLineBytes, x += tokens) {
+        prefetcher.advance();
+        for (int part = 0; part < kParts<I>; ++part) {
+            typename I::V steps[1][kSteps];
+            read_operands<I, Bits>(codes, tables, part, steps[0]);
+            const auto scales = read_scales<I>(m, tile, block, part);
+            const auto multiply = [&](auto width, int first) ANYBIT_LAMBDA {
+                constexpr int kWidth = width;
+                typename I::V sums[kWidth][1];
+                multiply_block<I, Bits == 8>(steps, x + first, sums);
+                unroll<kWidth>([&](auto t) ANYBIT_LAMBDA {
+                    float* total = totals + (first + t) * kTileRows + part * I::kRows;
+                    I::store_float(
+                        total, add_block < I,
+                        Bits == 8 > (I::load_float(total), sums[t][0], scales, x[first + t]));
+                });
+            };
+            int token = 0;
+            for (; token + 2 <= tokens; token += 2) multiply(Constant<2>{}, token);
+            if (token < tokens) multiply(Constant<1>{}, token);
+        }
+    }
+}
+
+template <class I>
+void few_int8(const Product& p, const Slice& slice) {
+    alignas(64) float totals[kMaxFewTokens * kTileRows];
+    for (int64_t index = slice.first_tile; index < slice.end_tile; ++index) {
+        const uint8_t* tile = tile_of(p.matrix, index);
+        specialize_bits(p.matrix, [&](auto bits) {
+            constexpr int kBits = bits;
+            if (p.tokens == 1)
+                one_token<I, kBits>(p, tile, totals);
+            else
+                few_tokens<I, kBits>(p, tile, totals);
+        });
+        finish_int8<I>(p, index, 0, p.tokens, totals);
+    }
+}
+
+// Many tokens: codes are expanded once into a panel that stays in L1 for all of them.
+template <class I>
+constexpr int kPanelVectors = I::kPanelTiles * kParts<I>;
+
+template <class I>
+struct PanelBlock {
+    typename I::V steps[kPanelVectors<I>][kSteps];
+    typename I::F scales[kPanelVectors<I>];
+};
+
+template <class I>
+constexpr int kPanelBlocks = 32 / I::kPanelTiles;
+
+// With narrow sums, a byte scale rides on the multiply that widens them, which saves a float one.
+template <class I>
+ANYBIT_INLINE bool widens_with_scales(const Matrix& m) {
+    return I::kNarrowSums && m.scale_type == ScaleType::kInt8 && m.bits < 8;
+}
+
+template <class I, int Bits>
+ANYBIT_NOINLINE void expand_int8(const Matrix& matrix, int64_t first_tile, int64_t first_block,
+                                 int blocks, PanelBlock<I>* panel) {
+    const Matrix m = matrix;
+    for (int member = 0; member < I::kPanelTiles; ++member) {
+        const uint8_t* tile = tile_of(m, smaller(first_tile + member, m.tiles - 1));
+        const Tables tables = tables_of(m, tile);
+        for (int b = 0; b < blocks; ++b) {
+            const uint8_t* codes = tile + m.codes_at + (first_block + b) * Bits * kLineBytes;
+            for (int part = 0; part < kParts<I>; ++part) {
+                const int v = member * kParts<I> + part;
+                read_operands<I, Bits>(codes, tables, part, panel[b].steps[v]);
+                auto scales = read_scales<I>(m, tile, first_block + b, part);
+                if constexpr (I::kNarrowSums)
+                    if (widens_with_scales<I>(m)) scales = I::narrow_scales(scales);
+                panel[b].scales[v] = scales;
+            }
+        }
+    }
+}
+
+// Each pass over a panel fetches this much of the next one, for each block.
+constexpr int kFetchBytes = 2 * kLineBytes;
+
+template <class I, bool Wide, bool NarrowScales, int Tokens>
+ANYBIT_NOINLINE void multiply_panel(const PanelBlock<I>* panel, int blocks,
+                                    const ActivationBlock* x, float* totals, uintptr_t upcoming) {
+    constexpr int kVectors = kPanelVectors<I>;
+    for (const PanelBlock<I>* end = panel + blocks; panel < end; ++panel, x += I::kInt8Tokens) {
+        if (upcoming) {
+            prefetch(upcoming);
+            prefetch(upcoming + kLineBytes);
+            upcoming += kFetchBytes;
+        }
+        typename I::V sums[Tokens][kVectors];
+        multiply_block<I, Wide>(panel->steps, x, sums);
+        unroll<Tokens>([&](auto t) ANYBIT_LAMBDA {
+            const auto x_scale = I::splat(x[t].scale);
+            unroll<kVectors>([&](auto v) ANYBIT_LAMBDA {
+                float* total = totals + (v / kParts<I> * kMaxSliceTokens + t) * kTileRows +
+                               v % kParts<I> * I::kRows;
+                typename I::F scaled;
+                if constexpr (NarrowScales)
+                    scaled = I::widen_scaled(sums[t][v], panel->scales[v]);
+                else
+                    scaled = scale_sum<I, Wide>(sums[t][v], panel->scales[v]);
+                I::store_float(total, I::fma(scaled, x_scale, I::load_float(total)));
+            });
+        });
+        if constexpr (I::kRows < kTileRows) leave_in_memory();  // the sums fill the registers
+    }
+}
+
+template <class I, int Tokens>
+ANYBIT_INLINE auto panel_kernel(const Matrix& m) {
+    if (widens_with_scales<I>(m)) return multiply_panel<I, false, I::kNarrowSums, Tokens>;
+    return m.bits == 8 ? multiply_panel<I, I::kNarrowSums, false, Tokens>
+                       : multiply_panel<I, false, false, Tokens>;
+}
+
+template <class I>
+void many_int8(const Product& p, const Slice& slice) {
+    constexpr int kWidth = I::kInt8Tokens;
+    const Matrix& m = p.matrix;
+    const int64_t tokens = slice.end_token - slice.first_token;
+    const int64_t passes = (tokens + kWidth - 1) / kWidth, rest = tokens - (passes - 1) * kWidth;
+    const auto multiply = panel_kernel<I, kWidth>(m);
+    const auto multiply_rest = rest <= 2   ? panel_kernel<I, 2>(m)
+                               : rest <= 4 ? panel_kernel<I, (kWidth < 4 ? kWidth : 4)>(m)
+                                           : multiply;
+    PanelBlock<I> panel[kPanelBlocks<I>];
+    alignas(64) float totals[I::kPanelTiles][kMaxSliceTokens * kTileRows];
+    for (int64_t tile = slice.first_tile; tile < slice.end_tile; tile += I::kPanelTiles) {
+        for (auto& member : totals)
+            std::memset(member, 0, passes * kWidth * kTileRows * sizeof(float));
+        for (int64_t block = 0; block < m.blocks; block += kPanelBlocks<I>) {
+            const int blocks = int(smaller<int64_t>(kPanelBlocks<I>, m.blocks - block));
+            specialize_bits(m, [&](auto bits) {
+                constexpr int kBits = bits;
+                expand_int8<I, kBits>(m, tile, block, blocks, panel);
+            });
+            const bool last = block + blocks == m.blocks;
+            const uintptr_t next = reinterpret_cast<uintptr_t>(tile_of(m, tile)) +
+                                   (last ? I::kPanelTiles * m.tile_bytes
+                                         : m.codes_at + (block + blocks) * m.block_bytes);
+            const int64_t next_bytes = blocks * m.block_bytes + (last ? m.codes_at : 0);
+            for (int64_t pass = 0; pass < passes; ++pass) {
+                const ActivationBlock* x =
+                    p.blocks + (slice.first_token + pass * kWidth) * m.blocks + block * kWidth;
+                const int64_t fetched = pass / I::kPanelTiles * blocks * kFetchBytes;
+                const uintptr_t upcoming = next + pass % I::kPanelTiles * m.tile_bytes + fetched;
+                (pass + 1 < passes ? multiply : multiply_rest)(
+                    panel, blocks, x, totals[0] + pass * kWidth * kTileRows,
+                    fetched < next_bytes ? upcoming : 0);
+            }
+        }
+        for (int member = 0; member < I::kPanelTiles && tile + member < slice.end_tile; ++member)
+            finish_int8<I>(p, tile + member, slice.first_token, tokens, totals[member]);
+    }
+}
+
+}  // namespace
+}  // namespace anybit

@@ -1,0 +1,71 @@
+// The in-memory layout of a quantized matrix. It is private to the CPU backend and free to
+// change: checkpoints hold the row-major layout of docs/format.md, which pack.cpp converts.
+//
+//   header | tile 0 | tile 1 | ...
+//   tile:  tables | row scales | row offsets | scales | offsets | codes
+//
+// A tile holds 16 rows and is read front to back, as one stream. Its codes come in blocks of 32
+// columns. A block is eight vectors of 64 codes: vector 2j + h holds columns 16h..16h+15 of rows
+// j, 4+j, 8+j and 12+j, one row to each 128-bit lane. So one byte shuffle looks up four rows in
+// their own tables, and transposing four vectors inside their lanes leaves the rows in order,
+// whether a register takes one lane, two or four.
+//
+// Codes are split into planes of 8, 4, 2 or 1 bits (6 = 4 + 2). A plane of width w is w lines of
+// 64 bytes, with vector v in line v * w / 8 at bit v * w % 8.
+#pragma once
+
+#include <cstdint>
+
+namespace anybit {
+
+constexpr int kTileRows = 16;
+constexpr int kBlockCols = 32;
+constexpr int kLineBytes = 64;
+constexpr int kTableEntries = 16;
+// Table entries are stored plus this, since x86 multiplies unsigned bytes by signed ones.
+constexpr int kTableBias = 64;
+
+enum class ScaleType : int { kInt8, kFloat16, kExponent };
+enum class TableType : int { kEven, kPerRow, kFloat };
+
+struct Spec {
+    int64_t rows;
+    int64_t cols;
+    int bits;
+    int group_size;  // 0 for a whole row
+    TableType table_type;
+    ScaleType scale_type;
+    bool has_offsets;
+};
+
+struct Header {
+    uint8_t table[kLineBytes];  // the shared integer table, once for each lane
+    float float_table[kTableEntries];
+    float table_step;  // what one unit of `table` is worth
+    uint8_t padding[kLineBytes - sizeof(float)];
+};
+
+// Plain data only: an inline method compiled for a high instruction set could reach a lower one.
+struct Matrix : Spec {
+    int64_t blocks, groups, tiles;
+    int group_shift;  // block >> group_shift is its group
+    int code_bias;    // what a looked-up byte exceeds its value by
+    int64_t scale_stride, block_bytes;
+    int64_t row_scales_at, row_offsets_at, scales_at, offsets_at, codes_at, tile_bytes;
+    int64_t bytes;
+    const uint8_t* data;
+};
+
+Matrix describe(const Spec& spec, const void* data);
+
+// The tensors of docs/format.md. Those that a format lacks are null.
+struct Parts {
+    uint8_t* codes;
+    void* scales;
+    float* row_scales;
+    void* table;
+    int8_t* offsets;
+    float* row_offsets;
+};
+
+}  // namespace anybit

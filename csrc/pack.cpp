@@ -1,0 +1,237 @@
+#include "pack.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "bitstream.h"
+#include "half.h"
+#include "kernels/tile.h"
+#include "scratch.h"
+#include "threads.h"
+
+namespace anybit {
+
+namespace {
+
+// Calls visit(at, shift, width, position, half) for each 16 bytes of a block that hold bits of this
+// row.
+template <int Bits, class Visit>
+void for_each_plane(int row, Visit&& visit) {
+    constexpr int kLow = Bits == 8 ? 8 : Bits >= 4 ? 4 : 2, kHigh = Bits - kLow;
+    for (int half = 0; half < 2; ++half) {
+        const int vector = 2 * (row % 4) + half, lane = row / 4 * 16;
+        visit(vector * kLow / 8 * kLineBytes + lane, vector * kLow % 8, kLow, 0, half);
+        if (kHigh)
+            visit((kLow + vector * kHigh / 8) * kLineBytes + lane, vector * kHigh % 8, kHigh, kLow,
+                  half);
+    }
+}
+
+// Copies the `width` bits at bit `from` of 16 bytes to bit `to` of 16 others, which hold zeros
+// there.
+void move_bits(const uint8_t* source, int from, uint8_t* target, int to, int width) {
+    const uint64_t mask = ((1u << width) - 1) * 0x0101010101010101ull;
+    uint64_t in[2], out[2];
+    std::memcpy(in, source, sizeof in);
+    std::memcpy(out, target, sizeof out);
+    for (int i = 0; i < 2; ++i) out[i] |= (in[i] >> from & mask) << to;
+    std::memcpy(target, out, sizeof out);
+}
+
+template <int Bits>
+void scatter_codes(const uint8_t* codes, int row, uint8_t* block) {
+    for_each_plane<Bits>(row, [&](int at, int shift, int width, int position, int half) {
+        move_bits(codes + 16 * half, position, block + at, shift, width);
+    });
+}
+
+template <int Bits>
+void gather_codes(const uint8_t* block, int row, uint8_t* codes) {
+    std::memset(codes, 0, kBlockCols);
+    for_each_plane<Bits>(row, [&](int at, int shift, int width, int position, int half) {
+        move_bits(block + at, shift, codes + 16 * half, position, width);
+    });
+}
+
+int table_at(int row) { return row % 4 * kLineBytes + row / 4 * kTableEntries; }
+
+// Calls visit(place in the tile, place in the parts, bytes) for each scale and offset of a row.
+template <class Visit>
+void for_each_factor(const Matrix& m, const Parts& parts, int64_t row, Visit&& visit) {
+    const int place = int(row % kTileRows);
+    const auto groups = [&](auto size, int64_t section, void* part) {
+        uint8_t* values = static_cast<uint8_t*>(part) + row * m.groups * size;
+        for (int64_t g = 0, count = m.groups; g < count; ++g)
+            visit(section + (g * kTileRows + place) * size, values + g * size, size);
+    };
+    if (m.scale_type == ScaleType::kFloat16)
+        groups(Constant<2>{}, m.scales_at, parts.scales);
+    else
+        groups(Constant<1>{}, m.scales_at, parts.scales);
+    if (parts.row_scales) visit(m.row_scales_at + place * 4, parts.row_scales + row, 4);
+    if (m.has_offsets) {
+        groups(Constant<1>{}, m.offsets_at, parts.offsets);
+        visit(m.row_offsets_at + place * 4, parts.row_offsets + row, 4);
+    }
+}
+
+// The unit that rounds a float table to 7 bits with the least error: none, for E2M1.
+float best_step(const float* table, int entries) {
+    float top = 0;
+    for (int i = 0; i < entries; ++i) top = std::max(top, std::fabs(table[i]));
+    float best = 1, least = INFINITY;
+    for (int eighths = 63 * 8; eighths >= 32 * 8 && top > 0; --eighths) {
+        const float step = top * 8 / float(eighths);
+        float error = 0;
+        for (int i = 0; i < entries; ++i) {
+            const float miss = std::rint(table[i] / step) * step - table[i];
+            error += miss * miss;
+        }
+        if (error < least) least = error, best = step;
+    }
+    return best;
+}
+
+Header make_header(const Matrix& m, const Parts& parts) {
+    Header header{};
+    header.table_step = 1;
+    if (m.bits > 4 || m.table_type == TableType::kPerRow) return header;
+    const int entries = 1 << m.bits;
+    for (int i = 0; i < entries; ++i)
+        header.float_table[i] = m.table_type == TableType::kFloat
+                                    ? static_cast<const float*>(parts.table)[i]
+                                    : float(i - entries / 2);
+    if (m.table_type == TableType::kFloat)
+        header.table_step = best_step(header.float_table, entries);
+    for (int i = 0; i < kLineBytes; ++i)
+        header.table[i] = uint8_t(
+            std::rint(header.float_table[i % kTableEntries] / header.table_step) + kTableBias);
+    return header;
+}
+
+template <int Bits>
+void pack_row(const Matrix& m, const Parts& parts, int64_t row, uint8_t* tile) {
+    const int place = int(row % kTileRows);
+    const float one = 1;
+    std::memcpy(tile + m.row_scales_at + place * sizeof one, &one, sizeof one);
+    for_each_factor(m, parts, row, [&](int64_t at, const void* part, int size) {
+        std::memcpy(tile + at, part, size);
+    });
+    if (m.table_type == TableType::kPerRow)
+        for (int i = 0; i < 1 << Bits; ++i)
+            tile[table_at(place) + i] =
+                uint8_t(static_cast<const int8_t*>(parts.table)[(row << Bits) + i] + kTableBias);
+    const uint8_t* stream = parts.codes + row * m.blocks * 4 * Bits;
+    uint8_t* blocks = tile + m.codes_at;
+    for (int64_t block = 0, count = m.blocks; block < count; ++block) {
+        uint8_t codes[kBlockCols];
+        read_codes<Bits>(stream + block * 4 * Bits, codes);
+        scatter_codes<Bits>(codes, place, blocks + block * Bits * kLineBytes);
+    }
+}
+
+template <int Bits>
+void unpack_row(const Matrix& m, const Parts& parts, int64_t row) {
+    const uint8_t* tile = tile_of(m, row / kTileRows);
+    const int place = int(row % kTileRows);
+    for_each_factor(m, parts, row,
+                    [&](int64_t at, void* part, int size) { std::memcpy(part, tile + at, size); });
+    if (m.table_type == TableType::kPerRow)
+        for (int i = 0; i < 1 << Bits; ++i)
+            static_cast<int8_t*>(parts.table)[(row << Bits) + i] =
+                int8_t(tile[table_at(place) + i] - kTableBias);
+    for (int64_t block = 0; block < m.blocks; ++block) {
+        uint8_t codes[kBlockCols];
+        gather_codes<Bits>(tile + m.codes_at + block * m.block_bytes, place, codes);
+        write_codes<Bits>(codes, parts.codes + (row * m.blocks + block) * 4 * Bits);
+    }
+}
+
+float scale_of(const Matrix& m, const uint8_t* tile, int64_t group, int place) {
+    const uint8_t* scales = tile + m.scales_at + group * m.scale_stride;
+    if (m.scale_type == ScaleType::kInt8) return int8_t(scales[place]);
+    if (m.scale_type == ScaleType::kFloat16) return read_float16(scales + 2 * place);
+    return std::ldexp(1.0f, scales[place] - 127);
+}
+
+template <int Bits>
+void dequantize_with(const Matrix& m, int64_t row, float* out) {
+    const uint8_t* tile = tile_of(m, row / kTileRows);
+    const int place = int(row % kTileRows);
+    const float row_scale = reinterpret_cast<const float*>(tile + m.row_scales_at)[place];
+    const float row_offset =
+        m.has_offsets ? reinterpret_cast<const float*>(tile + m.row_offsets_at)[place] : 0;
+    float table[kTableEntries];
+    for (int i = 0; i < kTableEntries; ++i)
+        table[i] = m.table_type == TableType::kPerRow
+                       ? float(tile[table_at(place) + i] - kTableBias)
+                       : header_of(m).float_table[i];
+    for (int64_t block = 0; block < m.blocks; ++block) {
+        const int64_t group = block >> m.group_shift;
+        const float scale = scale_of(m, tile, group, place) * row_scale;
+        const float offset =
+            m.has_offsets ? int8_t(tile[m.offsets_at + group * kTileRows + place]) * row_offset : 0;
+        uint8_t codes[kBlockCols];
+        gather_codes<Bits>(tile + m.codes_at + block * m.block_bytes, place, codes);
+        const int cols = int(std::min<int64_t>(kBlockCols, m.cols - block * kBlockCols));
+        for (int col = 0; col < cols; ++col) {
+            const float entry =
+                Bits <= 4 ? table[codes[col]] : float(codes[col] - (1 << (Bits - 1)));
+            out[block * kBlockCols + col] = entry * scale + offset;
+        }
+    }
+}
+
+// Calls visit(row) for each row of a tile that exists.
+template <class Visit>
+void for_each_row(int64_t rows, int64_t tile, Visit&& visit) {
+    for (int64_t row = tile * kTileRows; row < std::min(rows, (tile + 1) * kTileRows); ++row)
+        visit(row);
+}
+
+}  // namespace
+
+void pack(const Spec& spec, const Parts& parts, uint8_t* data, int threads) {
+    const Matrix m = describe(spec, data);
+    prefer_huge_pages(data, m.bytes);
+    const Header header = make_header(m, parts);
+    std::memcpy(data, &header, sizeof header);
+    const auto pack_tile = [&](int64_t index) {
+        uint8_t* tile = data + sizeof header + index * m.tile_bytes;
+        std::memset(tile, 0, m.tile_bytes);
+        specialize_bits(m, [&](auto bits) {
+            constexpr int kBits = bits;
+            for_each_row(m.rows, index, [&](int64_t row) { pack_row<kBits>(m, parts, row, tile); });
+        });
+    };
+    run_phases({{m.tiles, pack_tile}}, threads);
+}
+
+void unpack(const Matrix& m, const Parts& parts, int threads) {
+    if (m.table_type == TableType::kFloat)
+        std::memcpy(parts.table, header_of(m).float_table, sizeof(float) << m.bits);
+    const auto unpack_tile = [&](int64_t index) {
+        specialize_bits(m, [&](auto bits) {
+            constexpr int kBits = bits;
+            for_each_row(m.rows, index, [&](int64_t row) { unpack_row<kBits>(m, parts, row); });
+        });
+    };
+    run_phases({{m.tiles, unpack_tile}}, threads);
+}
+
+void dequantize_row(const Matrix& m, int64_t row, float* out) {
+    specialize_bits(m, [&](auto bits) {
+        constexpr int kBits = bits;
+        dequantize_with<kBits>(m, row, out);
+    });
+}
+
+void dequantize_rows(const Matrix& m, const int64_t* rows, int64_t count, float* out, int threads) {
+    const auto dequantize_some = [&](int64_t task) {
+        for_each_row(count, task, [&](int64_t i) { dequantize_row(m, rows[i], out + i * m.cols); });
+    };
+    run_phases({{(count + kTileRows - 1) / kTileRows, dequantize_some}},
+               count > kTileRows ? threads : 1);
+}
+
+}  // namespace anybit
