@@ -1,0 +1,52 @@
+"""Quantize language models to 2-8 bits with learned tables, and run them fast.
+
+The names in `__all__` are public; the modules behind them are not. Importing this package imports
+neither torch nor Transformers.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from anybit.errors import AnybitError
+from anybit.import_hook import import_after
+
+if TYPE_CHECKING:
+    from anybit import nn
+    from anybit.api import quantize
+    from anybit.quantization.config import QuantConfig
+    from anybit.tensor import QuantizedTensor, linear, quantize_tensor
+
+__version__ = "0.1.0"
+__all__ = [
+    "AnybitError",
+    "QuantConfig",
+    "QuantizedTensor",
+    "linear",
+    "nn",
+    "quantize",
+    "quantize_tensor",
+]
+
+_HOMES = {
+    "QuantConfig": "anybit.quantization.config",
+    "QuantizedTensor": "anybit.tensor",
+    "linear": "anybit.tensor",
+    "quantize": "anybit.api",
+    "quantize_tensor": "anybit.tensor",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "nn":
+        return importlib.import_module("anybit.nn")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'anybit' has no attribute {name!r}")
+    value = globals()[name] = getattr(importlib.import_module(_HOMES[name]), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]
+
+
+import_after("transformers.quantizers.auto", "anybit.hf")

@@ -1,0 +1,49 @@
+"""`anybit.quantize`, which serves plain modules and Transformers' models alike."""
+
+import sys
+from typing import Any, TypeVar
+
+from torch import nn
+
+from anybit.errors import InputError
+from anybit.quantization.config import QuantConfig
+from anybit.quantization.fast import Calibration, quantize_targets
+from anybit.quantization.plan import plan
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def quantize(
+    model: Model,
+    config: QuantConfig | None = None,
+    *,
+    tokenizer: Any = None,
+    calibration: Calibration = None,
+) -> Model:
+    """Quantizes the linear and embedding layers of any module in place, and returns it.
+
+    Columns are weighted by their inputs on a built-in text, which needs a `tokenizer`; a model
+    from `from_pretrained` finds its own. `calibration` replaces that text with yours, or with a
+    list of the model's inputs (each a tensor, a tuple or a dict). With neither, all columns count
+    the same.
+    """
+    if not isinstance(model, nn.Module):
+        raise InputError(
+            f"quantize takes an nn.Module, not {type(model).__name__}. "
+            "For a matrix, use quantize_tensor."
+        )
+    config = QuantConfig() if config is None else config
+    if not isinstance(config, QuantConfig):
+        raise InputError(f"config must be an anybit.QuantConfig, not {config!r}.")
+    targets = plan(model, config)
+    if "transformers.modeling_utils" not in sys.modules:
+        quantize_targets(model, targets, config, tokenizer, calibration)
+        return model
+
+    from anybit import hf
+
+    if tokenizer is None:
+        tokenizer = hf.own_tokenizer(model, warn=calibration is None)
+    quantize_targets(model, targets, config, tokenizer, calibration)
+    hf.mark_quantized(model, config)
+    return model

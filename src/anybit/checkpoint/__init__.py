@@ -1,0 +1,1 @@
+"""Finding, reading and writing model folders, without Transformers."""

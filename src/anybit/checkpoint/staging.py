@@ -1,0 +1,79 @@
+"""Writes a model's folder beside its target, then renames it, so that none is ever half-written."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from safetensors import SafetensorError
+
+from anybit.errors import CheckpointError, first_line
+
+
+class OutputExistsError(CheckpointError):
+    pass
+
+
+def check_output(target: Path, force: bool) -> None:
+    """Fails before the work starts, wherever `staged_folder` would fail after it."""
+    with _explained(target):
+        _check_replaceable(target, force)
+        _workspace(target).rmdir()
+
+
+@contextmanager
+def staged_folder(target: Path, force: bool) -> Iterator[Path]:
+    """Yields an empty folder, which becomes `target` if the block finishes."""
+    target = target.resolve()
+    with _explained(target):
+        workspace = _workspace(target)
+        new, old = workspace / "new", workspace / "old"
+        try:
+            new.mkdir()
+            yield new
+            for path in new.iterdir():
+                with path.open("rb+") as file:
+                    os.fsync(file.fileno())
+            _check_replaceable(target, force)
+            if target.exists():
+                target.rename(old)
+            new.rename(target)
+        finally:
+            if old.exists() and not target.exists():
+                old.rename(target)
+            shutil.rmtree(workspace, ignore_errors=True)
+
+
+def _workspace(target: Path) -> Path:
+    parent = target.resolve().parent
+    parent.mkdir(parents=True, exist_ok=True)
+    return Path(tempfile.mkdtemp(prefix=".anybit-partial-", dir=parent))
+
+
+def _check_replaceable(target: Path, force: bool) -> None:
+    if not target.exists():
+        return
+    if not target.is_dir():
+        raise CheckpointError(f"{target} is a file. Choose another output folder.")
+    if Path.cwd().is_relative_to(target.resolve()):
+        raise CheckpointError(
+            f"{target} holds the working directory. Choose a new folder for the model."
+        )
+    if any(target.iterdir()) and not force:
+        raise OutputExistsError(
+            f"{target} already exists. Choose another folder, or replace it with --force."
+        )
+
+
+@contextmanager
+def _explained(target: Path) -> Iterator[None]:
+    try:
+        yield
+    except CheckpointError:
+        raise
+    except (OSError, SafetensorError) as error:
+        raise CheckpointError(
+            f"Cannot write {target}: {first_line(error)}. Check the disk's space and permissions."
+        ) from error

@@ -1,0 +1,89 @@
+"""Reads safetensors files one tensor at a time."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from anybit.checkpoint.config import read_json
+from anybit.errors import CheckpointError, first_line
+from anybit.formats.state import SPEC_SUFFIX, damaged
+
+
+class TensorFiles(Mapping[str, Tensor]):
+    """Each lookup reads from disk. Files are not mapped, since mapped pages stay resident."""
+
+    def __init__(self, paths: Iterable[Path]) -> None:
+        self._files: dict[str, tuple[Path, Any]] = {}
+        for path in paths:
+            try:
+                file = safe_open(path, framework="pt", backend="pread")
+            except (SafetensorError, OSError) as error:
+                raise _unreadable(path, error) from error
+            self._files |= dict.fromkeys(file.keys(), (path, file))
+
+    def __getitem__(self, key: str) -> Tensor:
+        path, file = self._files[key]
+        try:
+            return file.get_tensor(key)  # type: ignore[no-any-return]
+        except (SafetensorError, OSError) as error:
+            raise _unreadable(path, error) from error
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._files
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._files)
+
+    def __len__(self) -> int:
+        return len(self._files)
+
+    def shape(self, key: str) -> tuple[int, ...]:
+        return tuple(self._files[key][1].get_slice(key).get_shape())
+
+    def quantized_keys(self, expected: object) -> list[str]:
+        """`expected` is the count in config.json: a lost weight must not be filled at random."""
+        keys = [
+            key.removesuffix(SPEC_SUFFIX) for key in self if key.endswith("weight" + SPEC_SUFFIX)
+        ]
+        for key in self:
+            if key.endswith("weight_scales") and (stem := key.removesuffix("_scales")) not in keys:
+                keys.append(stem)  # reading it will name what is missing
+        for key in keys:
+            if key not in self:
+                raise damaged(key, "is missing")
+        if len(keys) != expected:
+            raise CheckpointError(
+                f"config.json counts {expected} quantized_tensors, but the files hold {len(keys)}. "
+                "The checkpoint is damaged: copy or quantize it again."
+            )
+        return keys
+
+
+def _unreadable(path: Path, error: Exception) -> CheckpointError:
+    return CheckpointError(
+        f"{path} is truncated, damaged or missing ({first_line(error)}). Download or copy it again."
+    )
+
+
+def weight_files(folder: Path) -> list[Path]:
+    single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
+    if single.exists():
+        return [single]
+    if not index.exists():
+        raise CheckpointError(
+            f"{folder} has no model.safetensors. anybit never unpickles a checkpoint: convert "
+            ".bin or .pt weights to safetensors first."
+        )
+    shards = read_json(index).get("weight_map")
+    if (
+        not isinstance(shards, dict)
+        or not shards
+        or not all(isinstance(name, str) and Path(name).name == name for name in shards.values())
+    ):
+        raise CheckpointError(
+            f"{index} must map tensors to files in its own folder. Copy it again."
+        )
+    return [folder / name for name in sorted(set(shards.values()))]

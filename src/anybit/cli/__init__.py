@@ -1,0 +1,44 @@
+"""The `anybit` command. It parses and prints; the library does the work."""
+
+import os
+import signal
+import sys
+import threading
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+from anybit.cli.arguments import build_parser
+from anybit.errors import AnybitError
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = build_parser().parse_args(argv)
+    if threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, _unwind)
+    try:
+        from anybit.cli import commands  # after parsing, so that --help needs no torch
+
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            commands.execute(arguments)
+        sys.stdout.flush()
+    except AnybitError as error:
+        print(f"anybit: error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("\nanybit: interrupted", file=sys.stderr)
+        return 128 + signal.SIGINT
+    except BrokenPipeError:  # as in `anybit inspect MODEL | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    return 0
+
+
+def _unwind(number: int, frame: object) -> None:
+    """Exits by an exception, so that unfinished output is removed on the way."""
+    sys.exit(128 + number)
+
+
+def _show_warning(message: Warning | str, *details: Any, **more: Any) -> None:
+    print(f"anybit: warning: {message}", file=sys.stderr)

@@ -1,0 +1,184 @@
+"""The command line's grammar."""
+
+import argparse
+import math
+from collections.abc import Callable
+from importlib.metadata import version
+from pathlib import Path
+
+from anybit.formats import FORMATS
+from anybit.quantization.config import ACTIVATIONS, EFFORTS
+
+_MODEL_HELP = "a Hugging Face Hub name, or a folder"
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="anybit",
+        description="Quantize language models to 2-8 bits, and run them fast.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="version", version=f"anybit {version('anybit')}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, purpose: str, reports: bool = True) -> argparse.ArgumentParser:
+        # Abbreviations would break whenever a later release adds a flag.
+        added = commands.add_parser(name, help=purpose, description=purpose, allow_abbrev=False)
+        if reports:
+            added.add_argument("--json", action="store_true", help="print the result as JSON")
+        return added
+
+    run = command(
+        "run", "Answer a prompt, or chat. The model is quantized and cached first.", reports=False
+    )
+    run.add_argument("model", metavar="MODEL", help=_MODEL_HELP)
+    run.add_argument("prompt", metavar="PROMPT", nargs="?", help="without it, a chat begins")
+    run.add_argument("--system", metavar="TEXT", help="a system message")
+    run.add_argument(
+        "--max-tokens",
+        type=_at_least(1),
+        default=512,
+        metavar="N",
+        help="for each answer (default: 512)",
+    )
+    run.add_argument(
+        "--temperature",
+        type=_temperature,
+        metavar="T",
+        help="0 is greedy (default: the model's own)",
+    )
+    run.add_argument("--seed", type=_at_least(0), metavar="N", help="makes sampling repeatable")
+    _add_quantization(run)
+
+    quantize = command("quantize", "Quantize a model into a folder.")
+    quantize.add_argument("model", metavar="MODEL", help=_MODEL_HELP)
+    quantize.add_argument("-o", "--output", type=Path, required=True, metavar="DIR")
+    quantize.add_argument("--force", action="store_true", help="replace DIR and all that is in it")
+    _add_quantization(quantize)
+
+    inspect = command("inspect", "List a model's tensors, formats and sizes, and check them.")
+    inspect.add_argument("model", metavar="MODEL", help=_MODEL_HELP)
+
+    evaluate = command("eval", "Measure perplexity, and divergence from a reference model.")
+    evaluate.add_argument("model", metavar="MODEL", help=_MODEL_HELP)
+    evaluate.add_argument("--text", type=Path, required=True, metavar="FILE")
+    evaluate.add_argument(
+        "--reference", metavar="MODEL", help="adds KL divergence and top-1 agreement"
+    )
+    evaluate.add_argument(
+        "--window",
+        type=_at_least(2),
+        default=512,
+        metavar="N",
+        help="tokens in each window (default: 512)",
+    )
+    evaluate.add_argument(
+        "--max-windows", type=_at_least(1), metavar="N", help="score only the first N"
+    )
+    evaluate.add_argument("--activations", choices=ACTIVATIONS, help="(default: the model's own)")
+
+    bench = command("bench", "Time single layers against fp32 and the memory's bandwidth.")
+    bench.add_argument(
+        "--shape",
+        type=_shape,
+        action="append",
+        metavar="ROWSxCOLS",
+        help="may be repeated (default: a 1.7B model's)",
+    )
+    bench.add_argument(
+        "--tokens",
+        type=_at_least(1),
+        nargs="+",
+        default=[1, 8, 512],
+        metavar="N",
+        help="(default: 1 8 512)",
+    )
+    _add_scheme(bench)
+    return parser
+
+
+# These default to absent, so that QuantConfig alone holds the defaults.
+def _add_scheme(parser: argparse.ArgumentParser) -> "argparse._ArgumentGroup":
+    group = parser.add_argument_group("quantization", argument_default=argparse.SUPPRESS)
+    group.add_argument(
+        "--format",
+        type=str.lower,
+        choices=FORMATS,
+        metavar="F",
+        help=f"{', '.join(FORMATS)} (default: any4)",
+    )
+    group.add_argument(
+        "--group-size", type=_group_size, metavar="N", help="32, 64, 128 or row (default: 32)"
+    )
+    group.add_argument("--offsets", action="store_true", help="give each group an offset")
+    group.add_argument(
+        "--activations", choices=ACTIVATIONS, help="float is exact and slower (default: int8)"
+    )
+    return group
+
+
+def _add_quantization(parser: argparse.ArgumentParser) -> None:
+    group = _add_scheme(parser)
+    group.add_argument("--effort", choices=EFFORTS, help="(default: fast)")
+    group.add_argument(
+        "--embedding-format",
+        type=str.lower,
+        choices=FORMATS,
+        metavar="F",
+        help="for embeddings and the head (default: int6)",
+    )
+    group.add_argument(
+        "--skip",
+        action="append",
+        metavar="PATTERN",
+        help="leave these layers in float; may be repeated",
+    )
+    group.add_argument(
+        "--override",
+        dest="overrides",
+        type=_override,
+        action="append",
+        metavar="PATTERN=F",
+        help="another format for these layers; may be repeated",
+    )
+
+
+def _at_least(least: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not text.isdecimal() or not least <= int(text) < 2**63:
+            raise argparse.ArgumentTypeError(
+                f"must be a whole number from {least} up, not {text!r}"
+            )
+        return int(text)
+
+    return parse
+
+
+def _temperature(text: str) -> float:
+    try:
+        value = float(text)
+    except ValueError:
+        value = math.nan
+    if value != 0 and not 1e-4 <= value <= 100:
+        raise argparse.ArgumentTypeError(f"must be 0, or from 0.0001 to 100, not {text!r}")
+    return value
+
+
+def _group_size(text: str) -> int | None:
+    if text.lower() not in ("32", "64", "128", "row"):
+        raise argparse.ArgumentTypeError(f"must be 32, 64, 128 or row, not {text!r}")
+    return int(text) if text.isdecimal() else None
+
+
+def _shape(text: str) -> tuple[int, int]:
+    sides = text.lower().split("x")
+    if len(sides) != 2 or not all(side.isdecimal() and int(side) for side in sides):
+        raise argparse.ArgumentTypeError(f"must be like 8192x2048, not {text!r}")
+    return int(sides[0]), int(sides[1])
+
+
+def _override(text: str) -> tuple[str, str]:
+    pattern, _, name = text.rpartition("=")
+    if not pattern:
+        raise argparse.ArgumentTypeError(f"must be like '*.down_proj=int6', not {text!r}")
+    return pattern, name

@@ -1,0 +1,92 @@
+"""Results as text for people."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from anybit.checkpoint.summary import Summary
+from anybit.measure.layers import LayerReport
+
+if TYPE_CHECKING:
+    from anybit.measure.accuracy import Scores
+
+
+def table(rows: Sequence[Sequence[str]]) -> str:
+    """The first column is aligned left, and the rest right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join(
+        "  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])])
+        for name, *cells in rows
+    )
+
+
+def totals(summary: Summary) -> str:
+    state = (
+        f"format version {summary.format_version}" if summary.format_version else "not quantized"
+    )
+    return (
+        f"{summary.folder}: {summary.weights / 1e6:,.1f}M weights in "
+        f"{summary.file_bytes / 1e6:,.1f} MB, "
+        f"{summary.bits_per_weight:.2f} bits a weight, {state}"
+    )
+
+
+def tensors(summary: Summary) -> str:
+    rows = [["tensor", "shape", "format", "group", "bits", "kB"]]
+    for each in summary.tensors:
+        rows.append(
+            [
+                each.name if each.name.isprintable() else ascii(each.name),
+                "x".join(map(str, each.shape)),
+                each.format + "+offsets" * each.offsets,
+                str(each.group_size or "row") if each.quantized else "",
+                f"{each.bits_per_weight:.2f}",
+                f"{each.bytes / 1e3:,.1f}",
+            ]
+        )
+    return f"{table(rows)}\n\n{totals(summary)}"
+
+
+def scores(result: "Scores") -> str:
+    rows = [
+        ["windows", str(result.windows)],
+        ["tokens scored", f"{result.tokens:,}"],
+        ["perplexity", f"{result.perplexity:.3f}"],
+    ]
+    if result.kl_divergence is not None:
+        rows += [
+            ["reference perplexity", f"{result.reference_perplexity:.3f}"],
+            ["KL divergence", f"{result.kl_divergence:.4f}"],
+            ["top-1 agreement", f"{result.top1_agreement:.1%}"],
+        ]
+    return table(rows)
+
+
+def layer_speeds(report: LayerReport) -> str:
+    peers = list(report.layers[0].speedups)
+    rows = [
+        [
+            "shape",
+            "tokens",
+            "microseconds",
+            "GOP/s",
+            "GB/s",
+            "reads GB/s",
+            "of reads",
+            *(f"vs {name}" for name in peers),
+        ]
+    ]
+    for each in report.layers:
+        rows.append(
+            [
+                f"{each.rows}x{each.cols}",
+                str(each.tokens),
+                f"{each.microseconds:,.0f}",
+                f"{each.gigaops_per_second:,.0f}",
+                f"{each.gigabytes_per_second:.1f}",
+                f"{each.read_gigabytes_per_second:.1f}",
+                f"{each.share_of_read_bandwidth:.0%}",
+                *(f"{each.speedups[name]:.2f}x" for name in peers),
+            ]
+        )
+    scheme = f"{report.format}, {report.activations} activations"
+    return f"{scheme}, {report.instruction_set}, threads: {report.threads}\n{table(rows)}"

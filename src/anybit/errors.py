@@ -1,0 +1,31 @@
+"""The errors that anybit raises."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class AnybitError(Exception):
+    """The base of every error that anybit raises."""
+
+
+class InputError(AnybitError, ValueError):
+    """An argument, a setting or a tensor that cannot be used."""
+
+
+class OutOfRangeError(AnybitError, IndexError):
+    """A row index past an embedding's end; an IndexError, as torch's own is."""
+
+
+class CheckpointError(AnybitError, OSError):
+    """A model that cannot be found, read or written."""
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """A sentence that names the nearest known word, or nothing."""
+    nearest = difflib.get_close_matches(word, list(known), n=1)
+    return f" Did you mean {nearest[0]!r}?" if nearest else ""
+
+
+def first_line(error: BaseException) -> str:
+    """Another library's error, short enough to quote in one of ours."""
+    return str(error).strip().partition("\n")[0] or type(error).__name__

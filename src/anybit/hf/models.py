@@ -1,0 +1,95 @@
+"""Loads and quantizes model folders, for the commands."""
+
+import shutil
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from anybit.checkpoint.config import quantization_entry, read_json
+from anybit.checkpoint.locate import SIDE_FILES, model_folder
+from anybit.checkpoint.staging import check_output, staged_folder
+from anybit.checkpoint.tensors import TensorFiles, weight_files
+from anybit.errors import AnybitError, CheckpointError, InputError, first_line
+from anybit.quantization.config import QuantConfig
+
+
+def load_config(folder: Path) -> Any:
+    settings = read_json(folder / "config.json")
+    kind = settings.get("model_type")
+    if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
+        raise CheckpointError(
+            f"Transformers {transformers.__version__} does not know the model_type {kind!r} of "
+            f"{folder}, and anybit never runs a checkpoint's own code. Try a newer Transformers."
+        )
+    try:
+        return transformers.CONFIG_MAPPING[kind].from_dict(settings)
+    except Exception as error:  # each config class validates in its own way
+        raise CheckpointError(
+            f"{folder / 'config.json'} is not valid: {' '.join(str(error).split())}"
+        ) from error
+
+
+def model_class(config: Any) -> Any:
+    """The class that the checkpoint was saved from, so that no head is lost."""
+    for name in config.architectures or ():
+        found = getattr(transformers, str(name), None)
+        if isinstance(found, type) and issubclass(found, transformers.PreTrainedModel):
+            return found
+    causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    return (causal if type(config) in causal else transformers.MODEL_MAPPING)[type(config)]
+
+
+def load_model(
+    folder: Path, dtype: torch.dtype | str = torch.float32, quantize: QuantConfig | None = None
+) -> Any:
+    """fp32 by default, since torch's half precision is slow on most CPUs."""
+    if quantization_entry(folder) and quantize:
+        raise InputError(f"{folder} is already quantized. Start from the float model.")
+    TensorFiles(weight_files(folder))  # names a damaged file before Transformers trips on it
+    config = load_config(folder)
+    try:
+        model, report = model_class(config).from_pretrained(
+            folder,
+            config=config,
+            dtype=dtype,
+            quantization_config=quantize,
+            use_safetensors=True,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,  # to name them below
+        )
+    except AnybitError:
+        raise
+    except (OSError, ValueError, RuntimeError, KeyError, TypeError) as error:
+        raise CheckpointError(f"Transformers cannot load {folder}: {first_line(error)}") from error
+    faults = [f"{key} is missing" for key in sorted(report["missing_keys"])]
+    faults += [
+        f"{key} has shape {list(found)}, not {list(needed)}"
+        for key, found, needed in sorted(report["mismatched_keys"])
+    ]
+    if faults:
+        raise CheckpointError(
+            f"{folder} does not match its config.json: {'; '.join(faults[:3])}. "
+            "Download or copy it again."
+        )
+    return model
+
+
+def quantize_to_folder(model: str, output: Path, config: QuantConfig, force: bool = False) -> None:
+    check_output(output, force)
+    source = model_folder(model)
+    if source.resolve().is_relative_to(output.resolve()):
+        raise InputError(
+            f"The output {output} would replace the model itself. Choose another folder."
+        )
+    quantized = load_model(source, "auto", config)
+    with staged_folder(output, force) as folder:
+        quantized.save_pretrained(folder)
+        for path in {path for pattern in SIDE_FILES for path in source.glob(pattern)}:
+            if (
+                path.is_file()
+                and not path.name.endswith(".index.json")
+                and not (folder / path.name).exists()
+            ):
+                shutil.copyfile(path, folder / path.name)

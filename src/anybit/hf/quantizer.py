@@ -1,0 +1,168 @@
+"""The quantizer that `from_pretrained` and `save_pretrained` call."""
+
+from functools import partial
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.quantizers.auto import register_quantizer
+from transformers.quantizers.base import HfQuantizer
+
+from anybit.checkpoint.tensors import TensorFiles
+from anybit.errors import CheckpointError, InputError
+from anybit.formats.state import SPEC_SUFFIX, possible_keys
+from anybit.hf.config import QuantConfig as ConfigEntry
+from anybit.hf.tokenizer import own_tokenizer
+from anybit.quantization.config import QuantConfig
+from anybit.quantization.fast import quantize_targets
+from anybit.tensor import QuantizedTensor
+
+
+@register_quantizer("anybit")
+class AnybitQuantizer(HfQuantizer):
+    quantization_config: ConfigEntry
+
+    def __init__(self, quantization_config: QuantConfig | ConfigEntry, **kwargs: Any) -> None:
+        super().__init__(ConfigEntry(**quantization_config.to_dict()), **kwargs)
+        self._settings = self.quantization_config._settings(strict=not self.pre_quantized)
+        self._loader: Any = None
+
+    def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
+        model.config.quantization_config = self.quantization_config
+        self._paths = [Path(each) for each in kwargs.get("checkpoint_files") or ()]
+        self._device = _only_device(kwargs.get("device_map"))
+
+    def update_weight_conversions(self, weight_conversions: list[Any], model: Any) -> list[Any]:
+        """The last hook before the load, and the only one that sees how keys will be renamed."""
+        from anybit.hf.loading import Loader  # its imports would be circular at registration
+
+        if not hasattr(self, "_paths"):  # an adapter is being loaded
+            return weight_conversions
+        paths = [path for path in vars(self).pop("_paths") if path.suffix == ".safetensors"]
+        if self.pre_quantized and not paths:
+            raise CheckpointError(
+                "A model quantized by anybit loads only from its safetensors files."
+            )
+        self._loader = Loader(model, TensorFiles(paths), weight_conversions, self._device)
+        if self.pre_quantized:
+            self._loader.hide_quantized(vars(self.quantization_config)["quantized_tensors"])
+        else:
+            self._loader.hide_float(self._settings)
+        return weight_conversions
+
+    def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
+        loader, self._loader = self._loader, None
+        if self.pre_quantized:
+            loader.load_quantized(self._settings.activations)
+        else:
+            targets = loader.float_targets(self._settings)
+            quantize_targets(model, targets, self._settings, own_tokenizer(model), None)
+        _attach(model, self)
+        return model
+
+    def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Tensor], dict[str, str]]:
+        """Stores a tied weight once, under the name that Transformers ties the others to."""
+        state = model.state_dict()
+        seen = set()
+        names = sorted(
+            _quantized_weights(model).items(),
+            key=lambda item: item[0] in model.all_tied_weights_keys,
+        )
+        for name, weight in names:
+            if id(weight) in seen:
+                for key in possible_keys(name):
+                    if name in model.all_tied_weights_keys:
+                        state.pop(key, None)
+                    elif key in state:  # tied by hand: nothing would tie it again at load
+                        state[key] = state[key].clone()
+            seen.add(id(weight))
+        vars(self.quantization_config)["quantized_tensors"] = sum(
+            key.endswith("weight" + SPEC_SUFFIX) for key in state
+        )
+        model.config.quantization_config = self.quantization_config
+        model._weight_conversions = _reversible_conversions(model, [name for name, _ in names])
+        return state, {}
+
+    def is_serializable(self, *args: Any, **kwargs: Any) -> bool:
+        return True
+
+    @property
+    def is_trainable(self) -> bool:
+        return True
+
+    @property
+    def is_compileable(self) -> bool:
+        return True
+
+
+def mark_quantized(model: nn.Module, config: QuantConfig) -> None:
+    """Lets each outermost Transformers model in `model` be saved as `from_pretrained`'s are."""
+    from transformers import PreTrainedModel
+
+    if not isinstance(model, PreTrainedModel):
+        for child in model.children():
+            mark_quantized(child, config)
+    elif _quantized_weights(model):
+        _attach(model, AnybitQuantizer(config, pre_quantized=False))
+
+
+def _attach(model: Any, quantizer: AnybitQuantizer) -> None:
+    model.hf_quantizer = quantizer
+    model.is_quantized = True
+    model.quantization_method = "anybit"
+    model.config.quantization_config = quantizer.quantization_config
+    model.get_memory_footprint = partial(_memory_footprint, model)
+
+
+def _memory_footprint(model: nn.Module, return_buffers: bool = True) -> int:
+    """Transformers' own multiplies the logical shape by the logical dtype."""
+    return sum(
+        each.nbytes for each in chain(model.parameters(), model.buffers() if return_buffers else ())
+    )
+
+
+def _quantized_weights(model: nn.Module) -> dict[str, QuantizedTensor]:
+    weights = model.named_parameters(remove_duplicate=False)
+    return {name: weight for name, weight in weights if isinstance(weight, QuantizedTensor)}
+
+
+def _reversible_conversions(model: Any, names: list[str]) -> list[Any]:
+    """Those that saving may undo: not one that reshapes codes, or parts them from their scales."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import PrefixChange, WeightConverter
+
+    conversions = getattr(model, "_weight_conversions", None)
+    if conversions is None:
+        defaults = get_model_conversion_mapping(model, add_legacy=False)
+        conversions = [each for each in defaults if not isinstance(each, PrefixChange)]
+
+    def is_harmless(conversion: Any) -> bool:
+        reverse = conversion.reverse_transform()
+        for name in names:
+            renamed, matched = reverse.rename_source_key(name)
+            if matched is not None and isinstance(reverse, WeightConverter):
+                return False
+            if (
+                not renamed.endswith("weight")
+                or reverse.rename_source_key(name + SPEC_SUFFIX)[0] != renamed + SPEC_SUFFIX
+            ):
+                return False
+        return True
+
+    return [each for each in conversions if is_harmless(each)]
+
+
+def _only_device(device_map: Any) -> torch.device:
+    if (
+        isinstance(device_map, dict)
+        and len(places := set(device_map.values())) == 1
+        and places != {"disk"}
+    ):
+        return torch.device(*places)
+    if device_map is None or (isinstance(device_map, str) and not torch.accelerator.is_available()):
+        return torch.device("cpu")
+    raise InputError(
+        f"anybit loads a model onto one device, so device_map must name one, not {device_map!r}."
+    )

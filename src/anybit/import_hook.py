@@ -1,0 +1,52 @@
+"""Imports one module once another has been imported, whichever of the two the user names first."""
+
+import importlib
+import importlib.util
+import sys
+import warnings
+from collections.abc import Sequence
+from importlib.abc import Loader, MetaPathFinder
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+
+
+def import_after(trigger: str, follower: str) -> None:
+    if trigger in sys.modules:
+        _import_or_warn(follower)
+    else:
+        sys.meta_path.insert(0, _Watcher(trigger, follower))
+
+
+def _import_or_warn(name: str) -> None:
+    try:
+        importlib.import_module(name)
+    except ImportError as error:  # must not break the import that triggered us
+        warnings.warn(f"{name} could not be imported: {error}. Reinstall anybit.", stacklevel=2)
+
+
+class _Watcher(MetaPathFinder, Loader):
+    def __init__(self, trigger: str, follower: str) -> None:
+        self.trigger = trigger
+        self.follower = follower
+        self.searching = False
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name != self.trigger or self.searching:
+            return None
+        self.searching = True
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            self.searching = False
+        if spec is not None and spec.loader is not None:
+            self.loader, spec.loader = spec.loader, self
+        return spec
+
+    def exec_module(self, module: ModuleType) -> None:
+        module.__loader__ = self.loader
+        if module.__spec__ is not None:
+            module.__spec__.loader = self.loader
+        self.loader.exec_module(module)
+        _import_or_warn(self.follower)

@@ -1,0 +1,122 @@
+"""Perplexity, and divergence from a reference model, on non-overlapping windows of a text."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from anybit.checkpoint.locate import model_folder
+from anybit.errors import InputError
+from anybit.hf.models import load_config, load_model, model_class
+from anybit.hf.tokenizer import load_tokenizer
+from anybit.measure.text import read_text
+from anybit.nn import Linear
+
+Logits = Callable[[Tensor], Tensor]  # [tokens] to [tokens, vocabulary]
+
+_POSITIONS_AT_ONCE = 64
+
+
+@dataclass(frozen=True)
+class Scores:
+    """Means over the predicted tokens: all but the first of each window."""
+
+    windows: int
+    tokens: int
+    perplexity: float
+    reference_perplexity: float | None = None
+    kl_divergence: float | None = None  # KL(reference || model), in nats
+    top1_agreement: float | None = None
+
+
+def evaluate(
+    model: str,
+    text_file: Path,
+    reference: str | None = None,
+    window: int = 512,
+    max_windows: int | None = None,
+    activations: str | None = None,
+) -> Scores:
+    """`activations` replaces the model's own setting."""
+    text = read_text(text_file)
+    folders = [model_folder(name) for name in (model, reference) if name is not None]
+    ids, *others = (_token_ids(folder, text, window) for folder in folders)
+    if any(other != ids for other in others):
+        raise InputError(
+            f"{model} and {reference} tokenize differently. "
+            "Use the model's own original as the reference."
+        )
+    windows = split_windows(ids, window, max_windows)
+    if not windows:
+        raise InputError(
+            f"{text_file} has under two tokens, so nothing can be predicted. Give a longer text."
+        )
+    models = [load_model(folder) for folder in folders]
+    if activations is not None:
+        set_activations(models[0], activations)
+    return score(windows, *(logits_of(each) for each in models))
+
+
+def _token_ids(folder: Path, text: str, window: int) -> list[int]:
+    config = load_config(folder)
+    kind = model_class(config)
+    causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    if type(config) not in causal or config.is_encoder_decoder or not kind.can_generate():
+        raise InputError(
+            f"{kind.__name__} does not predict next tokens. Choose a causal language model."
+        )
+    context = getattr(config.get_text_config(), "max_position_embeddings", None)
+    if context and window > context:
+        raise InputError(
+            f"A window of {window} is past the model's context. Use {context} or less."
+        )
+    return list(load_tokenizer(str(folder), config).encode(text, verbose=False))
+
+
+def split_windows(ids: list[int], window: int, max_windows: int | None) -> list[Tensor]:
+    """The last window may be short."""
+    return [each for each in torch.tensor(ids).split(window) if len(each) > 1][:max_windows]
+
+
+def set_activations(model: torch.nn.Module, activations: str) -> None:
+    for layer in model.modules():
+        if isinstance(layer, Linear):
+            layer.activations = activations
+
+
+def logits_of(model: Any) -> Logits:
+    return lambda ids: model(input_ids=ids[None], use_cache=False).logits[0]
+
+
+@torch.no_grad()
+def score(windows: list[Tensor], model: Logits, reference: Logits | None = None) -> Scores:
+    loss, reference_loss, divergence, agreed = torch.zeros(4, dtype=torch.float64)
+    for ids in tqdm(windows, desc="Scoring", unit="window", delay=0.5):
+        ours = model(ids)[:-1]
+        theirs = reference(ids)[:-1] if reference else None
+        if theirs is not None and theirs.shape != ours.shape:
+            raise InputError(
+                "The two models have different vocabularies. "
+                "Use the model's own original as the reference."
+            )
+        for first in range(0, len(ours), _POSITIONS_AT_ONCE):
+            some = slice(first, first + _POSITIONS_AT_ONCE)
+            following, q = ids[1:][some, None], ours[some].float().log_softmax(-1)
+            loss -= q.gather(1, following).sum()
+            if theirs is not None:
+                p = theirs[some].float().log_softmax(-1)
+                reference_loss -= p.gather(1, following).sum()
+                divergence += torch.where(p.isneginf(), 0, p.exp() * (p - q)).sum()
+                agreed += (p.argmax(-1) == q.argmax(-1)).sum()
+    tokens = sum(len(ids) - 1 for ids in windows)
+    compared = (
+        ((reference_loss / tokens).exp(), divergence / tokens, agreed / tokens) if reference else ()
+    )
+    return Scores(
+        len(windows), tokens, (loss / tokens).exp().item(), *(each.item() for each in compared)
+    )

@@ -1,0 +1,5 @@
+"""Quantized layers. They subclass torch's, so that PEFT and others recognise them."""
+
+from anybit.nn.layers import Embedding, Linear
+
+__all__ = ["Embedding", "Linear"]

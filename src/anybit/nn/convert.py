@@ -1,0 +1,61 @@
+"""Turns a float layer into a quantized one in place, so that its hooks and references survive."""
+
+from functools import cache
+from typing import Any
+
+from torch import nn
+
+from anybit.nn.layers import Embedding, Linear
+
+
+def _is_from_transformers(module: nn.Module, name: str) -> bool:
+    kind = type(module)
+    return kind.__name__ == name and kind.__module__.startswith("transformers.")
+
+
+def is_transposed(module: nn.Module) -> bool:
+    """GPT-2's Conv1D is a linear layer that stores its weight as [in, out]."""
+    return _is_from_transformers(module, "Conv1D")
+
+
+def is_convertible(module: nn.Module) -> bool:
+    weight = module._parameters.get("weight")
+    if weight is None or nn.parameter.is_lazy(weight) or weight.dim() != 2 or not weight.numel():
+        return False
+    if isinstance(module, nn.Embedding):
+        return module.max_norm is None  # or each lookup would rewrite the weight
+    return isinstance(module, nn.Linear) or is_transposed(module)
+
+
+def convert(module: nn.Module, weight: nn.Parameter, activations: str) -> None:
+    """weight: [out, in], quantized."""
+    original: type = type(module)
+    if isinstance(module, nn.Embedding):
+        module.__class__ = _quantized_class(original)
+    else:
+        # These two compute a plain product, but not through `functional.linear`.
+        plain = is_transposed(module) or _is_from_transformers(module, "FalconLinear")
+        module.__class__ = Linear if plain else _quantized_class(original)
+        rows, cols = weight.shape
+        vars(module).update(out_features=rows, in_features=cols, activations=activations)
+    module.weight = weight
+
+
+@cache
+def _quantized_class(original: type) -> type:
+    """A subclass keeps its own forward (Gemma scales its embeddings), and ours is its `super()`."""
+    if issubclass(original, Linear | Embedding):
+        return original
+    ours = Embedding if issubclass(original, nn.Embedding) else Linear
+    if original in (nn.Linear, nn.Embedding):
+        return ours
+
+    def reduce(self: nn.Module, protocol: int) -> Any:
+        return _unpickle, (original,), self.__getstate__()
+
+    return type(original.__name__, (original, ours), {"__reduce_ex__": reduce})
+
+
+def _unpickle(original: type) -> Any:
+    """Stored pickles name this function: keep its place and its arguments."""
+    return object.__new__(_quantized_class(original))

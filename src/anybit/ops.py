@@ -1,0 +1,121 @@
+"""The `torch.ops.anybit` operators, with their fake kernels and gradients.
+
+Each takes a matrix as its backend's packed bytes and its Spec in JSON.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from anybit.backends import backend_for
+from anybit.errors import OutOfRangeError
+from anybit.formats.spec import Spec, parse_spec
+
+
+def linear(x: Tensor, packed: Tensor, spec: str, bias: Tensor | None, exact: bool) -> Tensor:
+    """x: [..., cols] to [..., rows], in x's dtype."""
+    if torch.compiler.is_compiling() or _needs_dispatcher(x, packed, bias):
+        return _linear_op(x, packed, spec, bias, exact)  # type: ignore[no-any-return]
+    return _linear(x, packed, spec, bias, exact)
+
+
+def _needs_dispatcher(x: Tensor, packed: Tensor, bias: Tensor | None) -> bool:
+    """Whether anything observes the call. The dispatcher costs as much as a small layer."""
+    return (
+        type(x) is not Tensor
+        or type(packed) is not Tensor
+        or not x.is_cpu
+        or (
+            torch.is_grad_enabled()
+            and (x.requires_grad or (bias is not None and bias.requires_grad))
+        )
+        or torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+        or torch._C._autograd._profiler_enabled()
+    )
+
+
+def _linear(x: Tensor, packed: Tensor, spec: str, bias: Tensor | None, exact: bool) -> Tensor:
+    matrix = parse_spec(spec)
+    if x.dtype is torch.float64:
+        y = torch.cat([x @ weights.double().T for _, weights in _chunks(matrix, packed)], -1)
+        return y if bias is None else y + bias
+    bias = None if bias is None else bias.float()
+    if x.dtype is torch.float32:
+        return backend_for(packed.device).linear(matrix, packed, x, bias, exact)
+    return backend_for(packed.device).linear(matrix, packed, x.float(), bias, exact).to(x.dtype)
+
+
+def _chunks(spec: Spec, packed: Tensor) -> Iterator[tuple[slice, Tensor]]:
+    rows = torch.arange(spec.rows, device=packed.device)
+    for some in spec.row_chunks():
+        yield some, backend_for(packed.device).dequantize(spec, packed, rows[some])
+
+
+_linear_op = torch.library.custom_op("anybit::linear", _linear, mutates_args=())
+
+
+@torch.library.custom_op("anybit::linear_transposed", mutates_args=())
+def linear_transposed(y: Tensor, packed: Tensor, spec: str) -> Tensor:
+    """y: [..., rows] to [..., cols], holding only a few rows in float at a time."""
+    matrix = parse_spec(spec)
+    flat = y.reshape(-1, matrix.rows).to(torch.promote_types(y.dtype, torch.float32))
+    x = flat.new_zeros(len(flat), matrix.cols)
+    for some, weights in _chunks(matrix, packed):
+        x.addmm_(flat[:, some], weights.to(flat.dtype))
+    return x.view(*y.shape[:-1], matrix.cols).to(y.dtype)
+
+
+@torch.library.custom_op("anybit::dequantize", mutates_args=())
+def dequantize(rows: Tensor, packed: Tensor, spec: str, dtype: torch.dtype) -> Tensor:
+    """rows: [...] of indices, to [..., cols]. Values saturate at the dtype's limits."""
+    matrix, flat = parse_spec(spec), rows.reshape(-1).long()
+    if len(flat):
+        least, most = (int(end) for end in flat.aminmax())
+        if least < 0 or most >= matrix.rows:
+            raise OutOfRangeError(
+                f"Index {least if least < 0 else most} is outside this embedding's "
+                f"{matrix.rows} rows. Check that the tokenizer belongs to the model."
+            )
+    weights = backend_for(packed.device).dequantize(matrix, packed, flat)
+    if dtype.itemsize < 4:
+        weights.clamp_(-torch.finfo(dtype).max, torch.finfo(dtype).max)
+    return weights.to(dtype).view(*rows.shape, matrix.cols)
+
+
+@_linear_op.register_fake
+def _(x: Tensor, packed: Tensor, spec: str, bias: Tensor | None, exact: bool) -> Tensor:
+    return x.new_empty(*x.shape[:-1], parse_spec(spec).rows)
+
+
+@linear_transposed.register_fake
+def _(y: Tensor, packed: Tensor, spec: str) -> Tensor:
+    return y.new_empty(*y.shape[:-1], parse_spec(spec).cols)
+
+
+@dequantize.register_fake
+def _(rows: Tensor, packed: Tensor, spec: str, dtype: torch.dtype) -> Tensor:
+    return rows.new_empty(*rows.shape, parse_spec(spec).cols, dtype=dtype)
+
+
+def _keep_matrix(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(inputs[1])
+    ctx.spec = inputs[2]
+
+
+def _linear_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    wants_x, _, _, wants_bias, _ = ctx.needs_input_grad
+    grad_x = linear_transposed(grad, *ctx.saved_tensors, ctx.spec) if wants_x else None
+    grad_bias = grad.reshape(-1, grad.shape[-1]).sum(0) if wants_bias else None
+    return grad_x, None, None, grad_bias, None
+
+
+def _transposed_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    return _linear_op(grad, *ctx.saved_tensors, ctx.spec, None, True), None, None
+
+
+_linear_op.register_autograd(_linear_backward, setup_context=_keep_matrix)
+linear_transposed.register_autograd(_transposed_backward, setup_context=_keep_matrix)

@@ -1,0 +1,107 @@
+"""Decides which weights of a model are quantized, and to what."""
+
+import warnings
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+from torch import Tensor, nn
+
+from anybit.errors import InputError, suggestion
+from anybit.formats import BLOCK, Scheme
+from anybit.nn.convert import convert, is_convertible, is_transposed
+from anybit.quantization.config import QuantConfig
+from anybit.tensor import QuantizedTensor
+
+Layers = dict[str, nn.Module]  # by name
+
+
+@dataclass(frozen=True)
+class Target:
+    """One weight, and every layer that shares it."""
+
+    layers: Layers
+    scheme: Scheme
+    # Reads the weight from disk, where the layers hold only a stand-in.
+    load: Callable[[], Tensor] | None = None
+
+    @property
+    def key(self) -> str:
+        return weight_key(next(iter(self.layers)))
+
+    @property
+    def parameter(self) -> Tensor:
+        return next(iter(self.layers.values())).get_parameter("weight")
+
+    @property
+    def transposed(self) -> bool:
+        return is_transposed(next(iter(self.layers.values())))
+
+    def read(self) -> Tensor:
+        return self.load() if self.load else self.parameter.detach()
+
+
+def weight_key(layer_name: str) -> str:
+    return f"{layer_name}.weight".lstrip(".")
+
+
+def install(layers: Layers, weight: QuantizedTensor, activations: str) -> None:
+    parameter = nn.Parameter(weight, requires_grad=False)
+    for layer in layers.values():
+        convert(layer, parameter, activations)
+
+
+def find_layers(model: nn.Module) -> list[Layers]:
+    """The layers that can be quantized, grouped by the weight that they share."""
+    owners: dict[int, dict[str, nn.Module]] = defaultdict(dict)
+    others = set()
+    for name, module in model.named_modules(remove_duplicate=False):
+        for key, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
+            if key == "weight" and is_convertible(module):
+                owners[id(parameter)][name] = module
+            else:
+                others.add(id(parameter))
+    groups = []
+    for identity, layers in owners.items():
+        if identity in others or len({is_transposed(layer) for layer in layers.values()}) > 1:
+            message = f"{', '.join(layers)} stays in float: it is tied to another kind of layer."
+            warnings.warn(message, stacklevel=2)
+        else:
+            groups.append(layers)
+    return groups
+
+
+def plan(model: nn.Module, config: QuantConfig) -> list[Target]:
+    groups = find_layers(model)
+    names = [name for layers in groups for name in layers]
+    for pattern in (*config.skip, *config.overrides):
+        if not _matches(pattern, names):
+            pieces = {piece for name in names for piece in (name, *name.split("."))}
+            raise InputError(
+                f"The pattern {pattern!r} matches no linear or embedding layer."
+                + (suggestion(pattern, sorted(pieces)) or f" Their names are like {names[:3]}.")
+            )
+    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None  # type: ignore[operator]
+    targets = []
+    for layers in groups:
+        if any(_matches(pattern, list(layers)) for pattern in config.skip):
+            continue
+        override = next((each for each in config.overrides if _matches(each, list(layers))), None)
+        is_embedding = any(
+            isinstance(each, nn.Embedding) or each is head for each in layers.values()
+        )
+        target = Target(layers, config._scheme(is_embedding, override))
+        if isinstance(target.parameter, QuantizedTensor):
+            raise InputError(f"{target.key} is already quantized. Start from the float model.")
+        # A table this narrow, such as T5's position biases, would lose accuracy and save nothing.
+        is_narrow = is_embedding and target.parameter.shape[1] < BLOCK
+        if override is not None or not is_narrow:
+            targets.append(target)
+    if not targets:
+        raise InputError("Nothing to quantize: no linear or embedding layer is left after `skip`.")
+    return targets
+
+
+def _matches(pattern: str, names: list[str]) -> bool:
+    return any(fnmatchcase(f".{name}.", f"*.{pattern}.*") for name in names)

@@ -1,0 +1,82 @@
+"""Chooses codes, scales, offsets and tables for a float matrix."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from anybit.backends import cpu
+from anybit.errors import InputError
+from anybit.formats import BLOCK
+from anybit.formats.codes import pack_codes
+from anybit.formats.spec import MAX_MAGNITUDE, Parts, Spec
+
+# A column that the calibration left silent may still matter elsewhere.
+_IMPORTANCE_FLOOR = 0.01
+
+
+def check_values(weight: Tensor, name: str) -> None:
+    if weight.is_meta or not weight.numel():
+        return
+    least, most = (end.item() for end in weight.detach().aminmax())
+    if not -torch.inf < least <= most < torch.inf:
+        raise InputError(f"{name} holds NaN or infinite values. Repair it, or download it again.")
+    if max(-least, most) > MAX_MAGNITUDE / 4:
+        raise InputError(
+            f"{name} holds a value of size {max(-least, most):.3g}, past the limit of "
+            f"{MAX_MAGNITUDE / 4:.3g}. Rescale it, or leave it unquantized."
+        )
+
+
+def fit(spec: Spec, weight: Tensor, importance: Tensor | None) -> dict[str, Tensor]:
+    """weight: [rows, cols], already checked; importance: [cols]. Returns parts on the CPU."""
+    column_weights = _column_weights(importance, spec.cols)
+    fit_rows = _fit_fixed_table if spec.kind.table == "fixed" else cpu.fit
+    parts = spec.empty_parts()
+    for some in spec.row_chunks():
+        rows = weight.detach()[some].to("cpu", torch.float32).contiguous()
+        fit_rows(replace(spec, rows=len(rows)), rows, column_weights, spec.select_rows(parts, some))
+    return parts
+
+
+def _column_weights(importance: Tensor | None, cols: int) -> Tensor:
+    if importance is None:
+        return torch.ones(cols, dtype=torch.float32, device="cpu")
+    values = importance.detach().to("cpu", torch.float64)
+    if values.shape != (cols,) or not (values.isfinite() & (values >= 0)).all():
+        raise InputError(f"importance must be {cols} finite values, none negative: one a column.")
+    values = values / (values.max() or 1)
+    # The bound keeps the smallest weights within reach of fp32 sums.
+    return (values + (_IMPORTANCE_FLOOR * values.median()).clamp(min=1e-8)).float()
+
+
+def _fit_fixed_table(spec: Spec, weights: Tensor, importance: Tensor, parts: Parts) -> None:
+    table = parts["table"].copy_(weights.new_tensor(spec.kind.entries))
+    padding = (0, spec.groups * spec.group_cols - spec.cols)
+    groups = pad(weights, padding).view(spec.rows, spec.groups, -1)
+    exact_scales = groups.abs().amax(-1) / table.abs().max()
+    if spec.kind.scale == "exponent":
+        # Of the two powers around the exact scale, the lower clips and the upper is coarser.
+        lower = (torch.frexp(exact_scales).exponent - 1).clamp(min=-126)
+        column_weights = pad(importance, padding).view(spec.groups, -1)
+        errors = []
+        for step in (0, 1):
+            scaled = torch.ldexp(groups, -(lower + step)[..., None])
+            misses = table[_nearest(table, scaled)] - scaled
+            errors.append((misses.square() * column_weights).sum(-1) * 4**step)
+        exponents = lower + (errors[1] < errors[0])
+        parts["scales"].copy_(exponents + 127)
+        scales = torch.exp2(exponents.float())
+    else:
+        # A power of two for each row brings any magnitude into fp16's range, without rounding.
+        exponents = (torch.frexp(exact_scales.amax(1)).exponent - 15).clamp(min=-100)
+        row_scales = parts["row_scales"].copy_(torch.exp2(exponents.float()))[:, None]
+        scales = parts["scales"].copy_(exact_scales / row_scales).float() * row_scales
+    codes = _nearest(table, groups / torch.where(scales > 0, scales, 1)[..., None])
+    parts["codes"].copy_(pack_codes(codes.flatten(1)[:, : spec.blocks * BLOCK], spec.kind.bits))
+
+
+def _nearest(table: Tensor, values: Tensor) -> Tensor:
+    rising, order = table.sort(stable=True)
+    return order[torch.bucketize(values, (rising[1:] + rising[:-1]) / 2)]
