@@ -1,0 +1,94 @@
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from hypothesis import settings
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, max_examples=150
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, monkeypatch):
+    torch.manual_seed(0)
+    monkeypatch.setenv("ANYBIT_CACHE", str(tmp_path / "cache"))
+
+
+@pytest.fixture
+def python():
+    """Runs code in a new interpreter."""
+
+    def run(code, check=True, **variables):
+        command = [sys.executable, "-c", code]
+        done = subprocess.run(
+            command, capture_output=True, text=True, env=os.environ | variables, timeout=300
+        )
+        assert not check or done.returncode == 0, done.stderr
+        return done
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def hub():
+    """Downloads a public model, or skips where the Hub is out of reach."""
+    from anybit.checkpoint.locate import model_folder
+    from anybit.errors import CheckpointError
+
+    def download(name):
+        try:
+            return model_folder(name)
+        except CheckpointError as error:
+            pytest.skip(f"needs {name}: {error}")
+
+    return download
+
+
+@pytest.fixture(scope="session")
+def tiny_llama(tmp_path_factory):
+    """The folder of a random Llama with tied embeddings, a byte tokenizer and a chat template."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+    from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+
+    symbols = ["<end>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    bytewise = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(symbols)}, []))
+    bytewise.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    bytewise.decoder = decoders.ByteLevel()
+    template = "{% for m in messages %}{{ m.role }}: {{ m.content }}<end>{% endfor %}assistant: "
+    tokenizer = PreTrainedTokenizerFast(
+        tokenizer_object=bytewise, eos_token="<end>", chat_template=template
+    )
+    config = LlamaConfig(
+        vocab_size=len(symbols), hidden_size=72, intermediate_size=136, num_hidden_layers=2,
+        num_attention_heads=4, num_key_value_heads=2, max_position_embeddings=512,
+        tie_word_embeddings=True, bos_token_id=0, eos_token_id=0, initializer_range=0.1,
+    )  # fmt: skip
+    torch.manual_seed(0)
+    folder = tmp_path_factory.mktemp("tiny-llama")
+    model = LlamaForCausalLM(config)
+    model.lm_head.weight.data[0] = 0  # so that it does not stop at once
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def _quantized_llama(tiny_llama, tmp_path_factory):
+    from anybit import QuantConfig
+    from anybit.hf.models import quantize_to_folder
+
+    folder = tmp_path_factory.mktemp("quantized") / "model"
+    quantize_to_folder(str(tiny_llama), folder, QuantConfig())
+    return folder
+
+
+@pytest.fixture
+def quantized_llama(_quantized_llama, tmp_path):
+    """A copy that the test may damage."""
+    import shutil
+
+    return shutil.copytree(_quantized_llama, tmp_path / "quantized")

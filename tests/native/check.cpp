@@ -1,0 +1,287 @@
+// Checks every instruction set that this program can run against float64 arithmetic on the layout
+// of docs/format.md. It needs no Python, so that it can run under qemu and the sanitizers.
+//
+// Usage: check CASES. Prints "NAME ok" for each set that passes.
+#include <algorithm>
+#include <cmath>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <random>
+#include <string>
+#include <thread>
+
+#include "dispatch.h"
+#include "fit.h"
+#include "linear.h"
+#include "pack.h"
+#include "threads.h"
+
+namespace anybit {
+extern const Kernels emulated_avx_vnni, emulated_avx512_vnni;
+}
+
+using namespace anybit;
+using Floats = std::vector<float>;
+
+namespace {
+
+std::string current_case;
+
+void require(bool holds, const char* what) {
+    if (holds) return;
+    std::printf("FAILED: %s, in %s\n", what, current_case.c_str());
+    std::exit(1);
+}
+
+int32_t run_on_threads(int64_t begin, int64_t end, int64_t, void (*body)(int64_t, int64_t, void*),
+                       void* context) {
+    std::vector<std::thread> threads;
+    for (int64_t i = begin; i < end; ++i) threads.emplace_back(body, i, i + 1, context);
+    for (auto& thread : threads) thread.join();
+    return 0;
+}
+
+struct Stored {
+    Spec spec;
+    int64_t blocks, groups, group_cols;
+    std::vector<uint8_t> codes, scales;
+    std::vector<int8_t> tables, offsets;
+    Floats float_table, row_scales, row_offsets;
+
+    explicit Stored(const Spec& s)
+        : spec(s),
+          blocks((s.cols + 31) / 32),
+          group_cols(s.group_size ? s.group_size : blocks * 32) {
+        groups = (s.cols + group_cols - 1) / group_cols;
+        codes.resize(s.rows * blocks * 4 * s.bits);
+        scales.resize(s.rows * groups * (s.scale_type == ScaleType::kFloat16 ? 2 : 1));
+        if (s.table_type == TableType::kPerRow) tables.resize(s.rows << s.bits);
+        if (s.table_type == TableType::kFloat) float_table.resize(1 << s.bits);
+        if (s.scale_type != ScaleType::kExponent) row_scales.resize(s.rows);
+        if (s.has_offsets) offsets.resize(s.rows * groups), row_offsets.resize(s.rows);
+    }
+
+    Parts parts() {
+        void* table = tables.empty() ? static_cast<void*>(float_table.data()) : tables.data();
+        return {codes.data(), scales.data(),  row_scales.data(),
+                table,        offsets.data(), row_offsets.data()};
+    }
+
+    bool operator==(const Stored& o) const {
+        return codes == o.codes && scales == o.scales && tables == o.tables &&
+               offsets == o.offsets && float_table == o.float_table && row_scales == o.row_scales &&
+               row_offsets == o.row_offsets;
+    }
+
+    double scale(int64_t row, int64_t col) const {
+        const int64_t at = row * groups + col / group_cols;
+        if (spec.scale_type == ScaleType::kExponent) return std::ldexp(1.0, scales[at] - 127);
+        if (spec.scale_type == ScaleType::kInt8)
+            return int8_t(scales[at]) * double(row_scales[row]);
+        const int half = scales[2 * at] | scales[2 * at + 1] << 8, exponent = half >> 10 & 31;
+        const double size =
+            std::ldexp((half & 1023) + (exponent ? 1024 : 0), std::max(exponent, 1) - 25);
+        return (half >> 15 ? -size : size) * row_scales[row];
+    }
+
+    double offset(int64_t row, int64_t col) const {
+        return spec.has_offsets
+                   ? offsets[row * groups + col / group_cols] * double(row_offsets[row])
+                   : 0;
+    }
+
+    double weight(int64_t row, int64_t col) const {
+        int code = 0;
+        for (int64_t i = 0, bit = col * spec.bits; i < spec.bits; ++i, ++bit)
+            code |= (codes[row * blocks * 4 * spec.bits + bit / 8] >> bit % 8 & 1) << i;
+        const double entry = !tables.empty()        ? tables[(row << spec.bits) + code]
+                             : !float_table.empty() ? float_table[code]
+                                                    : code - (1 << (spec.bits - 1));
+        return scale(row, col) * entry + offset(row, col);
+    }
+};
+
+struct Random {
+    std::mt19937 engine;
+    int below(int n) { return int(engine() % n); }
+    float unit() { return float(below(20001) - 10000) / 10000; }
+};
+
+Spec random_spec(int index, Random& random) {
+    const struct {
+        int bits;
+        TableType table;
+        ScaleType scale;
+    } formats[] = {
+        {4, TableType::kPerRow, ScaleType::kInt8},   {3, TableType::kPerRow, ScaleType::kInt8},
+        {2, TableType::kPerRow, ScaleType::kInt8},   {2, TableType::kEven, ScaleType::kInt8},
+        {3, TableType::kEven, ScaleType::kInt8},     {4, TableType::kEven, ScaleType::kInt8},
+        {5, TableType::kEven, ScaleType::kInt8},     {6, TableType::kEven, ScaleType::kInt8},
+        {8, TableType::kEven, ScaleType::kInt8},     {4, TableType::kFloat, ScaleType::kFloat16},
+        {4, TableType::kFloat, ScaleType::kExponent}};
+    const auto format = formats[index % std::size(formats)];
+    const int groups[] = {32, 64, 128, 0};
+    const int64_t cols = 1 + random.below(random.below(4) ? 200 : 1300);  // past one panel
+    return {1 + random.below(70),
+            cols,
+            format.bits,
+            groups[random.below(4)],
+            format.table,
+            format.scale,
+            format.table != TableType::kFloat && random.below(2)};
+}
+
+// `extreme` is 0 for random weights, and 1 or 2 for all the lowest or all the highest.
+Stored random_matrix(const Spec& spec, int extreme, Random& random) {
+    Stored s(spec);
+    for (auto& byte : s.codes) byte = uint8_t(extreme ? 255 * (extreme - 1) : random.below(256));
+    for (auto& entry : s.tables)
+        entry = int8_t(extreme ? 127 * (extreme - 1) - 64 : random.below(128) - 64);
+    for (auto& entry : s.float_table) entry = random.unit();
+    for (auto& byte : s.scales) byte = uint8_t(random.below(256));
+    if (spec.scale_type == ScaleType::kExponent)
+        for (auto& byte : s.scales) byte = uint8_t(124 + byte % 8);
+    if (spec.scale_type == ScaleType::kFloat16)
+        for (size_t i = 1; i < s.scales.size(); i += 2) s.scales[i] &= 0xbf;  // finite
+    for (auto& byte : s.offsets) byte = int8_t(random.below(256));
+    for (auto& value : s.row_scales) value = random.unit() / 100;
+    for (auto& value : s.row_offsets) value = random.unit();
+    return s;
+}
+
+// Tokens are random, constant (the worst case for sums in 16 bits), or hold a huge outlier.
+Floats random_tokens(int64_t tokens, int64_t cols, Random& random) {
+    Floats x(tokens * cols);
+    for (int64_t t = 0; t < tokens; ++t) {
+        const int kind = random.below(4);
+        const float constant = random.unit();
+        for (int64_t col = 0; col < cols; ++col)
+            x[t * cols + col] = kind == 0 ? constant : random.unit();
+        if (kind == 1) x[t * cols + random.below(int(cols))] *= 1000;
+    }
+    return x;
+}
+
+// What the int8 kernels take x to be. Checks that it is x, rounded finely enough.
+Floats rounded(const Kernels& kernels, const Matrix& m, const Floats& x) {
+    Product p{m, x.data(), nullptr, nullptr, int64_t(x.size()) / m.cols,
+              1, nullptr,  nullptr, nullptr};
+    std::vector<ActivationBlock> blocks(p.tokens * m.blocks);
+    Floats sums(blocks.size()), out(x.size());
+    p.blocks = blocks.data(), p.block_sums = sums.data();
+    for (int64_t t = 0; t < p.tokens; ++t) {
+        kernels.int8.prepare(p, t);
+        for (int64_t b = 0; b < m.blocks; ++b) {
+            const ActivationBlock& block = blocks[t * m.blocks + b];
+            float top = 0;
+            for (int64_t col = 32 * b; col < std::min(m.cols, 32 * b + 32); ++col) {
+                const int64_t at = t * m.cols + col;
+                out[at] = block.scale * block.values[col % 32];
+                require(std::fabs(out[at] - x[at]) <= 0.501 * block.scale,
+                        "activations round to nearest");
+                top = std::max(top, std::fabs(x[at]));
+            }
+            require(block.scale <= top / 31, "the activations' step is fine");
+        }
+    }
+    return out;
+}
+
+void check_products(const Kernels& kernels, Stored& stored, Random& random, int64_t many) {
+    const Spec& spec = stored.spec;
+    std::vector<float> packed(describe(spec, nullptr).bytes / sizeof(float));
+    pack(spec, stored.parts(), reinterpret_cast<uint8_t*>(packed.data()), 2);
+    const Matrix m = describe(spec, packed.data());
+    Stored again(spec);
+    unpack(m, again.parts(), 2);
+    require(again == stored, "unpack undoes pack");
+
+    // `sizes` bounds fp32's rounding; `table_errors` that of a float table's 7-bit copy.
+    std::vector<double> weights, sizes, table_errors;
+    Floats row_values(spec.cols), bias(spec.rows);
+    for (int64_t row = 0; row < spec.rows; ++row) {
+        dequantize_row(m, row, row_values.data());
+        for (int64_t col = 0; col < spec.cols; ++col) {
+            weights.push_back(stored.weight(row, col));
+            sizes.push_back(std::fabs(weights.back()) + 2 * std::fabs(stored.offset(row, col)));
+            table_errors.push_back(
+                spec.table_type == TableType::kFloat ? std::fabs(stored.scale(row, col)) / 64 : 0);
+            require(std::fabs(row_values[col] - weights.back()) <= 3e-7 * sizes.back(),
+                    "dequantize");
+        }
+        bias[row] = random.unit();
+    }
+    const float* maybe_bias = random.below(2) ? bias.data() : nullptr;
+    for (const int64_t tokens : {int64_t{1}, int64_t{2 + random.below(7)}, many})
+        for (const bool exact : {false, true}) {
+            const Floats x = random_tokens(tokens, spec.cols, random),
+                         seen = exact ? x : rounded(kernels, m, x);
+            Floats y(tokens * spec.rows, NAN), alone(spec.rows);
+            linear(kernels, m, x.data(), maybe_bias, y.data(), tokens, exact, 1 + random.below(3));
+            for (int64_t t = 0; t < tokens; ++t)
+                for (int64_t row = 0; row < spec.rows; ++row) {
+                    double sum = maybe_bias ? bias[row] : 0, slack = 1e-6;
+                    for (int64_t col = 0, at = row * spec.cols; col < spec.cols; ++col, ++at) {
+                        const double value = seen[t * spec.cols + col];
+                        sum += weights[at] * value;
+                        slack +=
+                            std::fabs(value) * (1e-5 * sizes[at] + (exact ? 0 : table_errors[at]));
+                    }
+                    require(std::fabs(y[t * spec.rows + row] - sum) <= slack,
+                            exact ? "float product" : "int8 product");
+                }
+            if (exact) continue;
+            const int t = random.below(int(tokens));
+            linear(kernels, m, &x[t * spec.cols], maybe_bias, alone.data(), 1, false, 1);
+            require(std::equal(alone.begin(), alone.end(), &y[t * spec.rows]),
+                    "a token's result ignores its batch");
+        }
+}
+
+void check_fit(const Kernels& kernels, Spec spec, Random& random) {
+    if (spec.table_type == TableType::kFloat) return;
+    spec.rows = std::min<int64_t>(spec.rows, 3);
+    const Floats weights = random_tokens(spec.rows, spec.cols, random);
+    Floats importance(spec.cols);
+    for (auto& value : importance) value = 1 + random.unit() / 2;
+    Stored ours(spec), portable(spec);
+    fit(kernels, spec, weights.data(), importance.data(), ours.parts(), 2);
+    fit(*instruction_sets()[0].kernels, spec, weights.data(), importance.data(), portable.parts(),
+        1);
+    require(ours == portable, "every instruction set fits alike");
+    double error = 0, total = 0;
+    for (int64_t at = 0; at < spec.rows * spec.cols; ++at) {
+        error += std::pow(ours.weight(at / spec.cols, at % spec.cols) - weights[at], 2);
+        total += std::pow(weights[at], 2);
+    }
+    require(std::sqrt(error / total) <
+                std::max(0.05, 2.5 / (1 << spec.bits)) * (spec.group_size ? 1 : 2),
+            "the fit is close");
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+    const int cases = argc > 1 ? std::atoi(argv[1]) : 99;
+    set_parallel_for(run_on_threads);
+    std::vector<InstructionSet> sets = instruction_sets();
+#ifdef EMULATE
+    sets.push_back({"emulated_avx_vnni", &emulated_avx_vnni, true});
+    sets.push_back({"emulated_avx512_vnni", &emulated_avx512_vnni, true});
+#endif
+    for (const InstructionSet& set : sets) {
+        if (!set.supported) continue;
+        for (int index = 0; index < cases; ++index) {
+            current_case = std::string(set.name) + " case " + std::to_string(index);
+            Random random{std::mt19937(index)};
+            const Spec spec = random_spec(index, random);
+            Stored stored = random_matrix(spec, index / 11 % 3, random);
+            const bool past_one_slice = spec.cols < 200 && index % 10 == 0;
+            check_products(*set.kernels, stored, random,
+                           (past_one_slice ? kMaxSliceTokens : 9) + random.below(30));
+            check_fit(*set.kernels, spec, random);
+        }
+        std::printf("%s ok\n", set.name);
+    }
+}

@@ -1,0 +1,47 @@
+"""What tests compare against, written from docs/format.md and sharing no code with anybit."""
+
+import json
+
+import numpy as np
+import torch
+
+FORMATS = [
+    "any4",
+    "any3",
+    "any2",
+    "int2",
+    "int3",
+    "int4",
+    "int5",
+    "int6",
+    "int8",
+    "nf4",
+    "fp4",
+    "mx4",
+]
+
+
+def decode(state, key="weight"):
+    """The float64 matrix that a state dict or a safetensors file holds under `key`."""
+    spec = json.loads(state[key + "_spec"].numpy().tobytes())
+    rows, cols, bits = spec["rows"], spec["cols"], int(spec["format"][-1])
+    stream = np.unpackbits(state[key].numpy().reshape(rows, -1), axis=1, bitorder="little")
+    codes = torch.from_numpy(stream.reshape(rows, -1, bits) @ 2 ** np.arange(bits))[:, :cols]
+    if key + "_table" in state:
+        entries = state[key + "_table"].double().expand(rows, -1).gather(1, codes)
+    else:
+        entries = codes.double() - 2 ** (bits - 1)
+    group = torch.arange(cols) // (spec["group_size"] or cols)
+
+    def term(name):
+        return (state[f"{key}_{name}"].double() * state[f"{key}_row_{name}"].double()[:, None])[
+            :, group
+        ]
+
+    if spec["format"] == "mx4":
+        return entries * 2.0 ** (state[key + "_scales"].double() - 127)[:, group]
+    return entries * term("scales") + (term("offsets") if spec["offsets"] else 0)
+
+
+def relative_error(actual, expected):
+    return ((actual.double() - expected.double()).norm() / expected.double().norm()).item()
