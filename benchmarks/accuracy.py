@@ -52,8 +52,15 @@ def main() -> None:
 
     def add_row(name: str, activations: str, model: torch.nn.Module, size: float) -> None:
         s = score(windows, logits_of(model), logits_of(original))
-        figures = f"{8 * size / weights:.2f} {s.kl_divergence:.4f} {s.top1_agreement:.1%} {s.perplexity:.2f}"
-        rows.append([name, activations, *figures.split(), f"{s.reference_perplexity:.2f}"])
+        row = [name, activations, f"{8 * size / weights:.2f}", f"{s.kl_divergence:.4f}"]
+        rows.append(
+            [
+                *row,
+                f"{s.top1_agreement:.1%}",
+                f"{s.perplexity:.2f}",
+                f"{s.reference_perplexity:.2f}",
+            ]
+        )
 
     for name in arguments.formats:
         config = QuantConfig(name.removesuffix("+offsets"), offsets=name.endswith("+offsets"))

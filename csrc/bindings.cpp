@@ -9,7 +9,6 @@
 #include "fit.h"
 #include "linear.h"
 #include "pack.h"
-#include "scratch.h"
 #include "threads.h"
 
 namespace nb = nanobind;
@@ -56,8 +55,6 @@ NB_MODULE(_native, module) {
 
     module.def("set_parallel_for",
                [](Address function) { set_parallel_for(reinterpret_cast<ParallelFor>(function)); });
-    module.def("prefer_huge_pages",
-               [](Address data, int64_t bytes) { prefer_huge_pages(at<void>(data), bytes); });
 
     module.def(
         "pack",

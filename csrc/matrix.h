@@ -39,9 +39,10 @@ struct Spec {
 };
 
 struct Header {
-    uint8_t table[kLineBytes];  // the shared integer table, once for each lane
+    uint8_t tables[kTileRows * kTableEntries];  // the shared integer table, once for each row
+    uint8_t identity_tables[kTileRows * kTableEntries];
     float float_table[kTableEntries];
-    float table_step;  // what one unit of `table` is worth
+    float table_step;  // what one unit of `tables` is worth
     uint8_t padding[kLineBytes - sizeof(float)];
 };
 

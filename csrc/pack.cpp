@@ -6,7 +6,6 @@
 #include "bitstream.h"
 #include "half.h"
 #include "kernels/tile.h"
-#include "scratch.h"
 #include "threads.h"
 
 namespace anybit {
@@ -103,9 +102,11 @@ Header make_header(const Matrix& m, const Parts& parts) {
                                     : float(i - entries / 2);
     if (m.table_type == TableType::kFloat)
         header.table_step = best_step(header.float_table, entries);
-    for (int i = 0; i < kLineBytes; ++i)
-        header.table[i] = uint8_t(
-            std::rint(header.float_table[i % kTableEntries] / header.table_step) + kTableBias);
+    for (int i = 0; i < kTileRows * kTableEntries; ++i) {
+        const float entry = header.float_table[i % kTableEntries];
+        header.tables[i] = uint8_t(std::rint(entry / header.table_step) + kTableBias);
+        header.identity_tables[i] = uint8_t(i % kTableEntries);
+    }
     return header;
 }
 
@@ -193,7 +194,6 @@ void for_each_row(int64_t rows, int64_t tile, Visit&& visit) {
 
 void pack(const Spec& spec, const Parts& parts, uint8_t* data, int threads) {
     const Matrix m = describe(spec, data);
-    prefer_huge_pages(data, m.bytes);
     const Header header = make_header(m, parts);
     std::memcpy(data, &header, sizeof header);
     const auto pack_tile = [&](int64_t index) {

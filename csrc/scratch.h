@@ -1,4 +1,4 @@
-// Scratch memory and huge pages.
+// Memory that a thread keeps between calls.
 #pragma once
 
 #include <cstddef>
@@ -30,8 +30,5 @@ class Scratch {
     std::unique_ptr<Line[]> lines_;
     size_t capacity_ = 0;
 };
-
-// A hint, for memory that is not yet touched.
-void prefer_huge_pages(void* data, int64_t bytes);
 
 }  // namespace anybit

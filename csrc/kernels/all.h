@@ -18,6 +18,7 @@ constexpr Kernels kernels_for() {
         I::kPanelTiles,
         {I::kFewTokens, I::kInt8Tokens, prepare_int8<I>, few_int8<I>, many_int8<I>},
         {kFewExactTokens, I::kExactTokens, prepare_exact<I>, few_exact<I>, many_exact<I>},
+        one_int8<I>,
         run_trial<I>,
         read<I>,
     };

@@ -64,6 +64,8 @@ struct Kernels {
     int panel_tiles;  // slices for `many` start at multiples of this
     ProductKernels int8;
     ProductKernels exact;
+    // One token in int8, on two tiles, which may be the same.
+    void (*one_token)(const Product&, int64_t first_tile, int64_t second_tile);
     void (*run_trial)(const Trial&);
     int (*read)(const uint8_t* data, int64_t bytes, int streams, int distance);
 };

@@ -33,12 +33,8 @@ ANYBIT_INLINE void for_each_column(const Matrix& m, const uint8_t* tile, int64_t
 template <class I>
 ANYBIT_NOINLINE void read_block(const Matrix& m, const uint8_t* tile, int64_t block,
                                 typename I::V (*steps)[kSteps]) {
-#define ANYBIT_LANE 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15
-    alignas(64) static constexpr uint8_t kIdentity[] = {ANYBIT_LANE, ANYBIT_LANE, ANYBIT_LANE,
-                                                        ANYBIT_LANE};
-#undef ANYBIT_LANE
-    const Tables tables =
-        m.table_type == TableType::kFloat ? Tables{kIdentity, 0} : tables_of(m, tile);
+    const uint8_t* tables =
+        m.table_type == TableType::kFloat ? header_of(m).identity_tables : tables_of(m, tile);
     const uint8_t* codes = tile + m.codes_at + block * m.block_bytes;
     specialize_bits(m, [&](auto bits) ANYBIT_LAMBDA {
         constexpr int kBits = bits;

@@ -53,7 +53,7 @@ ANYBIT_INLINE typename I::V as_operand(typename I::V values) {
 }
 
 template <class I, int Bits>
-ANYBIT_INLINE void read_operands(const uint8_t* block, Tables tables, int part,
+ANYBIT_INLINE void read_operands(const uint8_t* block, const uint8_t* tables, int part,
                                  typename I::V* steps) {
     read_steps<I, Bits>(block, tables, part, steps);
     if constexpr (Bits == 8)
@@ -108,53 +108,87 @@ void finish_int8(const Product& p, int64_t index, int64_t first_token, int64_t t
         store_tile<I>(p, index, first_token + t, totals + t * kTileRows);
 }
 
-// Multiplies the codes as they lie, a row to each lane, and transposes only the sums.
+// The integer sums of one part of a block. It multiplies the codes as they lie, a row to each
+// lane, and transposes only the sums.
 template <class I, int Bits>
-ANYBIT_NOINLINE void one_token(const Product& p, const uint8_t* tile, float* results) {
+ANYBIT_INLINE typename I::V multiply_lanes(const uint8_t* codes, const uint8_t* tables,
+                                           typename I::V x_low, typename I::V x_high) {
     using V = typename I::V;
-    const Matrix m = p.matrix;
-    const Tables tables = tables_of(m, tile);
-    Prefetcher<Bits> prefetcher(m, tile);
-    typename I::F totals[kParts<I>];
-    unroll<kParts<I>>([&](auto part) ANYBIT_LAMBDA { totals[part] = I::splat(0); });
-    const uint8_t* codes = tile + m.codes_at;
-    for (int64_t block = 0; block < m.blocks; ++block, codes += Bits * kLineBytes) {
-        prefetcher.advance();
-        const ActivationBlock& x = p.blocks[block];
-        const V x_low = I::load_lane(x.values), x_high = I::load_lane(x.values + 16);
-        unroll<kParts<I>>([&](auto part) ANYBIT_LAMBDA {
-            const int lanes = part * int(sizeof(V));
-            const Tables own{tables.data + lanes, tables.stride};
-            const auto line = [&](auto j) ANYBIT_LAMBDA {
-                constexpr int kIndex = 2 * j;
-                const V low = as_operand<I, Bits>(read_values<I, Bits, kIndex>(codes + lanes, own));
-                const V high =
-                    as_operand<I, Bits>(read_values<I, Bits, kIndex + 1>(codes + lanes, own));
-                return I::template dot < Bits ==
-                       8 > (I::template product < Bits == 8 > (low, x_low), high, x_high);
-            };
-            const auto add = [](V a, V b) ANYBIT_LAMBDA {
-                return I::template add_sums < Bits == 8 > (a, b);
-            };
-            const V a = line(Constant<0>{}), b = line(Constant<1>{});
-            const V ab = add(I::zip32_low(a, b), I::zip32_high(a, b));
-            const V c = line(Constant<2>{}), d = line(Constant<3>{});
-            const V cd = add(I::zip32_low(c, d), I::zip32_high(c, d));
-            const V sum =
-                add(add(I::zip64_low(ab, cd), I::zip64_high(ab, cd)), I::splat32(x.unbias));
-            totals[part] = add_block < I,
-            Bits == 8 > (totals[part], sum, read_scales<I>(m, tile, block, part), x);
+    const auto line = [&](auto j) ANYBIT_LAMBDA {
+        constexpr int kIndex = 2 * j;
+        const V low = as_operand<I, Bits>(read_values<I, Bits, kIndex>(codes, tables));
+        const V high = as_operand<I, Bits>(read_values<I, Bits, kIndex + 1>(codes, tables));
+        return I::template dot < Bits ==
+               8 > (I::template product < Bits == 8 > (low, x_low), high, x_high);
+    };
+    const auto add = [](V a, V b)
+                         ANYBIT_LAMBDA { return I::template add_sums < Bits == 8 > (a, b); };
+    const V a = line(Constant<0>{}), b = line(Constant<1>{});
+    const V ab = add(I::zip32_low(a, b), I::zip32_high(a, b));
+    const V c = line(Constant<2>{}), d = line(Constant<3>{});
+    const V cd = add(I::zip32_low(c, d), I::zip32_high(c, d));
+    return add(I::zip64_low(ab, cd), I::zip64_high(ab, cd));
+}
+
+// Reads two distant tiles at once: a core pulls a fifth more bytes from two streams than from one.
+// The loop is also near the limit on instructions, so the usual scales get a copy without tests.
+template <class I, int Bits, bool ScalePerBlock>
+ANYBIT_NOINLINE void one_token(const Product& p, const int64_t* indices,
+                               float (*results)[kTileRows]) {
+    using V = typename I::V;
+    Matrix m = p.matrix;
+    if constexpr (ScalePerBlock)
+        m.scale_type = ScaleType::kInt8, m.group_shift = 0, m.scale_stride = kTileRows;
+    const uint8_t* tiles[] = {tile_of(m, indices[0]), tile_of(m, indices[1])};
+    const uint8_t* tables[] = {tables_of(m, tiles[0]), tables_of(m, tiles[1])};
+    Prefetcher<Bits> prefetchers[] = {{m, tiles[0]}, {m, tiles[1]}};
+    typename I::F totals[2][kParts<I>] = {};
+    const ActivationBlock* x = p.blocks;
+    for (int64_t block = 0; block < m.blocks; ++block, ++x) {
+        const V x_low = I::load_lane(x->values), x_high = I::load_lane(x->values + 16);
+        unroll<2>([&](auto stream) ANYBIT_LAMBDA {
+            prefetchers[stream].advance();
+            unroll<kParts<I>>([&](auto part) ANYBIT_LAMBDA {
+                const int lanes = part * int(sizeof(V));
+                const uint8_t* codes =
+                    tiles[stream] + m.codes_at + block * Bits * kLineBytes + lanes;
+                const V biased =
+                    multiply_lanes<I, Bits>(codes, tables[stream] + lanes, x_low, x_high);
+                const V sum = I::template add_sums < Bits == 8 > (biased, I::splat32(x->unbias));
+                auto& total = totals[stream][part];
+                total = add_block < I,
+                Bits == 8 > (total, sum, read_scales<I>(m, tiles[stream], block, part), *x);
+            });
         });
+        leave_in_memory();  // or the tables are copied to the stack, for want of registers
     }
-    unroll<kParts<I>>(
-        [&](auto part) ANYBIT_LAMBDA { I::store_float(results + part * I::kRows, totals[part]); });
+    unroll<2>([&](auto stream) ANYBIT_LAMBDA {
+        unroll<kParts<I>>([&](auto part) ANYBIT_LAMBDA {
+            I::store_float(results[stream] + part * I::kRows, totals[stream][part]);
+        });
+    });
+}
+
+template <class I>
+void one_int8(const Product& p, int64_t first, int64_t second) {
+    const int64_t indices[] = {first, second};
+    alignas(64) float totals[2][kTileRows];
+    specialize_bits(p.matrix, [&](auto bits) {
+        constexpr int kBits = bits;
+        if (p.matrix.scale_type == ScaleType::kInt8 && p.matrix.group_shift == 0)
+            one_token<I, kBits, true>(p, indices, totals);
+        else
+            one_token<I, kBits, false>(p, indices, totals);
+    });
+    finish_int8<I>(p, first, 0, 1, totals[0]);
+    if (second != first) finish_int8<I>(p, second, 0, 1, totals[1]);
 }
 
 // Keeps each block in registers for all tokens, so that reading overlaps the arithmetic.
 template <class I, int Bits>
 ANYBIT_NOINLINE void few_tokens(const Product& p, const uint8_t* tile, float* totals) {
     const Matrix m = p.matrix;
-    const Tables tables = tables_of(m, tile);
+    const uint8_t* tables = tables_of(m, tile);
     Prefetcher<Bits> prefetcher(m, tile);
     const int tokens = int(p.tokens);
     std::memset(totals, 0, tokens * kTileRows * sizeof(float));
@@ -191,10 +225,7 @@ void few_int8(const Product& p, const Slice& slice) {
         const uint8_t* tile = tile_of(p.matrix, index);
         specialize_bits(p.matrix, [&](auto bits) {
             constexpr int kBits = bits;
-            if (p.tokens == 1)
-                one_token<I, kBits>(p, tile, totals);
-            else
-                few_tokens<I, kBits>(p, tile, totals);
+            few_tokens<I, kBits>(p, tile, totals);
         });
         finish_int8<I>(p, index, 0, p.tokens, totals);
     }
@@ -225,7 +256,7 @@ ANYBIT_NOINLINE void expand_int8(const Matrix& matrix, int64_t first_tile, int64
     const Matrix m = matrix;
     for (int member = 0; member < I::kPanelTiles; ++member) {
         const uint8_t* tile = tile_of(m, smaller(first_tile + member, m.tiles - 1));
-        const Tables tables = tables_of(m, tile);
+        const uint8_t* tables = tables_of(m, tile);
         for (int b = 0; b < blocks; ++b) {
             const uint8_t* codes = tile + m.codes_at + (first_block + b) * Bits * kLineBytes;
             for (int part = 0; part < kParts<I>; ++part) {

@@ -27,15 +27,9 @@ ANYBIT_INLINE const uint8_t* tile_of(const Matrix& m, int64_t tile) {
     return m.data + sizeof(Header) + tile * m.tile_bytes;
 }
 
-// Where each line of rows finds its tables.
-struct Tables {
-    const uint8_t* data;
-    int stride;
-};
-
-ANYBIT_INLINE Tables tables_of(const Matrix& m, const uint8_t* tile) {
-    if (m.table_type == TableType::kPerRow) return {tile, kLineBytes};
-    return {header_of(m).table, 0};
+// A table for each row, laid out like a block's lines.
+ANYBIT_INLINE const uint8_t* tables_of(const Matrix& m, const uint8_t* tile) {
+    return m.table_type == TableType::kPerRow ? tile : header_of(m).tables;
 }
 
 // Vector `Index` of a plane, moved up to bit `Position`.
@@ -51,20 +45,21 @@ ANYBIT_INLINE typename I::V read_plane(const uint8_t* plane) {
 
 // Vector `Index` of a block, as biased values. `codes` and `tables` point at the part's lanes.
 template <class I, int Bits, int Index>
-ANYBIT_INLINE typename I::V read_values(const uint8_t* codes, Tables tables) {
+ANYBIT_INLINE typename I::V read_values(const uint8_t* codes, const uint8_t* tables) {
     constexpr int kLow = Bits == 8 ? 8 : Bits >= 4 ? 4 : 2;
     auto v = read_plane<I, kLow, Index, 0>(codes);
     if constexpr (Bits > kLow)
         v = I::bit_or(v, read_plane<I, Bits - kLow, Index, kLow>(codes + kLow * kLineBytes));
-    if constexpr (Bits <= 4) v = I::lookup(I::load(tables.data + Index / 2 * tables.stride), v);
+    if constexpr (Bits <= 4) v = I::lookup(I::load(tables + Index / 2 * kLineBytes), v);
     return v;
 }
 
 // Afterwards, each 32-bit element of steps[s] holds columns 4s..4s+3 of one row.
 template <class I, int Bits>
-ANYBIT_INLINE void read_steps(const uint8_t* block, Tables tables, int part, typename I::V* steps) {
+ANYBIT_INLINE void read_steps(const uint8_t* block, const uint8_t* tables, int part,
+                              typename I::V* steps) {
     const int lanes = part * int(sizeof(typename I::V));
-    tables.data += lanes;
+    tables += lanes;
     unroll<2>([&](auto half) ANYBIT_LAMBDA {
         constexpr int kHalf = half;
         const auto a = read_values<I, Bits, kHalf>(block + lanes, tables);
@@ -119,7 +114,7 @@ class Prefetcher {
     }
 
   private:
-    static constexpr int kDistance = 2048;
+    static constexpr int kDistance = 512;
     uintptr_t next_, stride_;
 };
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anybit.backends import backend_for
+from anybit.backends import backend_for, cpu
 from anybit.errors import OutOfRangeError
 from anybit.formats.spec import Spec, parse_spec
 
@@ -18,6 +18,8 @@ def linear(x: Tensor, packed: Tensor, spec: str, bias: Tensor | None, exact: boo
     """x: [..., cols] to [..., rows], in x's dtype."""
     if torch.compiler.is_compiling() or _needs_dispatcher(x, packed, bias):
         return _linear_op(x, packed, spec, bias, exact)  # type: ignore[no-any-return]
+    if x.dtype is torch.float32 and (bias is None or bias.dtype is torch.float32):
+        return cpu.linear(parse_spec(spec), packed, x, bias, exact)
     return _linear(x, packed, spec, bias, exact)
 
 
@@ -44,8 +46,6 @@ def _linear(x: Tensor, packed: Tensor, spec: str, bias: Tensor | None, exact: bo
         y = torch.cat([x @ weights.double().T for _, weights in _chunks(matrix, packed)], -1)
         return y if bias is None else y + bias
     bias = None if bias is None else bias.float()
-    if x.dtype is torch.float32:
-        return backend_for(packed.device).linear(matrix, packed, x, bias, exact)
     return backend_for(packed.device).linear(matrix, packed, x.float(), bias, exact).to(x.dtype)
 
 

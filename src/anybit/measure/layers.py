@@ -17,6 +17,7 @@ from tqdm.auto import tqdm
 
 from anybit.backends import cpu
 from anybit.backends.cpu.isa import instruction_set
+from anybit.backends.cpu.memory import allocate
 from anybit.backends.cpu.threads import thread_count
 from anybit.errors import InputError
 from anybit.formats import Scheme
@@ -87,7 +88,7 @@ def bench_layers(
                 f"The weight, input and output may each have at most {MAX_ELEMENTS:,} elements. "
                 "Choose a smaller size."
             )
-    memory = cpu.memory_to_read(_ROTATION_BYTES)
+    memory = allocate(_ROTATION_BYTES).fill_(1)
     generator = torch.Generator().manual_seed(0)
     layers = []
     for rows, cols in tqdm(shapes, desc="Timing", unit="shape", delay=0.5):

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
+from anybit.backends.cpu.memory import release_freed_memory
 from anybit.errors import InputError, first_line
 from anybit.quantization.config import QuantConfig
 from anybit.quantization.importance import measure_importance
@@ -44,6 +45,8 @@ def quantize_targets(
             quantized = quantize_as(weight, target.scheme, importance.get(target.key), target.key)
             install(target.layers, quantized, config.activations)
             bar.update(weight.numel())
+            del weight
+            release_freed_memory()
 
 
 def _importance(

@@ -42,6 +42,7 @@ class QuantizedTensor(Tensor):
     def __init__(self, packed: Tensor, spec_json: str, dtype: torch.dtype) -> None:
         self._packed = packed
         self._spec_json = spec_json
+        self._matrix_shape = parse_spec(spec_json).shape  # `shape` costs microseconds to read
 
     @property
     def format(self) -> str:
@@ -111,7 +112,7 @@ class QuantizedTensor(Tensor):
                 return self._refit(values)
             values = quantize_as(values, self._spec, None, "The tensor assigned to a weight")
         torch._C.TensorBase.data.__set__(self, values)  # type: ignore[attr-defined]
-        self._packed, self._spec_json = values._packed, values._spec_json
+        QuantizedTensor.__init__(self, values._packed, values._spec_json, values.dtype)
 
     def __setitem__(self, index: Any, values: Any) -> None:
         copy = self.dequantize()
@@ -339,24 +340,20 @@ def linear(
         raise InputError("The weight must come from anybit.quantize_tensor.")
     if activations not in ("int8", "float"):
         raise InputError(f"activations must be 'int8' or 'float', not {activations!r}.")
-    with torch._C.DisableTorchFunctionSubclass():  # or reading the shape costs microseconds
-        rows, cols = weight.shape
+    rows, cols = weight._matrix_shape
+    packed = weight._packed
     if x.dtype not in FLOAT_DTYPES or not x.dim() or x.shape[-1] != cols:
         raise InputError(
             f"The input must be floats of shape [..., {cols}], not {x.dtype} of {list(x.shape)}."
         )
     if bias is not None and bias.shape != (rows,):
         raise InputError(f"The bias must have shape [{rows}], not {list(bias.shape)}.")
-    device = x.device
-    if device != weight._packed.device:
-        raise InputError(f"The input is on {device} and the weight on {weight.device}. Move one.")
-    y = ops.linear(x, weight._packed, weight._spec_json, bias, activations == "float")
-    if (
-        device.type != "meta"
-        and torch.is_autocast_enabled(device.type)
-        and y.dtype != torch.float64
-    ):
-        return y.to(torch.get_autocast_dtype(device.type))
+    if not (x.is_cpu and packed.is_cpu) and x.device != packed.device:
+        raise InputError(f"The input is on {x.device} and the weight on {weight.device}. Move one.")
+    y = ops.linear(x, packed, weight._spec_json, bias, activations == "float")
+    if torch._C._is_any_autocast_enabled() and not y.is_meta and y.dtype != torch.float64:
+        kind = y.device.type
+        return y.to(torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else y
     return y
 
 

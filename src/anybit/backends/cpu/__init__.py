@@ -8,6 +8,7 @@ from torch import Tensor
 
 from anybit.backends.cpu import _native
 from anybit.backends.cpu.isa import instruction_set
+from anybit.backends.cpu.memory import allocate
 from anybit.backends.cpu.threads import thread_count
 from anybit.errors import InputError
 from anybit.formats.spec import PART_NAMES, Parts, Spec, parse_spec
@@ -58,7 +59,7 @@ def packed_bytes(spec: Spec) -> int:
 
 def pack(spec: Spec, parts: Parts) -> Tensor:
     parts = {name: part.contiguous() for name, part in parts.items()}
-    packed = torch.empty(packed_bytes(spec), dtype=torch.uint8, device=_CPU)
+    packed = allocate(packed_bytes(spec))
     native, address = _matrix(spec, packed)
     _native.pack(native, _part_addresses(spec, parts), address, thread_count())
     return packed
@@ -79,10 +80,10 @@ def dequantize(spec: Spec, packed: Tensor, rows: Tensor) -> Tensor:
 
 
 def linear(spec: Spec, packed: Tensor, x: Tensor, bias: Tensor | None, exact: bool) -> Tensor:
-    x = x.contiguous()
+    x, batch = x.contiguous(), tuple(x.shape)[:-1]
     bias = None if bias is None else bias.contiguous()
-    y = torch.empty(*x.shape[:-1], spec.rows, dtype=torch.float32, device=_CPU)
-    tokens = y.numel() // spec.rows
+    y = x.new_empty(*batch, spec.rows)
+    tokens = math.prod(batch)
     _native.linear(
         instruction_set(),
         *_matrix(spec, packed),
@@ -106,12 +107,6 @@ def fit(spec: Spec, weights: Tensor, importance: Tensor, parts: Parts) -> None:
         _part_addresses(spec, parts),
         thread_count(),
     )
-
-
-def memory_to_read(size: int) -> Tensor:
-    memory = torch.empty(size, dtype=torch.uint8, device=_CPU)
-    _native.prefer_huge_pages(memory.data_ptr(), size)
-    return memory.fill_(1)
 
 
 def read_memory(memory: Tensor, streams: int, prefetch_distance: int) -> None:
