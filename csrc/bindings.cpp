@@ -5,6 +5,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "bandwidth.h"
+#include "bindings.h"
 #include "dispatch.h"
 #include "fit.h"
 #include "linear.h"
@@ -16,13 +17,7 @@ using namespace anybit;
 
 namespace {
 
-using Address = uintptr_t;
 using PartAddresses = std::array<Address, 6>;
-
-template <class T>
-T* at(Address address) {
-    return reinterpret_cast<T*>(address);
-}
 
 Parts parts_at(const PartAddresses& a) {
     return {at<uint8_t>(a[0]), at<void>(a[1]),   at<float>(a[2]),
@@ -99,4 +94,6 @@ NB_MODULE(_native, module) {
             return read_memory(*isa.kernels, at<uint8_t>(data), bytes, streams, distance, threads);
         },
         without_gil);
+
+    bind_engine(module);
 }

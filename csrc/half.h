@@ -15,4 +15,17 @@ static inline float read_float16(const uint8_t* bytes) {
     return value * 0x1p112f;
 }
 
+// For values within fp16's range. Rounds to nearest, and ties to even.
+static inline void write_float16(uint8_t* bytes, float value) {
+    uint32_t bits;
+    std::memcpy(&bits, &value, sizeof bits);
+    const uint32_t sign = bits >> 16 & 0x8000, size = bits & 0x7fffffff;
+    uint32_t half = (size - (112u << 23) + 0xfff + (size >> 13 & 1)) >> 13;
+    if (size < 113u << 23) {  // subnormal: the last bit of 0.5 is worth 2^-24, as fp16's then is
+        const float shifted = 0.5f + (sign ? -value : value);
+        std::memcpy(&half, &shifted, sizeof half);
+    }
+    bytes[0] = uint8_t(half), bytes[1] = uint8_t((half | sign) >> 8);
+}
+
 }  // namespace anybit

@@ -15,34 +15,46 @@ constexpr int64_t kSerialWork = 1 << 16;
 
 }  // namespace
 
-ProductTasks::ProductTasks(const Kernels& kernels, const Product& product, bool exact, int threads,
-                           Scratch& scratch)
+ProductTasks::ProductTasks(const Kernels& kernels, const Product& product, bool exact, int threads)
     : kernels_(kernels),
       path_(exact ? kernels.exact : kernels.int8),
       p_(product),
       one_(!exact && p_.tokens == 1),
       few_(p_.tokens <= path_.few_tokens) {
-    const Matrix& m = p_.matrix;
     p_.interleave = few_ ? int(p_.tokens) : path_.many_tokens;
-    passes_ = ceil_div(p_.tokens, p_.interleave);
-    const int64_t blocks = passes_ * p_.interleave * m.blocks;
-    if (exact) {
-        p_.columns = scratch.reserve<float>(blocks * kBlockCols);
-    } else {
-        uint8_t* memory =
-            scratch.reserve<uint8_t>(blocks * (sizeof(ActivationBlock) + sizeof(float)));
-        p_.blocks = reinterpret_cast<ActivationBlock*>(memory);
-        p_.block_sums = reinterpret_cast<float*>(p_.blocks + blocks);
-    }
+    const int64_t passes = ceil_div(p_.tokens, p_.interleave);
+    padded_tokens_ = passes * p_.interleave;
     tiles_each_ = one_ ? 2 : few_ ? 1 : kernels.panel_tiles;
-    row_tasks_ = ceil_div(m.tiles, tiles_each_);
-    // Tokens are split only where the rows alone would leave threads idle.
-    tokens_each_ = ceil_div(passes_, ceil_div(4 * threads, row_tasks_)) * p_.interleave;
+    row_tasks_ = ceil_div(p_.matrix.tiles, tiles_each_);
+    // Tokens are split where there are too many for a slice, or the rows leave threads idle.
+    const int64_t splits =
+        std::max(ceil_div(p_.tokens, kMaxSliceTokens), ceil_div(4 * threads, row_tasks_));
+    tokens_each_ = ceil_div(passes, splits) * p_.interleave;
     token_tasks_ = ceil_div(p_.tokens, tokens_each_);
 }
 
-void ProductTasks::prepare(int64_t task) const {
-    for (int t = 0; t < p_.interleave; ++t) path_.prepare(p_, task * p_.interleave + t);
+void ProductTasks::take_memory(Scratch& scratch) {
+    const int64_t blocks = padded_tokens_ * p_.matrix.blocks;
+    if (&path_ == &kernels_.exact) {
+        p_.columns = scratch.take<float>(blocks * kBlockCols);
+    } else {
+        p_.blocks = scratch.take<ActivationBlock>(blocks);
+        if (p_.matrix.has_offsets) p_.block_sums = scratch.take<float>(blocks);
+    }
+}
+
+bool ProductTasks::share_input(const ProductTasks& other) {
+    const Matrix &ours = p_.matrix, &theirs = other.p_.matrix;
+    if (&path_ != &other.path_ || ours.code_bias != theirs.code_bias ||
+        ours.has_offsets > theirs.has_offsets)
+        return false;
+    p_.blocks = other.p_.blocks, p_.block_sums = other.p_.block_sums, p_.columns = other.p_.columns;
+    return true;
+}
+
+void ProductTasks::prepare(int64_t token) const {
+    const int64_t end = token + 1 < p_.tokens ? token + 1 : padded_tokens_;
+    for (; token < end; ++token) path_.prepare(p_, token);
 }
 
 void ProductTasks::compute(int64_t task) const {
@@ -66,8 +78,10 @@ void linear(const Kernels& kernels, const Matrix& matrix, const float* x, const 
         p.bias = bias;
         p.y = y + first * matrix.rows;
         p.tokens = std::min<int64_t>(kMaxSliceTokens, tokens - first);
-        const ProductTasks tasks(kernels, p, exact, threads, scratch);
-        run_phases({{tasks.prepare_tasks(), [&](int64_t task) { tasks.prepare(task); }},
+        ProductTasks tasks(kernels, p, exact, threads);
+        scratch.reset();
+        tasks.take_memory(scratch);
+        run_phases({{p.tokens, [&](int64_t token) { tasks.prepare(token); }},
                     {tasks.compute_tasks(), [&](int64_t task) { tasks.compute(task); }}},
                    threads);
     }

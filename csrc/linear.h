@@ -6,14 +6,15 @@
 
 namespace anybit {
 
-// A product of at most kMaxSliceTokens tokens, as two phases: all of `prepare`, then `compute`.
+// A product as two phases: `prepare` for each token, then `compute` for each task.
 class ProductTasks {
   public:
-    ProductTasks(const Kernels& kernels, const Product& product, bool exact, int threads,
-                 Scratch& scratch);
+    ProductTasks(const Kernels& kernels, const Product& product, bool exact, int threads);
 
-    int64_t prepare_tasks() const { return passes_; }
-    void prepare(int64_t task) const;
+    void take_memory(Scratch& scratch);
+    // Reads what `other` prepares from the same input, if that has the form that this one needs.
+    bool share_input(const ProductTasks& other);
+    void prepare(int64_t token) const;
     int64_t compute_tasks() const { return row_tasks_ * token_tasks_; }
     void compute(int64_t task) const;
 
@@ -22,7 +23,7 @@ class ProductTasks {
     const ProductKernels& path_;
     Product p_;
     bool one_, few_;
-    int64_t passes_, tiles_each_, row_tasks_, tokens_each_, token_tasks_;
+    int64_t padded_tokens_, tiles_each_, row_tasks_, tokens_each_, token_tasks_;
 };
 
 // y[tokens, rows] = x[tokens, cols] * matrix^T + bias. With `exact`, x is not rounded to int8.

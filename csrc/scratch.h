@@ -1,34 +1,44 @@
-// Memory that a thread keeps between calls.
+// Working memory that is kept between calls.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <vector>
 
 namespace anybit {
 
-// Uninitialized, aligned to a cache line, and kept between uses.
 class Scratch {
   public:
-    // Drops the contents when it has to grow.
+    // Uninitialized, and aligned to a cache line. It stays mapped until `reset`.
     template <class T>
-    T* reserve(int64_t count) {
-        const size_t bytes = size_t(count) * sizeof(T);
-        if (bytes > capacity_) {
-            capacity_ = 0;
-            lines_.reset();
-            lines_.reset(new Line[bytes / sizeof(Line) + 1]);
-            capacity_ = bytes;
+    T* take(int64_t count) {
+        const size_t lines = size_t(count) * sizeof(T) / sizeof(Line) + 1;
+        if (used_ + lines > capacity_) {
+            const size_t capacity = std::max(2 * capacity_, used_ + lines);
+            chunks_.emplace_back(new Line[capacity]);
+            capacity_ = capacity, used_ = 0;
         }
-        return reinterpret_cast<T*>(lines_.get());
+        used_ += lines;
+        return reinterpret_cast<T*>(chunks_.back().get() + used_ - lines);
+    }
+
+    // Hands the same memory out again.
+    void rewind() { used_ = 0; }
+
+    // Also frees what it has outgrown.
+    void reset() {
+        rewind();
+        if (chunks_.size() > 1) chunks_.erase(chunks_.begin(), chunks_.end() - 1);
     }
 
   private:
     struct alignas(64) Line {
         unsigned char bytes[64];
     };
-    std::unique_ptr<Line[]> lines_;
-    size_t capacity_ = 0;
+    std::vector<std::unique_ptr<Line[]>> chunks_;
+    size_t capacity_ = 0, used_ = 0;
 };
 
 }  // namespace anybit

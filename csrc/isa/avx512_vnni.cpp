@@ -74,12 +74,19 @@ struct Avx512Vnni {
     static F splat(float value) { return _mm512_set1_ps(value); }
     static F load_float(const float* p) { return _mm512_loadu_ps(p); }
     static F load_float16(const uint8_t* p) { return _mm512_cvtph_ps(X86Width256::load(p)); }
+    static F load_bfloat16(const uint8_t* p) {
+        return as_float(shift_left<16>(_mm512_cvtepu16_epi32(X86Width256::load(p))));
+    }
+    static void store_float16(uint8_t* p, F v) {
+        X86Width256::store(p, _mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
+    }
     static void store_float(float* p, F v) { _mm512_storeu_ps(p, v); }
     static void store_int8(int8_t* p, F v) {
         _mm_storeu_si128(reinterpret_cast<__m128i*>(p),
                          _mm512_cvtsepi32_epi8(_mm512_cvtps_epi32(v)));
     }
     static F to_float(V v) { return _mm512_cvtepi32_ps(v); }
+    static V as_bits(F v) { return _mm512_castps_si512(v); }
     static F as_float(V v) { return _mm512_castsi512_ps(v); }
     static V to_bytes(const F* v) {
         static constexpr int8_t kTranspose[] = {0, 4, 8,  12, 1, 5, 9,  13,
@@ -95,6 +102,7 @@ struct Avx512Vnni {
     static F add(F a, F b) { return _mm512_add_ps(a, b); }
     static F sub(F a, F b) { return _mm512_sub_ps(a, b); }
     static F mul(F a, F b) { return _mm512_mul_ps(a, b); }
+    static F div(F a, F b) { return _mm512_div_ps(a, b); }
     static F fma(F a, F b, F c) { return _mm512_fmadd_ps(a, b, c); }
     static F min(F a, F b) { return _mm512_min_ps(a, b); }
     static F max(F a, F b) { return _mm512_max_ps(a, b); }

@@ -92,6 +92,10 @@ struct Neon {
     static F load_float16(const uint8_t* p) {
         return vcvt_f32_f16(vreinterpret_f16_u8(vld1_u8(p)));
     }
+    static F load_bfloat16(const uint8_t* p) {
+        return vreinterpretq_f32_u32(vshll_n_u16(vreinterpret_u16_u8(vld1_u8(p)), 16));
+    }
+    static void store_float16(uint8_t* p, F v) { vst1_u8(p, vreinterpret_u8_f16(vcvt_f16_f32(v))); }
     static void store_float(float* p, F v) { vst1q_f32(p, v); }
     static void store_int8(int8_t* p, F v) {
         const int16x4_t halves = vmovn_s32(vcvtnq_s32_f32(v));
@@ -100,6 +104,7 @@ struct Neon {
         std::memcpy(p, &four, sizeof four);
     }
     static F to_float(V v) { return vcvtq_f32_s32(v); }
+    static V as_bits(F v) { return vreinterpretq_s32_f32(v); }
     static F as_float(V v) { return vreinterpretq_f32_s32(v); }
     static V to_bytes(const F* v) {
         const V low = vsliq_n_s32(vcvtnq_s32_f32(v[0]), vcvtnq_s32_f32(v[1]), 8);
@@ -116,6 +121,7 @@ struct Neon {
     static F add(F a, F b) { return vaddq_f32(a, b); }
     static F sub(F a, F b) { return vsubq_f32(a, b); }
     static F mul(F a, F b) { return vmulq_f32(a, b); }
+    static F div(F a, F b) { return vdivq_f32(a, b); }
     static F fma(F a, F b, F c) { return vfmaq_f32(c, a, b); }
     static F min(F a, F b) { return vminq_f32(a, b); }
     static F max(F a, F b) { return vmaxq_f32(a, b); }

@@ -109,12 +109,21 @@ struct Portable {
     static F load_float16(const uint8_t* p) {
         return F{read_float16(p), read_float16(p + 2), read_float16(p + 4), read_float16(p + 6)};
     }
+    static F load_bfloat16(const uint8_t* p) {
+        const auto one = [&](int i) { return uint32_t(p[2 * i] | p[2 * i + 1] << 8) << 16; };
+        return F(V{one(0), one(1), one(2), one(3)});
+    }
+    // Takes values within fp16's range.
+    static void store_float16(uint8_t* p, F v) {
+        for (int i = 0; i < kRows; ++i) write_float16(p + 2 * i, v[i]);
+    }
     static void store_float(float* p, F v) { store(p, V(v)); }
     // Takes whole numbers in -128..127.
     static void store_int8(int8_t* p, F v) {
         for (int i = 0; i < kRows; ++i) p[i] = int8_t(v[i]);
     }
     static F to_float(V v) { return __builtin_convertvector(I32(v), F); }
+    static V as_bits(F v) { return V(v); }
     static F as_float(V v) { return F(v); }
     // Rounds four vectors in -128..127 to even; vector k becomes byte k of each element.
     static V to_bytes(const F* v) {
@@ -130,6 +139,7 @@ struct Portable {
     static F add(F a, F b) { return a + b; }
     static F sub(F a, F b) { return a - b; }
     static F mul(F a, F b) { return a * b; }
+    static F div(F a, F b) { return a / b; }
     static F fma(F a, F b, F c) { return a * b + c; }
     static F min(F a, F b) { return b < a ? b : a; }
     static F max(F a, F b) { return a < b ? b : a; }

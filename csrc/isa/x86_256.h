@@ -58,6 +58,14 @@ struct X86Width256 {
     static F load_float16(const uint8_t* p) {
         return _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(p)));
     }
+    static F load_bfloat16(const uint8_t* p) {
+        return as_float(shift_left<16>(
+            _mm256_cvtepu16_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(p)))));
+    }
+    static void store_float16(uint8_t* p, F v) {
+        _mm_storeu_si128(reinterpret_cast<__m128i*>(p),
+                         _mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
+    }
     static void store_float(float* p, F v) { _mm256_storeu_ps(p, v); }
     static void store_int8(int8_t* p, F v) {
         const V words = _mm256_cvtps_epi32(v);
@@ -66,6 +74,7 @@ struct X86Width256 {
         _mm_storel_epi64(reinterpret_cast<__m128i*>(p), _mm_packs_epi16(halves, halves));
     }
     static F to_float(V v) { return _mm256_cvtepi32_ps(v); }
+    static V as_bits(F v) { return _mm256_castps_si256(v); }
     static F as_float(V v) { return _mm256_castsi256_ps(v); }
     static V to_bytes(const F* v) {
         static constexpr int8_t kTranspose[] = {0, 4, 8,  12, 1, 5, 9,  13,
@@ -83,6 +92,7 @@ struct X86Width256 {
     static F add(F a, F b) { return _mm256_add_ps(a, b); }
     static F sub(F a, F b) { return _mm256_sub_ps(a, b); }
     static F mul(F a, F b) { return _mm256_mul_ps(a, b); }
+    static F div(F a, F b) { return _mm256_div_ps(a, b); }
     static F fma(F a, F b, F c) { return _mm256_fmadd_ps(a, b, c); }
     static F min(F a, F b) { return _mm256_min_ps(a, b); }
     static F max(F a, F b) { return _mm256_max_ps(a, b); }

@@ -2,6 +2,9 @@
 #pragma once
 
 #include "activations.h"
+#include "attention.h"
+#include "dense.h"
+#include "elementwise.h"
 #include "exact.h"
 #include "int8.h"
 #include "read.h"
@@ -21,6 +24,7 @@ constexpr Kernels kernels_for() {
         one_int8<I>,
         run_trial<I>,
         read<I>,
+        {dense<I>, activate<I>, soft_cap<I>, store_position<I>, attend<I>, merge_state<I>},
     };
 }
 

@@ -1,4 +1,5 @@
-// Products with float activations and exactly dequantized weights.
+// Products with float activations and exactly dequantized weights. Both kernels sum the same
+// runs of columns in the same order, so here too a token's result ignores its batch.
 #pragma once
 
 #include "tile.h"
@@ -47,20 +48,21 @@ ANYBIT_NOINLINE void read_block(const Matrix& m, const uint8_t* tile, int64_t bl
 }
 
 constexpr int kFewExactTokens = 4;
+constexpr int kRunBlocks = 4;
 
 template <class I, bool FloatTable, int Tokens>
 ANYBIT_NOINLINE void few_exact_tile(const Product& p, int64_t index) {
     const Matrix& m = p.matrix;
     const uint8_t* tile = tile_of(m, index);
     alignas(64) float totals[Tokens][kTileRows] = {};
+    typename I::F runs[kParts<I>][Tokens] = {};
     for (int64_t block = 0; block < m.blocks; ++block) {
         typename I::V steps[kParts<I>][kSteps];
         read_block<I>(m, tile, block, steps);
         const float* x = p.columns + block * kBlockCols * Tokens;
         for (int part = 0; part < kParts<I>; ++part) {
-            // Each block sums from zero, so that the processor can overlap one with the next.
             typename I::F sums[Tokens];
-            unroll<Tokens>([&](auto t) ANYBIT_LAMBDA { sums[t] = I::splat(0); });
+            unroll<Tokens>([&](auto t) ANYBIT_LAMBDA { sums[t] = runs[part][t]; });
             for_each_column<I, FloatTable>(
                 m, tile, block, part, steps[part], [&](int col, auto weights) ANYBIT_LAMBDA {
                     unroll<Tokens>([&](auto t) ANYBIT_LAMBDA {
@@ -68,6 +70,9 @@ ANYBIT_NOINLINE void few_exact_tile(const Product& p, int64_t index) {
                     });
                 });
             unroll<Tokens>([&](auto t) ANYBIT_LAMBDA {
+                runs[part][t] = sums[t];
+                if ((block + 1) % kRunBlocks && block + 1 < m.blocks) return;
+                runs[part][t] = I::splat(0);
                 float* total = totals[t] + part * I::kRows;
                 I::store_float(total, I::add(I::load_float(total), sums[t]));
             });
@@ -132,18 +137,17 @@ ANYBIT_NOINLINE void multiply_columns(const FloatColumn<I>* panel, int cols, con
 
 template <class I>
 void many_exact(const Product& p, const Slice& slice) {
-    constexpr int kBlocks = 8 / I::kPanelTiles;
     const Matrix& m = p.matrix;
     const int64_t tokens = slice.end_token - slice.first_token;
     const int64_t padded = (tokens + I::kExactTokens - 1) / I::kExactTokens * I::kExactTokens;
     const auto expand =
         m.table_type == TableType::kFloat ? expand_exact<I, true> : expand_exact<I, false>;
-    FloatColumn<I> panel[kBlocks * kBlockCols];
+    FloatColumn<I> panel[kRunBlocks * kBlockCols];
     alignas(64) float totals[I::kPanelTiles][kMaxSliceTokens * kTileRows];
     for (int64_t tile = slice.first_tile; tile < slice.end_tile; tile += I::kPanelTiles) {
         for (auto& member : totals) std::memset(member, 0, padded * kTileRows * sizeof(float));
-        for (int64_t block = 0; block < m.blocks; block += kBlocks) {
-            const int blocks = int(smaller<int64_t>(kBlocks, m.blocks - block));
+        for (int64_t block = 0; block < m.blocks; block += kRunBlocks) {
+            const int blocks = int(smaller<int64_t>(kRunBlocks, m.blocks - block));
             expand(m, tile, block, blocks, panel);
             for (int64_t token = 0; token < tokens; token += I::kExactTokens) {
                 const int64_t at = (slice.first_token + token) * m.blocks + block * I::kExactTokens;

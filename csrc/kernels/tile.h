@@ -119,8 +119,8 @@ class Prefetcher {
 };
 
 // Adds the bias to one token's results for a tile, and stores the rows that exist.
-template <class I>
-ANYBIT_INLINE void store_tile(const Product& p, int64_t tile, int64_t token, const float* results) {
+template <class I, class P>
+ANYBIT_INLINE void store_tile(const P& p, int64_t tile, int64_t token, const float* results) {
     const int64_t first = tile * kTileRows, rows = p.matrix.rows - first;
     float* y = p.y + token * p.matrix.rows + first;
     if (rows < kTileRows) {

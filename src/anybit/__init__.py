@@ -12,26 +12,40 @@ from anybit.import_hook import import_after
 
 if TYPE_CHECKING:
     from anybit import nn
-    from anybit.api import quantize
+    from anybit.apps.pipeline import pipeline
+    from anybit.apps.quantize import quantize
+    from anybit.engine.config import EngineConfig
+    from anybit.engine.engine import Engine
+    from anybit.engine.params import Completion, SamplingParams
     from anybit.quantization.config import QuantConfig
     from anybit.tensor import QuantizedTensor, linear, quantize_tensor
 
 __version__ = "0.1.0"
 __all__ = [
     "AnybitError",
+    "Completion",
+    "Engine",
+    "EngineConfig",
     "QuantConfig",
     "QuantizedTensor",
+    "SamplingParams",
     "linear",
     "nn",
+    "pipeline",
     "quantize",
     "quantize_tensor",
 ]
 
 _HOMES = {
+    "Completion": "anybit.engine.params",
+    "Engine": "anybit.engine.engine",
+    "EngineConfig": "anybit.engine.config",
+    "SamplingParams": "anybit.engine.params",
     "QuantConfig": "anybit.quantization.config",
     "QuantizedTensor": "anybit.tensor",
     "linear": "anybit.tensor",
-    "quantize": "anybit.api",
+    "pipeline": "anybit.apps.pipeline",
+    "quantize": "anybit.apps.quantize",
     "quantize_tensor": "anybit.tensor",
 }
 

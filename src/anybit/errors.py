@@ -20,6 +20,10 @@ class CheckpointError(AnybitError, OSError):
     """A model that cannot be found, read or written."""
 
 
+class UnsupportedModelError(AnybitError):
+    """A sound model that the engine cannot run."""
+
+
 def suggestion(word: str, known: Iterable[str]) -> str:
     """A sentence that names the nearest known word, or nothing."""
     nearest = difflib.get_close_matches(word, list(known), n=1)

@@ -231,9 +231,8 @@ void check_products(const Kernels& kernels, Stored& stored, Random& random, int6
                     require(std::fabs(y[t * spec.rows + row] - sum) <= slack,
                             exact ? "float product" : "int8 product");
                 }
-            if (exact) continue;
             const int t = random.below(int(tokens));
-            linear(kernels, m, &x[t * spec.cols], maybe_bias, alone.data(), 1, false, 1);
+            linear(kernels, m, &x[t * spec.cols], maybe_bias, alone.data(), 1, exact, 1);
             require(std::equal(alone.begin(), alone.end(), &y[t * spec.rows]),
                     "a token's result ignores its batch");
         }

@@ -38,3 +38,10 @@ Out on_halves(In in, Half half) {
     ON_HALVES(__m512i, v, _mm256_cvtps_epi32(_mm256_castsi256_ps(HALF_INT)))
 #undef _mm512_srai_epi32
 #define _mm512_srai_epi32(v, n) ON_HALVES(__m512i, v, _mm256_srai_epi32(HALF_INT, n))
+#undef _mm512_cvtepu16_epi32
+#define _mm512_cvtepu16_epi32(v) \
+    ON_HALVES(__m512i, v,        \
+              _mm256_cvtepu16_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(p))))
+#undef _mm512_cvtps_ph
+#define _mm512_cvtps_ph(v, mode) \
+    ON_HALVES(__m256i, v, _mm256_cvtps_ph(_mm256_castsi256_ps(HALF_INT), mode))

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from anybit.checkpoint.config import read_json
 from anybit.errors import CheckpointError, first_line
-from anybit.formats.state import SPEC_SUFFIX, damaged
+from anybit.formats.state import SPEC_SUFFIX, damaged, possible_keys
 
 
 class TensorFiles(Mapping[str, Tensor]):
@@ -42,6 +42,10 @@ class TensorFiles(Mapping[str, Tensor]):
 
     def shape(self, key: str) -> tuple[int, ...]:
         return tuple(self._files[key][1].get_slice(key).get_shape())
+
+    def same_weight(self, first: str, second: str) -> bool:
+        pairs = zip(possible_keys(first), possible_keys(second), strict=True)
+        return all(b in self and self[a].equal(self[b]) for a, b in pairs if a in self)
 
     def quantized_keys(self, expected: object) -> list[str]:
         """`expected` is the count in config.json: a lost weight must not be filled at random."""

@@ -48,6 +48,7 @@ def build_parser() -> argparse.ArgumentParser:
         help="0 is greedy (default: the model's own)",
     )
     run.add_argument("--seed", type=_at_least(0), metavar="N", help="makes sampling repeatable")
+    _add_engine(run)
     _add_quantization(run)
 
     quantize = command("quantize", "Quantize a model into a folder.")
@@ -77,7 +78,8 @@ def build_parser() -> argparse.ArgumentParser:
     )
     evaluate.add_argument("--activations", choices=ACTIVATIONS, help="(default: the model's own)")
 
-    bench = command("bench", "Time single layers against fp32 and the memory's bandwidth.")
+    bench = command("bench", "Time a model on the engine, or without one, single layers.")
+    bench.add_argument("model", metavar="MODEL", nargs="?", help="quantized and cached as by `run`")
     bench.add_argument(
         "--shape",
         type=_shape,
@@ -89,16 +91,22 @@ def build_parser() -> argparse.ArgumentParser:
         "--tokens",
         type=_at_least(1),
         nargs="+",
-        default=[1, 8, 512],
         metavar="N",
-        help="(default: 1 8 512)",
+        help="(default: 512 for a model's prompt; 1 8 512 for layers)",
     )
-    _add_scheme(bench)
+    _add_engine(bench)
+    _add_quantization(bench)
     return parser
 
 
-# These default to absent, so that QuantConfig alone holds the defaults.
-def _add_scheme(parser: argparse.ArgumentParser) -> "argparse._ArgumentGroup":
+def _add_engine(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--engine-config", type=Path, metavar="FILE", help="an EngineConfig as JSON"
+    )
+
+
+def _add_quantization(parser: argparse.ArgumentParser) -> None:
+    # These default to absent, so that QuantConfig alone holds the defaults.
     group = parser.add_argument_group("quantization", argument_default=argparse.SUPPRESS)
     group.add_argument(
         "--format",
@@ -114,11 +122,6 @@ def _add_scheme(parser: argparse.ArgumentParser) -> "argparse._ArgumentGroup":
     group.add_argument(
         "--activations", choices=ACTIVATIONS, help="float is exact and slower (default: int8)"
     )
-    return group
-
-
-def _add_quantization(parser: argparse.ArgumentParser) -> None:
-    group = _add_scheme(parser)
     group.add_argument("--effort", choices=EFFORTS, help="(default: fast)")
     group.add_argument(
         "--embedding-format",

@@ -5,23 +5,31 @@ import sys
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, fields
+from pathlib import Path
 from typing import Any
 
-import torch
-
+from anybit.apps.cache import quantized_folder
+from anybit.apps.chat import Chat
 from anybit.backends.cpu.isa import instruction_set
 from anybit.backends.cpu.threads import limit_torch_threads
 from anybit.checkpoint.locate import model_folder
 from anybit.checkpoint.summary import summarize
 from anybit.cli import reports
+from anybit.engine.config import EngineConfig
+from anybit.engine.engine import Engine
+from anybit.engine.params import SamplingParams
 from anybit.errors import InputError
+from anybit.import_hook import import_after
+from anybit.measure.engine import bench_model
 from anybit.measure.layers import DEFAULT_SHAPES, bench_layers
+from anybit.measure.text import read_text
 from anybit.quantization.config import QuantConfig
 
 
 def execute(arguments: Namespace) -> None:
     instruction_set()  # a mistaken variable should fail before a download
     limit_torch_threads()
+    import_after("transformers", "anybit.cli.quiet")
     commands = {
         "run": _run,
         "quantize": _quantize,
@@ -42,26 +50,30 @@ def _report(arguments: Namespace, result: Any, describe: Callable[[Any], str]) -
     print(json.dumps(asdict(result), indent=2) if arguments.json else describe(result))
 
 
-def _quiet_transformers() -> None:
-    from transformers.utils import logging
+def _model_to_run(arguments: Namespace) -> Path:
+    settings = _given_settings(arguments)
+    config = QuantConfig(**settings)
 
-    logging.set_verbosity_error()
-    logging.set_tqdm_hook(lambda make, args, kwargs: make(*args, **kwargs | {"disable": True}))
+    def announce(cached: Path) -> None:
+        print(f"Quantizing {arguments.model} to {config.format}, into {cached}", file=sys.stderr)
+
+    return quantized_folder(arguments.model, config, settings.keys(), announce)
+
+
+def _engine_config(arguments: Namespace) -> EngineConfig:
+    if arguments.engine_config is None:
+        return EngineConfig()
+    return EngineConfig.from_json(read_text(arguments.engine_config))
 
 
 def _run(arguments: Namespace) -> None:
-    settings = _given_settings(arguments)
-    config = QuantConfig(**settings)
     if arguments.prompt is not None and not arguments.prompt.strip():
         raise InputError("The prompt is empty. Give one, or leave it out for a chat.")
-    _quiet_transformers()
-    from anybit.hf.chat import Chat, chat_folder
-
-    folder = chat_folder(
-        arguments.model, config, settings.keys(), lambda note: print(note, file=sys.stderr)
+    config = _engine_config(arguments)
+    params = SamplingParams(
+        max_tokens=arguments.max_tokens, temperature=arguments.temperature, seed=arguments.seed
     )
-    chat = Chat(folder, arguments.max_tokens, arguments.temperature, arguments.system)
-    torch.seed() if arguments.seed is None else torch.manual_seed(arguments.seed)
+    chat = Chat(_model_to_run(arguments), config, params, arguments.system)
     interactive = arguments.prompt is None and sys.stdin.isatty()
     for message in _messages(interactive) if arguments.prompt is None else [arguments.prompt]:
         try:
@@ -88,7 +100,6 @@ def _messages(interactive: bool) -> Iterator[str]:
 
 def _quantize(arguments: Namespace) -> None:
     config = QuantConfig(**_given_settings(arguments))
-    _quiet_transformers()
     from anybit.hf.models import quantize_to_folder
 
     output = arguments.output.expanduser()
@@ -101,7 +112,6 @@ def _inspect(arguments: Namespace) -> None:
 
 
 def _eval(arguments: Namespace) -> None:
-    _quiet_transformers()
     from anybit.measure.accuracy import evaluate
 
     scores = evaluate(
@@ -116,8 +126,23 @@ def _eval(arguments: Namespace) -> None:
 
 
 def _bench(arguments: Namespace) -> None:
-    config = QuantConfig(**_given_settings(arguments))
-    report = bench_layers(
-        config._scheme(), arguments.shape or DEFAULT_SHAPES, arguments.tokens, config.activations
-    )
-    _report(arguments, report, reports.layer_speeds)
+    if arguments.model is None:
+        if arguments.engine_config or _given_settings(arguments).keys() - {
+            "format",
+            "group_size",
+            "offsets",
+            "activations",
+        }:
+            raise InputError("Those options are for a whole model. Name one: anybit bench MODEL.")
+        config = QuantConfig(**_given_settings(arguments))
+        shapes, tokens = arguments.shape or DEFAULT_SHAPES, arguments.tokens or (1, 8, 512)
+        return _report(
+            arguments,
+            bench_layers(config._scheme(), shapes, tokens, config.activations),
+            reports.layer_speeds,
+        )
+    if arguments.shape or len(arguments.tokens or ()) > 1:
+        raise InputError("With a model, drop --shape, and give --tokens one length for the prompt.")
+    engine_config = _engine_config(arguments)
+    engine = Engine(_model_to_run(arguments), engine_config)
+    _report(arguments, bench_model(engine, *arguments.tokens or ()), reports.model_speed)

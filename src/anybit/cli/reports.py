@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from anybit.checkpoint.summary import Summary
+from anybit.measure.engine import ModelReport
 from anybit.measure.layers import LayerReport
 
 if TYPE_CHECKING:
@@ -90,3 +91,21 @@ def layer_speeds(report: LayerReport) -> str:
         )
     scheme = f"{report.format}, {report.activations} activations"
     return f"{scheme}, {report.instruction_set}, threads: {report.threads}\n{table(rows)}"
+
+
+def model_speed(r: ModelReport) -> str:
+    def split(shares: dict[str, float]) -> str:
+        return ", ".join(f"{name} {share:.0%}" for name, share in shares.items())
+
+    peak = f"{r.peak_memory_bytes / 1e6:,.0f} MB" if r.peak_memory_bytes else "unknown"
+    lines = {
+        "kernels": f"{r.instruction_set}, threads: {r.threads}",
+        "prefill": f"{r.prefill_tokens_per_second:,.1f} tokens/s ({split(r.prefill_split)})",
+        "first token": f"{r.first_token_seconds:.3f} s, after {r.prompt_tokens} tokens",
+        "decode": f"{r.decode_tokens_per_second:,.1f} tokens/s ({split(r.decode_split)})",
+        "bandwidth": f"decode reaches {r.share_of_read_bandwidth:.0%} of "
+        "{r.read_gigabytes_per_second:.1f} GB/s",
+        "weights": f"{r.weight_bytes / 1e6:,.0f} MB",
+        "peak memory": f"{peak}, with {r.kv_cache_bytes_used / 1e6:,.0f} MB of KV cache",
+    }
+    return "\n".join(f"{name:13}{text}" for name, text in lines.items())

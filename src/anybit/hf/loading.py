@@ -17,7 +17,7 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, ren
 
 from anybit.checkpoint.tensors import TensorFiles
 from anybit.errors import CheckpointError
-from anybit.formats.state import from_state, possible_keys
+from anybit.formats.state import from_state
 from anybit.nn.convert import is_transposed
 from anybit.quantization.config import QuantConfig
 from anybit.quantization.plan import Layers, Target, find_layers, install, plan, weight_key
@@ -109,7 +109,7 @@ class Loader:
                 if weight_key(name) in self.stored_keys
             }
             keys = list(stored.values())
-            if all(self._same_values(keys[0], other) for other in keys[1:]):
+            if all(self.files.same_weight(keys[0], other) for other in keys[1:]):
                 shared = next(iter(layers.values())).weight
                 for layer in layers.values():
                     layer.weight = shared
@@ -131,14 +131,6 @@ class Loader:
                 if owner != first:
                     ties.pop(weight_key(owner), None)
                 yield own, key
-
-    def _same_values(self, first: str, second: str) -> bool:
-        pairs = zip(possible_keys(first), possible_keys(second), strict=True)
-        return all(
-            b in self.files and torch.equal(self.files[a], self.files[b])
-            for a, b in pairs
-            if a in self.files
-        )
 
     def _check_shape(self, layers: Layers, key: str, shape: Sequence[int]) -> None:
         expected = next(iter(layers.values())).get_parameter("weight").shape

@@ -41,6 +41,14 @@ def model_class(config: Any) -> Any:
     return (causal if type(config) in causal else transformers.MODEL_MAPPING)[type(config)]
 
 
+def check_writes_text(folder: Path) -> None:
+    kind = model_class(load_config(folder))
+    if not kind.can_generate() or kind.main_input_name != "input_ids":
+        raise InputError(
+            f"{kind.__name__} does not write text from a prompt. Choose a language model."
+        )
+
+
 def load_model(
     folder: Path, dtype: torch.dtype | str = torch.float32, quantize: QuantConfig | None = None
 ) -> Any:

@@ -137,6 +137,15 @@ def _read_bandwidth(memory: Tensor, way: tuple[int, int]) -> float:
     return len(memory) / (time.perf_counter() - start)
 
 
+def read_bandwidth(rounds: int = 5) -> float:
+    """Bytes a second: the median of the fastest way to read."""
+    memory = allocate(_ROTATION_BYTES).fill_(1)
+    return max(
+        statistics.median(_read_bandwidth(memory, way) for _ in range(rounds))
+        for way in _WAYS_TO_READ
+    )
+
+
 def _race(
     rotations: dict[str, _Rotation], memory: Tensor, x: Tensor, rows: int, rounds: int
 ) -> LayerSpeed:

@@ -63,3 +63,82 @@ def fit(
 def read_memory(
     isa: InstructionSet, data: int, size: int, streams: int, distance: int, threads: int, /
 ) -> int: ...
+
+PAGE_TOKENS: int
+MAX_HEAD_DIM: int
+
+class Element(Enum):
+    float32 = 0
+    float16 = 1
+    bfloat16 = 2
+    int8 = 3
+
+class Activation(Enum):
+    silu = 0
+    gelu_tanh = 1
+    gelu = 2
+    relu = 3
+
+class Weight: ...
+class Operation: ...
+
+class Value:
+    def __init__(self, data: int, width: int, stride: int, per_output: bool, /) -> None: ...
+
+class Expert:
+    def __init__(self, gate: Weight, up: Weight, down: Weight, /) -> None: ...
+
+class Program:
+    def __init__(
+        self,
+        isa: InstructionSet,
+        tokens: int,
+        outputs: int,
+        vocabulary: int,
+        positions: int,
+        pages: int,
+        /,
+    ) -> None: ...
+    def append(self, operation: Operation, section: int, /) -> None: ...
+    def run(
+        self, chunks: Sequence[tuple[list[int], int, list[int], int]], threads: int, timed: bool, /
+    ) -> list[float]: ...
+
+def quantized_weight(spec: Spec, packed: int, bias: int, exact: bool, /) -> Weight: ...
+def dense_weight(rows: int, cols: int, element: Element, tiles: int, bias: int, /) -> Weight: ...
+def head_page_bytes(head_dim: int, element: Element, /) -> int: ...
+def embed(table: Weight, by_position: bool, scale: float, out: Value, /) -> Operation: ...
+def norm(
+    x: Value, weight: int, bias: int, size: int, epsilon: float, centre: bool, out: Value, /
+) -> Operation: ...
+def add(a: Value, b: Value, out: Value, /) -> Operation: ...
+def activate(kind: Activation, x: Value, gate: Value, out: Value, /) -> Operation: ...
+def soft_cap(x: Value, cap: float, out: Value, /) -> Operation: ...
+def angles(frequencies: int, factor: float, out: Value, /) -> Operation: ...
+def rope(x: Value, angles: Value, head_dim: int, out: Value, /) -> Operation: ...
+def select_outputs(x: Value, out: Value, /) -> Operation: ...
+def project(x: Value, weights: Sequence[Weight], outs: Sequence[Value], /) -> Operation: ...
+def attention(
+    q: Value,
+    k: Value,
+    v: Value,
+    head_dim: int,
+    scale: float,
+    softcap: float,
+    window: int,
+    cache: int,
+    page_stride: int,
+    element: Element,
+    out: Value,
+    /,
+) -> Operation: ...
+def experts(
+    x: Value,
+    logits: Value,
+    experts: Sequence[Expert],
+    top_k: int,
+    renormalize: bool,
+    kind: Activation,
+    out: Value,
+    /,
+) -> Operation: ...

@@ -8,16 +8,34 @@ pin the gaps that each float weight leaves behind, which doubles the peak of qua
 import contextlib
 import ctypes
 import mmap
+import os
 import sys
 import threading
 import weakref
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from anybit.errors import InputError
+
 _SLAB_BYTES = 2**26
 _SMALLEST = 2**15
 _ALIGNMENT = 64
+
+
+def _mapping(size: int) -> mmap.mmap:
+    try:
+        if sys.platform != "linux":
+            return mmap.mmap(-1, size)
+        mapping = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    except (OSError, OverflowError) as error:
+        raise InputError(
+            f"Cannot reserve {size:,} bytes of memory. Choose a smaller model or cache."
+        ) from error
+    with contextlib.suppress(OSError):  # a kernel without huge pages
+        mapping.madvise(mmap.MADV_HUGEPAGE)
+    return mapping
 
 
 class _Slabs(threading.local):
@@ -29,9 +47,7 @@ class _Slabs(threading.local):
     def take(self, size: int) -> Tensor:
         slab = self.slab() if self.slab else None
         if slab is None or self.used + size > len(slab):
-            slab = mmap.mmap(-1, max(size, _SLAB_BYTES), flags=mmap.MAP_PRIVATE)
-            with contextlib.suppress(OSError):  # a kernel without huge pages
-                slab.madvise(mmap.MADV_HUGEPAGE)
+            slab = _mapping(max(size, _SLAB_BYTES))
             self.slab, self.used = weakref.ref(slab), 0
         start = self.used
         self.used += -(-size // _ALIGNMENT) * _ALIGNMENT
@@ -46,6 +62,20 @@ def allocate(size: int) -> Tensor:
     if sys.platform == "linux" and size >= _SMALLEST:
         return _slabs.take(size)
     return torch.empty(size, dtype=torch.uint8, device="cpu")
+
+
+def reserve(size: int) -> Tensor:
+    """Zeros that take no memory until they are written."""
+    return torch.frombuffer(_mapping(size), dtype=torch.uint8)
+
+
+def memory_limit() -> int:
+    """The machine's memory, or the container's where that is less."""
+    limits = [os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE if hasattr(os, "sysconf") else 2**33]
+    for name in ("memory.max", "memory/memory.limit_in_bytes"):
+        with contextlib.suppress(OSError, ValueError):
+            limits.append(int(Path("/sys/fs/cgroup", name).read_text()))
+    return min(limits)
 
 
 def release_freed_memory() -> None:

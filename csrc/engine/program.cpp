@@ -1,0 +1,49 @@
+#include "program.h"
+
+#include <chrono>
+#include <stdexcept>
+
+namespace anybit {
+
+void Program::check(const std::vector<Chunk>& chunks) const {
+    const auto all_below = [](const std::vector<int32_t>& values, int64_t limit) {
+        return std::all_of(values.begin(), values.end(),
+                           [&](int32_t v) { return v >= 0 && v < limit; });
+    };
+    int64_t tokens = 0, outputs = 0;
+    for (const Chunk& chunk : chunks) {
+        const int64_t count = int64_t(chunk.tokens.size()), end = chunk.first_position + count;
+        if (chunk.first_position < 0 || end > limits_.positions ||
+            end > int64_t(chunk.pages.size()) * kPageTokens || chunk.outputs < 0 ||
+            chunk.outputs > count || !all_below(chunk.tokens, limits_.vocabulary) ||
+            !all_below(chunk.pages, limits_.pages))
+            throw std::invalid_argument("a chunk's tokens, positions or pages are out of range");
+        tokens += count, outputs += chunk.outputs;
+    }
+    if (tokens > limits_.tokens || outputs > limits_.outputs)
+        throw std::invalid_argument("the step is larger than the program's buffers");
+}
+
+std::vector<double> Program::run(const std::vector<Chunk>& chunks, int threads, bool timed) {
+    using Clock = std::chrono::steady_clock;
+    check(chunks);
+    scratch_.reset();
+    Step step(kernels_, chunks, threads, scratch_);
+    std::vector<double> seconds;
+    auto start = Clock::now();
+    for (size_t i = 0; i < operations_.size(); ++i) {
+        const auto& [operation, section] = operations_[i];
+        operation(step);
+        if (!timed || (i + 1 < operations_.size() && operations_[i + 1].second == section))
+            continue;
+        step.flush();
+        const auto now = Clock::now();
+        seconds.resize(std::max(seconds.size(), size_t(section) + 1));
+        seconds[section] += std::chrono::duration<double>(now - start).count();
+        start = now;
+    }
+    step.flush();
+    return seconds;
+}
+
+}  // namespace anybit

@@ -1,0 +1,34 @@
+// A captured model, replayed for each step.
+#pragma once
+
+#include "step.h"
+
+namespace anybit {
+
+// What the program's buffers and tables can hold.
+struct Limits {
+    int64_t tokens, outputs, vocabulary, positions, pages;
+};
+
+class Program {
+  public:
+    Program(const Kernels& kernels, Limits limits) : kernels_(kernels), limits_(limits) {}
+    Program(const Program&) = delete;
+
+    void append(Operation operation, int section) {
+        operations_.push_back({std::move(operation), section});
+    }
+
+    // With `timed`, it pauses between sections, and returns the seconds that each took.
+    std::vector<double> run(const std::vector<Chunk>& chunks, int threads, bool timed);
+
+  private:
+    void check(const std::vector<Chunk>& chunks) const;
+
+    const Kernels& kernels_;
+    const Limits limits_;
+    std::vector<std::pair<Operation, int>> operations_;
+    Scratch scratch_;
+};
+
+}  // namespace anybit

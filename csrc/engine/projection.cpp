@@ -1,0 +1,84 @@
+#include "projection.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "../half.h"
+#include "../pack.h"
+#include "operations.h"
+
+namespace anybit {
+
+namespace {
+
+// A float product takes this many tokens at a time, so that they stay in L2.
+constexpr int64_t kDenseTokens = 48;
+
+int64_t tiles_of(const DenseMatrix& m) { return (m.rows + kTileRows - 1) / kTileRows; }
+
+}  // namespace
+
+void read_row(const Weight& weight, int64_t row, float* out) {
+    if (weight.quantized) return dequantize_row(*weight.quantized, row, out);
+    const DenseMatrix& m = weight.dense;
+    const int size = m.element == Element::kFloat32 ? 4 : 2;
+    const uint8_t* at = m.data + (row / kTileRows * m.cols * kTileRows + row % kTileRows) * size;
+    for (int64_t col = 0; col < m.cols; ++col, at += kTileRows * size) {
+        uint8_t bytes[4] = {};  // bf16 is the upper half of a float
+        std::memcpy(bytes + 4 - size, at, size);
+        std::memcpy(out + col, bytes, 4);
+        if (m.element == Element::kFloat16) out[col] = read_float16(at);
+    }
+}
+
+size_t Projections::add(Step& step, const Weight& weight, const float* x, float* y,
+                        int64_t tokens) {
+    Entry entry{&step.kernels, std::nullopt, false, {weight.dense, x, weight.bias, y}, tokens};
+    int64_t count = tiles_of(weight.dense) * ((tokens + kDenseTokens - 1) / kDenseTokens);
+    if (weight.quantized) {
+        const Product product{*weight.quantized, x,       weight.bias, y, tokens, 0,
+                              nullptr,           nullptr, nullptr};
+        ProductTasks& tasks =
+            entry.quantized.emplace(step.kernels, product, weight.exact, step.threads);
+        const Entry* last = entries_.empty() ? nullptr : &entries_.back();
+        entry.prepares =
+            !(last && last->dense.x == x && last->quantized && tasks.share_input(*last->quantized));
+        if (entry.prepares) tasks.take_memory(step.scratch);
+        count = tasks.compute_tasks();
+    }
+    ends_.push_back(tasks() + count);
+    entries_.push_back(entry);
+    return entries_.size() - 1;
+}
+
+void Projections::prepare(size_t product, int64_t token) const {
+    if (entries_[product].prepares) entries_[product].quantized->prepare(token);
+}
+
+void Projections::compute(int64_t task) const {
+    const size_t index = std::upper_bound(ends_.begin(), ends_.end(), task) - ends_.begin();
+    const Entry& entry = entries_[index];
+    if (index) task -= ends_[index - 1];
+    if (entry.quantized) return entry.quantized->compute(task);
+    const int64_t tiles = tiles_of(entry.dense.matrix), token = task / tiles * kDenseTokens;
+    entry.kernels->layers.dense(entry.dense, task % tiles, token,
+                                std::min(token + kDenseTokens, entry.tokens));
+}
+
+Operation project(Value x, std::vector<Weight> weights, std::vector<Value> outs) {
+    return [=](Step& step) {
+        const int64_t rows = step.rows(x);
+        if (!rows) return;
+        step.scratch.rewind();
+        const auto products = std::make_shared<Projections>();
+        for (size_t i = 0; i < weights.size(); ++i)
+            products->add(step, weights[i], x.data, outs[i].data, rows);
+        step.for_each_row(rows, [products, count = weights.size()](int64_t row) {
+            for (size_t i = 0; i < count; ++i) products->prepare(i, row);
+        });
+        step.for_each_task(products->tasks(),
+                           [products](int64_t task) { products->compute(task); });
+    };
+}
+
+}  // namespace anybit

@@ -1,0 +1,111 @@
+// The operations that work on each token alone.
+#include <algorithm>
+#include <cmath>
+
+#include "operations.h"
+
+namespace anybit {
+
+namespace {
+
+// `body(step, row)`, for each row of `out`.
+template <class Body>
+Operation rowwise(Value out, Body body) {
+    return [=](Step& step) {
+        step.for_each_row(step.rows(out), [&step, &body](int64_t row) { body(step, row); });
+    };
+}
+
+// Eight running sums, which compilers vectorize and which lose less than one would.
+template <class Term>
+float sum_of(int64_t count, Term term) {
+    float sums[8] = {};
+    int64_t i = 0;
+    for (; i + 8 <= count; i += 8)
+        for (int lane = 0; lane < 8; ++lane) sums[lane] += term(i + lane);
+    for (; i < count; ++i) sums[0] += term(i);
+    return ((sums[0] + sums[4]) + (sums[1] + sums[5])) +
+           ((sums[2] + sums[6]) + (sums[3] + sums[7]));
+}
+
+}  // namespace
+
+Operation embed(Weight table, bool by_position, float scale, Value out) {
+    return rowwise(out, [=](const Step& step, int64_t row) {
+        float* y = out.row(row);
+        read_row(table, (by_position ? step.positions : step.tokens)[row], y);
+        for (int64_t i = 0; i < out.width; ++i) y[i] *= scale;
+    });
+}
+
+Operation norm(Value x, const float* weight, const float* bias, int64_t size, float epsilon,
+               bool centre, Value out) {
+    return rowwise(out, [=](const Step&, int64_t row) {
+        for (int64_t first = 0; first < out.width; first += size) {
+            const float* __restrict in = x.row(row) + first;
+            float* __restrict y = out.row(row) + first;
+            const float mean =
+                centre ? sum_of(size, [&](int64_t i) { return in[i]; }) / float(size) : 0;
+            const float squares =
+                sum_of(size, [&](int64_t i) { return (in[i] - mean) * (in[i] - mean); });
+            const float inverse = 1 / std::sqrt(squares / float(size) + epsilon);
+            for (int64_t i = 0; i < size; ++i) y[i] = (in[i] - mean) * inverse * weight[i];
+            for (int64_t i = 0; bias && i < size; ++i) y[i] += bias[i];
+        }
+    });
+}
+
+Operation add(Value a, Value b, Value out) {
+    return rowwise(out, [=](const Step&, int64_t row) {
+        std::transform(a.row(row), a.row(row) + a.width, b.row(row), out.row(row),
+                       std::plus<float>());
+    });
+}
+
+Operation activate(Activation kind, Value x, Value gate, Value out) {
+    return rowwise(out, [=](const Step& step, int64_t row) {
+        step.kernels.layers.activate(kind, x.row(row), gate.data ? gate.row(row) : nullptr,
+                                     out.row(row), out.width);
+    });
+}
+
+Operation soft_cap(Value x, float cap, Value out) {
+    return rowwise(out, [=](const Step& step, int64_t row) {
+        step.kernels.layers.soft_cap(x.row(row), cap, out.row(row), out.width);
+    });
+}
+
+Operation angles(const float* frequencies, float factor, Value out) {
+    return rowwise(out, [=](const Step& step, int64_t row) {
+        for (int64_t i = 0, half = out.width / 2; i < half; ++i) {
+            const float angle = float(step.positions[row]) * frequencies[i];
+            out.row(row)[i] = std::cos(angle) * factor;
+            out.row(row)[half + i] = std::sin(angle) * factor;
+        }
+    });
+}
+
+Operation rope(Value x, Value angles, int64_t head_dim, Value out) {
+    return rowwise(out, [=](const Step&, int64_t row) {
+        const int64_t half = angles.width / 2;
+        const float *cosines = angles.row(row), *sines = cosines + half;
+        for (int64_t first = 0; first < out.width; first += head_dim) {
+            const float* __restrict in = x.row(row) + first;
+            float* __restrict y = out.row(row) + first;
+            for (int64_t i = 0; i < half; ++i) y[i] = in[i] * cosines[i] - in[half + i] * sines[i];
+            for (int64_t i = 0; i < half; ++i)
+                y[half + i] = in[half + i] * cosines[i] + in[i] * sines[i];
+            std::copy(in + 2 * half, in + head_dim, y + 2 * half);
+        }
+    });
+}
+
+Operation select_outputs(Value x, Value out) {
+    return [=](Step& step) {
+        step.for_each_task(step.rows(out), [&](int64_t row) {
+            std::copy_n(x.row(step.output_rows[row]), x.width, out.row(row));
+        });
+    };
+}
+
+}  // namespace anybit

@@ -1,0 +1,66 @@
+// One step of a model over a batch: its sequences, and the phases that its operations queue.
+#pragma once
+
+#include <functional>
+#include <vector>
+
+#include "../kernels/api.h"
+#include "../scratch.h"
+#include "../threads.h"
+
+namespace anybit {
+
+struct Chunk {
+    std::vector<int32_t> tokens;
+    int32_t first_position;
+    std::vector<int32_t> pages;
+    int32_t outputs;  // how many of its last tokens need logits
+};
+
+// Float rows: one for each of the step's tokens, or for each of its outputs.
+struct Value {
+    float* data;
+    int64_t width, stride;
+    bool per_output;
+
+    float* row(int64_t index) const { return data + index * stride; }
+};
+
+using Task = std::function<void(int64_t)>;
+
+class Step {
+  public:
+    Step(const Kernels& kernels, const std::vector<Chunk>& chunks, int threads, Scratch& scratch);
+
+    int64_t rows(const Value& value) const {
+        return int64_t(value.per_output ? output_rows.size() : tokens.size());
+    }
+
+    // Queues work in which row i touches only row i of any value. Neighbouring calls share one
+    // phase, so a row stays in cache from the residual add to the next product's input.
+    void for_each_row(int64_t rows, Task task);
+    // Queues work that waits for all before it, and that all after it waits for.
+    void for_each_task(int64_t tasks, Task task);
+    // Runs what is queued.
+    void flush();
+
+    const Kernels& kernels;
+    const std::vector<Chunk>& chunks;
+    const int threads;
+    // Each operation that uses this rewinds it first, and must end its use with a phase of tasks.
+    Scratch& scratch;
+    // For each token:
+    std::vector<int32_t> tokens, positions, chunk_of;
+    std::vector<int32_t> output_rows;
+
+  private:
+    void close_rows();
+
+    std::vector<Phase> phases_;
+    std::vector<Task> row_tasks_;
+    int64_t open_rows_ = 0;
+};
+
+using Operation = std::function<void(Step&)>;
+
+}  // namespace anybit

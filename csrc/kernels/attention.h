@@ -1,0 +1,186 @@
+// Attention over one segment of a paged cache, in float. api.h describes the pages.
+#pragma once
+
+#include <cfloat>
+
+#include "activations.h"
+#include "dense.h"
+#include "elementwise.h"
+
+namespace anybit {
+namespace {
+
+ANYBIT_INLINE uint8_t* page_of(const HeadCache& cache, int32_t index) {
+    return cache.data + cache.pages[index] * cache.page_stride;
+}
+
+ANYBIT_INLINE int keys_bytes(const HeadCache& cache) {
+    return cache.width * kPageTokens * element_bytes(cache.element);
+}
+
+// 16 for the keys, then 16 for the values.
+ANYBIT_INLINE float* scales_of(const HeadCache& cache, uint8_t* page) {
+    return reinterpret_cast<float*>(page + 2 * keys_bytes(cache));
+}
+
+// The cache must hold only finite numbers: a page is reused, and its stale positions are
+// multiplied by zero.
+ANYBIT_INLINE float within(float value, float limit) {
+    return value > -limit ? smaller(value, limit) : -limit;
+}
+
+// Returns the scale of an int8 vector.
+template <class I>
+ANYBIT_INLINE float encode(const HeadCache& cache, const float* x, uint8_t* out) {
+    constexpr float kLargestHalf = 65504;
+    float finite[kMaxHeadDim];
+    for (int i = 0; i < cache.width; ++i) finite[i] = within(x[i], kLargestHalf);
+    if (cache.element == Element::kFloat16) {
+        for (int i = 0; i < cache.width; i += I::kRows)
+            I::store_float16(out + 2 * i, I::load_float(finite + i));
+        return 1;
+    }
+    float top = 1e-20f;
+    for (int i = 0; i < cache.width; ++i) top = larger(top, larger(finite[i], -finite[i]));
+    for (int i = 0; i < cache.width; i += I::kRows)
+        I::store_int8(reinterpret_cast<int8_t*>(out + i),
+                      round_nearest<I>(I::mul(I::load_float(finite + i), I::splat(127 / top))));
+    return top / 127;
+}
+
+template <class I>
+void store_position(const HeadCache& cache, int32_t position, const float* key,
+                    const float* value) {
+    uint8_t* page = page_of(cache, position / kPageTokens);
+    const int slot = position % kPageTokens, width = cache.width;
+    uint8_t keys[2 * kMaxHeadDim], values[2 * kMaxHeadDim];
+    const float key_scale = encode<I>(cache, key, keys),
+                value_scale = encode<I>(cache, value, values);
+    specialize<1, 2>(element_bytes(cache.element), [&](auto size) {
+        for (int i = 0; i < width; ++i)
+            std::memcpy(page + (i * kPageTokens + slot) * size, keys + i * size, size);
+        for (int i = 0; i < width; i += 16)
+            std::memcpy(page + ((width + i) * kPageTokens + slot * 16) * size, values + i * size,
+                        16 * size);
+    });
+    if (cache.element == Element::kInt8) {
+        scales_of(cache, page)[slot] = key_scale;
+        scales_of(cache, page)[kPageTokens + slot] = value_scale;
+    }
+}
+
+// Turns scores[first, end) into weights, zeroes the rest of [low, high), and writes the largest
+// score and the sum of the weights to `extra`.
+template <class I>
+ANYBIT_NOINLINE void soft_max(float* scores, int low, int first, int end, int high, float softcap,
+                              float* extra) {
+    const auto fill_outside = [&](float value) {
+        for (int i = low; i < smaller(first, high); ++i) scores[i] = value;
+        for (int i = larger(end, low); i < high; ++i) scores[i] = value;
+    };
+    if (softcap) soft_cap<I>(scores + low, softcap, scores + low, high - low);
+    fill_outside(-FLT_MAX);
+    auto tops = I::splat(-FLT_MAX), sums = I::splat(0);
+    for (int i = low; i < high; i += I::kRows) tops = I::max(tops, I::load_float(scores + i));
+    float four[4];
+    I::fold_max(tops, four);
+    const float top = extra[0] = larger(larger(four[0], four[1]), larger(four[2], four[3]));
+    for (int i = low; i < high; i += I::kRows)
+        I::store_float(scores + i,
+                       exponential<I>(I::sub(I::load_float(scores + i), I::splat(top))));
+    fill_outside(0);
+    for (int i = low; i < high; i += I::kRows) sums = I::add(sums, I::load_float(scores + i));
+    I::fold_add(sums, four);
+    extra[1] = (four[0] + four[1]) + (four[2] + four[3]);
+}
+
+template <class I, Element E, int Count>
+ANYBIT_NOINLINE void attend_with(const HeadCache& cache, const Queries& queries, int32_t segment,
+                                 float* states) {
+    const int32_t start = segment * kSegmentTokens, width = cache.width,
+                  state_size = width + kStateExtra;
+    // Positions rise, so these pages hold all that any query sees of the segment.
+    const int first_page =
+        larger(queries.positions[0] + 1 - queries.window - start, 0) / kPageTokens;
+    const int end_page =
+        (smaller(queries.positions[Count - 1] + 1 - start, kSegmentTokens) + kPageTokens - 1) /
+        kPageTokens;
+    uint8_t* pages[kSegmentTokens / kPageTokens];
+    for (int p = first_page; p < end_page; ++p) pages[p] = page_of(cache, start / kPageTokens + p);
+    const int values_at = keys_bytes(cache);
+    alignas(64) float scores[Count * kSegmentTokens];
+    const auto apply_scales = [&](int which) {
+        if constexpr (E == Element::kInt8)
+            for (int p = first_page; p < end_page; ++p)
+                for (int q = 0; q < Count; ++q)
+                    for (int i = 0; i < kPageTokens; ++i)
+                        scores[q * kSegmentTokens + p * kPageTokens + i] *=
+                            scales_of(cache, pages[p])[which + i];
+    };
+
+    // Pages are too short for the hardware's prefetcher. While it reads a page's keys, a cold pass
+    // asks for that page's values and the next one's keys, so that memory is read front to back.
+    for (int p = first_page; p < end_page; ++p) {
+        SixteenWide<I, E, Count> product;
+        const uintptr_t values = reinterpret_cast<uintptr_t>(pages[p] + values_at);
+        const uintptr_t next_keys =
+            reinterpret_cast<uintptr_t>(pages[smaller(p + 1, end_page - 1)]);
+        for (int i = 0; i < width; i += 16) {
+            const int at = i * product.kRowBytes;
+            if (queries.cold)
+                for (int line = 0; line < 16 * product.kRowBytes; line += kLineBytes)
+                    prefetch(next_keys + at + line);
+            product.template add<4>(queries.values + i, width, pages[p] + at, 16,
+                                    queries.cold ? values + at : 0);
+        }
+        product.store(scores + p * kPageTokens, kSegmentTokens);
+    }
+    apply_scales(0);
+    for (int q = 0; q < Count; ++q) {
+        const int end = queries.positions[q] + 1 - start;
+        soft_max<I>(scores + q * kSegmentTokens, first_page * kPageTokens, end - queries.window,
+                    end, end_page * kPageTokens, queries.softcap, states + q * state_size + width);
+    }
+    apply_scales(kPageTokens);
+    for (int i = 0; i < width; i += 16) {
+        SixteenWide<I, E, Count> product;
+        for (int p = first_page; p < end_page; ++p)
+            product.template add<4>(scores + p * kPageTokens, kSegmentTokens,
+                                    pages[p] + values_at + i * product.kRowBytes, kPageTokens, 0);
+        product.store(states + i, state_size);
+    }
+}
+
+template <class I>
+void attend(const HeadCache& cache, const Queries& queries, int32_t segment, float* states) {
+    specialize<1, 2, 3, 4, 5, kMaxQueries>(queries.count, [&](auto count) {
+        constexpr int kCount = count;
+        const auto kernel = cache.element == Element::kInt8
+                                ? attend_with<I, Element::kInt8, kCount>
+                                : attend_with<I, Element::kFloat16, kCount>;
+        kernel(cache, queries, segment, states);
+    });
+}
+
+// A state whose weights sum to zero has seen nothing.
+template <class I>
+void merge_state(float* total, const float* next, int width) {
+    if (next[width + 1] == 0) return;
+    if (total[width + 1] == 0) {
+        std::memcpy(total, next, (width + kStateExtra) * sizeof(float));
+        return;
+    }
+    const float top = larger(total[width], next[width]);
+    const auto keep = exponential<I>(I::splat(total[width] - top)),
+               take = exponential<I>(I::splat(next[width] - top));
+    for (int i = 0; i < width; i += I::kRows)
+        I::store_float(total + i, I::fma(I::load_float(total + i), keep,
+                                         I::mul(I::load_float(next + i), take)));
+    float sums[I::kRows];
+    I::store_float(
+        sums, I::fma(I::splat(total[width + 1]), keep, I::mul(I::splat(next[width + 1]), take)));
+    total[width] = top, total[width + 1] = sums[0];
+}
+
+}  // namespace
+}  // namespace anybit

@@ -1,0 +1,45 @@
+"""Quantizes a model once, and finds it again."""
+
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from anybit.checkpoint.config import quantization_entry
+from anybit.checkpoint.locate import cache_folder, model_folder
+from anybit.checkpoint.staging import OutputExistsError
+from anybit.errors import CheckpointError, InputError
+from anybit.quantization.config import QuantConfig
+
+
+def quantized_folder(
+    model: str,
+    config: QuantConfig,
+    asked: Iterable[str],
+    before_quantizing: Callable[[Path], object],
+) -> Path:
+    """The language model itself if it is quantized, or else its copy in the cache, made if need be.
+
+    `asked` names the settings that the user chose, which a quantized model must already have.
+    """
+    settings = config.to_dict()
+    cached = cache_folder(model, settings)
+    if (cached / "config.json").exists():
+        return cached
+    source = model_folder(model)
+    if entry := quantization_entry(source):
+        for name in asked:
+            if entry.get(name) != settings[name]:
+                raise InputError(
+                    f"{model} is already quantized, with {name} {entry.get(name)!r}. "
+                    "Drop that option, or start from the float model."
+                )
+        return source
+    before_quantizing(cached)
+    from anybit.hf.models import check_writes_text, quantize_to_folder
+
+    check_writes_text(source)
+    try:
+        quantize_to_folder(str(source), cached, config)
+    except OutputExistsError:
+        if not (cached / "config.json").exists():  # or else another run has just made it
+            raise CheckpointError(f"The cached model {cached} is incomplete. Delete it.") from None
+    return cached

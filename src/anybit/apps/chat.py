@@ -1,0 +1,76 @@
+"""A conversation with a model."""
+
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Protocol
+
+from anybit.engine.config import EngineConfig
+from anybit.engine.engine import Engine
+from anybit.engine.params import SamplingParams
+from anybit.errors import InputError, UnsupportedModelError
+
+Messages = list[dict[str, str]]
+
+
+class _Writer(Protocol):
+    has_template: bool
+
+    def write(self, prompt: str | Messages, on_text: Callable[[str], object]) -> bool:
+        """Returns whether the model ended the text by itself."""
+
+
+def load_engine(folder: Path, config: EngineConfig) -> Engine | None:
+    """None, with a warning, for a model that must run on Transformers."""
+    try:
+        return Engine(folder, config)
+    except UnsupportedModelError as error:
+        if config != EngineConfig():  # Transformers could not honour it
+            raise
+        warnings.warn(f"Running on Transformers, which is slower. {error}", stacklevel=3)
+        return None
+
+
+class _EngineWriter:
+    def __init__(self, engine: Engine, params: SamplingParams) -> None:
+        self.engine, self.params = engine, params
+        self.has_template = bool(engine._tokenizer.chat_template)
+
+    def write(self, prompt: str | Messages, on_text: Callable[[str], object]) -> bool:
+        pieces = self.engine.stream(prompt, self.params)
+        try:
+            while True:
+                on_text(next(pieces))
+        except StopIteration as end:
+            return bool(end.value.finish_reason == "stop")
+        finally:
+            pieces.close()
+
+
+class Chat:
+    """A model without a chat template continues each message by itself."""
+
+    def __init__(
+        self, folder: Path, config: EngineConfig, params: SamplingParams, system: str | None
+    ) -> None:
+        if engine := load_engine(folder, config):
+            self._writer: _Writer = _EngineWriter(engine, params)
+        else:
+            from anybit.hf.writer import Writer
+
+            self._writer = Writer(folder, params.max_tokens or 512, params.temperature, params.seed)
+        if system is not None and not self._writer.has_template:
+            raise InputError("This model has no chat template, so it takes no system message.")
+        self.messages: Messages = [] if system is None else [{"role": "system", "content": system}]
+
+    def reply(self, message: str, on_text: Callable[[str], object]) -> bool:
+        """Returns whether the model ended its answer by itself."""
+        messages, pieces = [*self.messages, {"role": "user", "content": message}], []
+
+        def keep(piece: str) -> None:
+            pieces.append(piece)
+            on_text(piece)
+
+        ended = self._writer.write(messages if self._writer.has_template else message, keep)
+        self.messages = [*messages, {"role": "assistant", "content": "".join(pieces)}]
+        return ended

@@ -1,0 +1,209 @@
+"""`anybit.pipeline`: Transformers' text-generation pipeline, on the engine."""
+
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+
+from anybit.apps.cache import quantized_folder
+from anybit.apps.chat import load_engine
+from anybit.checkpoint.locate import model_folder
+from anybit.engine.config import EngineConfig
+from anybit.engine.engine import Engine
+from anybit.engine.params import Completion, SamplingParams
+from anybit.errors import AnybitError, InputError, suggestion
+from anybit.quantization.config import QuantConfig
+
+_SAME_NAMES = ("top_k", "top_p", "min_p", "repetition_penalty")
+# These choose how Transformers pads, batches and stores. The engine needs none of them.
+_NO_EFFECT = (
+    "pad_token_id",
+    "batch_size",
+    "num_workers",
+    "use_cache",
+    "padding",
+    "dtype",
+    "torch_dtype",
+    "trust_remote_code",
+)
+# These are accepted only with the value that asks for nothing.
+_NEUTRAL = {
+    "num_beams": 1,
+    "truncation": False,
+    "clean_up_tokenization_spaces": False,
+    "skip_special_tokens": True,
+}
+_OPTIONS = (
+    *(
+        "max_new_tokens",
+        "max_length",
+        "do_sample",
+        "temperature",
+        "num_return_sequences",
+        "eos_token_id",
+    ),
+    *("stop_strings", "return_full_text", "return_text", "return_tensors", "add_special_tokens"),
+    *(
+        "continue_final_message",
+        "prefix",
+        "tools",
+        "documents",
+        *_SAME_NAMES,
+        *_NO_EFFECT,
+        *_NEUTRAL,
+    ),
+)
+
+
+def pipeline(
+    task: str = "text-generation",
+    model: str | os.PathLike[str] | None = None,
+    *,
+    quantization_config: QuantConfig | None = None,
+    engine_config: EngineConfig | None = None,
+    model_kwargs: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> Any:
+    """Called like Transformers' `pipeline`. With `quantization_config`, the model is quantized and cached."""
+    if task != "text-generation":
+        raise InputError(
+            f"anybit.pipeline does 'text-generation', not {task!r}. Use Transformers' pipeline."
+        )
+    if not isinstance(model, str | os.PathLike):
+        raise InputError(
+            "model must be a Hub name or a folder. Save a loaded model with save_pretrained first."
+        )
+    options = {**(model_kwargs or {}), **options}
+    config = options.pop("quantization_config", quantization_config)
+    if not isinstance(config, QuantConfig | None):
+        raise InputError(
+            f"quantization_config must be an anybit.QuantConfig, not {type(config).__name__}."
+        )
+    name = os.fspath(model)
+    for key in ("device", "device_map"):
+        if str(place := options.pop(key, None)) not in ("None", "cpu", "-1", "auto"):
+            raise InputError(f"The engine runs on the CPU, not on {place!r}. Drop {key}.")
+    if options.pop("tokenizer", name) not in (name, model, None):
+        raise InputError("The engine uses the model's own tokenizer. Drop `tokenizer`.")
+    folder = (
+        quantized_folder(name, config, config.to_dict(), lambda cached: None)
+        if config
+        else model_folder(name)
+    )
+    if engine := load_engine(folder, engine_config or EngineConfig()):
+        return _TextGeneration(engine, _checked(options))
+
+    import transformers
+
+    from anybit.hf.models import load_model
+    from anybit.hf.tokenizer import load_tokenizer
+
+    loaded = load_model(folder)
+    options = {key: value for key, value in options.items() if "dtype" not in key}
+    return transformers.pipeline(
+        "text-generation", loaded, tokenizer=load_tokenizer(str(folder), loaded.config), **options
+    )
+
+
+def _checked(options: Mapping[str, Any]) -> dict[str, Any]:
+    given = {key: value for key, value in options.items() if value is not None}
+    for key, value in given.items():
+        if key not in _OPTIONS or value != _NEUTRAL.get(key, value):
+            hint = "" if key in _OPTIONS else suggestion(key, _OPTIONS)
+            raise InputError(f"anybit.pipeline does not support {key}={value!r}.{hint}")
+    return given
+
+
+class _TextGeneration:
+    def __init__(self, engine: Engine, options: dict[str, Any]) -> None:
+        self._engine = engine
+        self._options = options
+
+    def __call__(self, text_inputs: Any, **options: Any) -> list[Any]:
+        options = self._options | _checked(options)
+        prompts = (
+            list(text_inputs)
+            if isinstance(text_inputs, Iterable) and not isinstance(text_inputs, str)
+            else text_inputs
+        )
+        is_one = not isinstance(prompts, list) or (
+            bool(prompts) and isinstance(prompts[0], Mapping)
+        )
+        prompts = [prompts] if is_one else prompts
+        ids = [self._engine._token_ids(self._encode(prompt, options)) for prompt in prompts]
+        completions = self._engine.generate(ids, [self._params(len(each), options) for each in ids])
+        n = options.get("num_return_sequences", 1)
+        results = [
+            [
+                self._record(prompt, own, each, options)
+                for each in completions[index * n : (index + 1) * n]
+            ]
+            for index, (prompt, own) in enumerate(zip(prompts, ids, strict=True))
+        ]
+        return results[0] if is_one else results
+
+    def _encode(self, prompt: Any, options: dict[str, Any]) -> list[int]:
+        tokenizer = self._engine._tokenizer
+        if isinstance(prompt, str):
+            return tokenizer.encode(
+                options.get("prefix", "") + prompt, options.get("add_special_tokens", True)
+            )
+        if (
+            not isinstance(prompt, list | tuple)
+            or not prompt
+            or not isinstance(prompt[-1], Mapping)
+        ):
+            raise InputError(f"A prompt is a text or a list of messages, not {prompt!r:.60}.")
+        variables = {key: options.get(key) for key in ("tools", "documents")}
+        return tokenizer.encode_chat(prompt, _continues(prompt, options), **variables)
+
+    def _params(self, prompt_length: int, options: dict[str, Any]) -> SamplingParams:
+        # Where the model does not say, Transformers' pipeline samples, unlike its `generate`.
+        defaults = {"do_sample": True, "temperature": 0.7, "top_k": 50}
+        settings = {**defaults, **self._engine._defaults.settings, **options}
+        max_tokens = options.get("max_new_tokens")
+        if max_tokens is None and "max_length" in options:
+            max_tokens = options["max_length"] - prompt_length
+            if max_tokens < 1:
+                raise InputError(
+                    f"The prompt's {prompt_length} tokens already fill max_length. "
+                    "Use max_new_tokens."
+                )
+        eos = options.get("eos_token_id", [])
+        return SamplingParams(
+            max_tokens=max_tokens,
+            temperature=settings["temperature"] if settings["do_sample"] else 0,
+            n=options.get("num_return_sequences", 1),
+            stop=options.get("stop_strings", ()),
+            stop_token_ids=eos if isinstance(eos, list | tuple) else [eos],
+            ignore_eos="eos_token_id" in options,
+            seed=int(torch.randint(2**62, (), device="cpu")),  # so that `set_seed` works
+            **{name: settings.get(name) for name in _SAME_NAMES},
+        )
+
+    def _record(
+        self, prompt: Any, ids: list[int], completion: Completion, options: dict[str, Any]
+    ) -> dict[str, Any]:
+        if completion.error:
+            raise AnybitError(completion.error)
+        if options.get("return_tensors"):
+            return {"generated_token_ids": ids + completion.token_ids}
+        # As in Transformers, this keeps a stop string, which `completion.text` leaves out.
+        text = self._engine._tokenizer.decode(completion.token_ids)
+        if not options.get("return_full_text", True):
+            return {"generated_text": text}
+        if isinstance(prompt, str):
+            return {"generated_text": prompt + text}
+        if _continues(prompt, options):
+            return {
+                "generated_text": [
+                    *prompt[:-1],
+                    {**prompt[-1], "content": prompt[-1]["content"] + text},
+                ]
+            }
+        return {"generated_text": [*prompt, {"role": "assistant", "content": text}]}
+
+
+def _continues(chat: Any, options: dict[str, Any]) -> bool:
+    return bool(options.get("continue_final_message", chat[-1].get("role") == "assistant"))

@@ -1,0 +1,34 @@
+"""A model's folder, loaded as a graph."""
+
+from pathlib import Path
+
+from anybit.backends.cpu.memory import release_freed_memory
+from anybit.backends.cpu.program import Capacity, Program, page_bytes
+from anybit.backends.graph import Graph
+from anybit.checkpoint.config import quantization_entry, read_json
+from anybit.checkpoint.tensors import TensorFiles, weight_files
+from anybit.engine.config import EngineConfig
+from anybit.models import read_architecture
+from anybit.models.weights import Weights
+
+
+class Model:
+    def __init__(self, folder: Path) -> None:
+        architecture = read_architecture(read_json(folder / "config.json"))
+        entry, files = quantization_entry(folder), TensorFiles(weight_files(folder))
+        if entry:
+            files.quantized_keys(entry.get("quantized_tensors"))
+        weights, self._graph = Weights(files), Graph()
+        architecture.forward(self._graph, weights)
+        release_freed_memory()
+        self._activations = entry.get("activations") if entry else None
+        self.vocabulary = architecture.vocabulary
+        self.context = architecture.context
+        self.weight_bytes = weights.bytes
+
+    def page_bytes(self, config: EngineConfig) -> int:
+        return page_bytes(self._graph, config.kv_cache_dtype)
+
+    def capture(self, config: EngineConfig, capacity: Capacity) -> Program:
+        exact = (config.activations or self._activations) == "float"
+        return Program(self._graph, capacity, config.kv_cache_dtype, exact)

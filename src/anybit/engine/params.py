@@ -1,0 +1,161 @@
+"""What a request asks for, and what it gets back."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from anybit.checkpoint.config import read_json
+from anybit.engine.config import check_keys, check_number
+from anybit.errors import CheckpointError, InputError, UnsupportedModelError
+
+MAX_STOPS = 64
+
+# Each setting's least and greatest value, and whether it is whole.
+_RANGES = {
+    "max_tokens": (1, math.inf, True),
+    "temperature": (0, math.inf, False),
+    "top_k": (0, math.inf, True),
+    "top_p": (0, 1, False),
+    "min_p": (0, 1, False),
+    "repetition_penalty": (0.01, 100, False),
+    "presence_penalty": (-2, 2, False),
+    "frequency_penalty": (-2, 2, False),
+    "seed": (-(2**63), 2**64 - 1, True),
+    "n": (1, 1024, True),
+    "logprobs": (0, 1024, True),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingParams:
+    """docs/running.md describes each setting. None means the model's generation_config.json."""
+
+    max_tokens: int | None = None
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float = 0
+    frequency_penalty: float = 0
+    logit_bias: Mapping[int, float] = field(default_factory=dict, hash=False)
+    seed: int | None = None
+    n: int = 1
+    stop: str | Sequence[str] = ()
+    stop_token_ids: Sequence[int] = ()
+    ignore_eos: bool = False
+    logprobs: int | None = None
+
+    def __new__(cls, *args: Any, **settings: Any) -> "SamplingParams":
+        check_keys(settings, cls)
+        return super().__new__(cls)
+
+    def __post_init__(self) -> None:
+        for name, limits in _RANGES.items():
+            if getattr(self, name) is not None or getattr(type(self), name) is not None:
+                check_number(name, getattr(self, name), *limits)
+        stop = [self.stop] if isinstance(self.stop, str) else self.stop or ()
+        if (
+            not isinstance(stop, Sequence)
+            or len(stop) > MAX_STOPS
+            or not all(isinstance(each, str) and each for each in stop)
+        ):
+            raise InputError(f"stop must be at most {MAX_STOPS} strings, none of them empty.")
+        bias, stop_ids = self.logit_bias or {}, self.stop_token_ids or ()
+        if not isinstance(bias, Mapping) or not isinstance(stop_ids, Sequence):
+            raise InputError(
+                "logit_bias must map token ids to numbers, and stop_token_ids must list ids."
+            )
+        for token in (*bias, *stop_ids):
+            check_number("A token id in logit_bias or stop_token_ids", token, 0, whole=True)
+        for amount in bias.values():
+            if amount != -math.inf:
+                check_number("A logit_bias other than -inf", amount, -(10**9), 10**9)
+        object.__setattr__(self, "stop", tuple(stop))
+        object.__setattr__(self, "stop_token_ids", tuple(stop_ids))
+        object.__setattr__(self, "logit_bias", dict(bias))
+
+
+@dataclass(frozen=True)
+class Completion:
+    """`finish_reason` is "stop", "length" or "error". `token_ids` include the one that stopped it.
+
+    `logprobs`, if asked for, has a dict for each token: that token's and the likeliest ones'.
+    """
+
+    text: str
+    token_ids: list[int]
+    finish_reason: str
+    logprobs: list[dict[int, float]] | None = field(default=None, kw_only=True)
+    error: str | None = field(default=None, kw_only=True)
+
+
+# Keys of generation_config.json that change the output and that we lack, with their neutral values.
+_UNSUPPORTED = {
+    **dict.fromkeys(("num_beams", "typical_p", "guidance_scale", "encoder_repetition_penalty"), 1),
+    **dict.fromkeys(
+        (
+            *("no_repeat_ngram_size", "bad_words_ids", "min_length", "min_new_tokens", "top_h"),
+            *(
+                "forced_bos_token_id",
+                "forced_eos_token_id",
+                "begin_suppress_tokens",
+                "sequence_bias",
+            ),
+            *("epsilon_cutoff", "eta_cutoff", "penalty_alpha", "exponential_decay_length_penalty"),
+        ),
+        0,
+    ),
+}
+
+
+@dataclass(frozen=True)
+class ModelDefaults:
+    params: SamplingParams
+    eos_token_ids: frozenset[int]
+    settings: Mapping[str, Any]  # generation_config.json as it is
+
+    @classmethod
+    def read(cls, folder: Path) -> "ModelDefaults":
+        path = folder / "generation_config.json"
+        path = path if path.exists() else folder / "config.json"
+        settings = {key: value for key, value in read_json(path).items() if value is not None}
+        for key, neutral in _UNSUPPORTED.items():
+            if settings.get(key) and settings[key] != neutral:
+                raise UnsupportedModelError(
+                    f"The engine does not support {key} = {settings[key]!r} in {path.name}."
+                )
+        samples, eos = bool(settings.get("do_sample")), settings.get("eos_token_id", [])
+        try:
+            params = SamplingParams(
+                max_tokens=settings.get("max_new_tokens", 256),
+                temperature=settings.get("temperature", 1) if samples else 0,
+                top_k=max(0, settings.get("top_k", 50 if samples else 0)),
+                top_p=settings.get("top_p", 1),
+                min_p=settings.get("min_p", 0),
+                repetition_penalty=settings.get("repetition_penalty", 1),
+                logit_bias=dict.fromkeys(settings.get("suppress_tokens", ()), -math.inf),
+                stop=settings.get("stop_strings", ()),
+            )
+            return cls(params, frozenset(eos if isinstance(eos, list) else [eos]), settings)
+        except (InputError, TypeError) as error:
+            raise CheckpointError(f"{path} is not valid. {error}") from error
+
+    def fill(self, params: SamplingParams) -> SamplingParams:
+        ours = self.params
+        unset: dict[str, Any] = {
+            name: getattr(ours, name) for name in _RANGES if getattr(params, name) is None
+        }
+        eos = () if params.ignore_eos else self.eos_token_ids
+        return replace(
+            params,
+            **unset,
+            logit_bias={**ours.logit_bias, **params.logit_bias},
+            stop=params.stop or ours.stop,
+            stop_token_ids=[
+                *params.stop_token_ids,
+                *(each for each in eos if isinstance(each, int) and each >= 0),
+            ],
+        )

@@ -1,0 +1,107 @@
+"""Times a whole model on the engine."""
+
+import random
+import statistics
+import sys
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from anybit.backends.cpu.isa import instruction_set
+from anybit.backends.cpu.threads import thread_count
+from anybit.engine.engine import Engine
+from anybit.engine.params import SamplingParams
+from anybit.errors import InputError
+from anybit.measure.layers import read_bandwidth
+
+_random = random.Random(0)
+
+
+@dataclass(frozen=True)
+class ModelReport:
+    """Rates are medians over the rounds. A split is each section's share of the model's time."""
+
+    instruction_set: str
+    threads: int
+    prompt_tokens: int
+    prefill_tokens_per_second: float
+    first_token_seconds: float
+    prefill_split: dict[str, float]
+    decode_tokens_per_second: float
+    decode_split: dict[str, float]
+    weight_bytes: int
+    kv_cache_bytes_used: int
+    peak_memory_bytes: int | None
+    read_gigabytes_per_second: float
+    share_of_read_bandwidth: float  # the weights' bytes, once for each decoded token
+
+
+def random_prompt(engine: Engine, length: int) -> list[int]:
+    """A new one each time, so that no prefix is reused."""
+    return [_random.randrange(engine._model.vocabulary) for _ in range(length)]
+
+
+def _seconds(engine: Engine, prompts: Sequence[list[int]], tokens: int) -> float:
+    start = time.perf_counter()
+    engine.generate(prompts, SamplingParams(max_tokens=tokens, temperature=0, ignore_eos=True))
+    return time.perf_counter() - start
+
+
+def prefill_rate(engine: Engine, length: int) -> float:
+    return length / _seconds(engine, [random_prompt(engine, length)], 1)
+
+
+def decode_rate(engine: Engine, tokens: int, contexts: Sequence[Sequence[int]] = ((),)) -> float:
+    """In total, for one stream after each context. A context is whole pages, read beforehand."""
+    prompts = [[*each, *random_prompt(engine, 1)] for each in contexts]
+    if any(contexts):
+        _seconds(engine, prompts, 1)
+    return len(prompts) * tokens / _seconds(engine, prompts, tokens)
+
+
+def peak_memory() -> int | None:
+    if sys.platform == "win32":
+        return None
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
+        1 if sys.platform == "darwin" else 1024
+    )
+
+
+def bench_model(
+    engine: Engine, prompt_tokens: int | None = None, new_tokens: int = 64, rounds: int = 3
+) -> ModelReport:
+    limit = engine.config.max_input_len or 0
+    prompt_tokens, new_tokens = prompt_tokens or min(512, limit), min(new_tokens, limit)
+    if prompt_tokens > limit:
+        raise InputError(f"The prompt may have at most {limit:,} tokens for this model.")
+    program, splits = engine._batcher.program, []
+    for work in (
+        lambda: prefill_rate(engine, prompt_tokens),
+        lambda: decode_rate(engine, min(16, new_tokens)),
+    ):
+        program.section_seconds = seconds = {}  # this also warms up
+        work()
+        splits.append({name: each / sum(seconds.values()) for name, each in seconds.items()})
+    program.section_seconds = None
+    prefill = statistics.median(prefill_rate(engine, prompt_tokens) for _ in range(rounds))
+    decode = statistics.median(decode_rate(engine, new_tokens) for _ in range(rounds))
+    peak = peak_memory()  # before the bandwidth's own buffer
+    bandwidth, weight_bytes = read_bandwidth(), engine._model.weight_bytes
+    return ModelReport(
+        instruction_set=instruction_set().name,
+        threads=thread_count(),
+        prompt_tokens=prompt_tokens,
+        prefill_tokens_per_second=prefill,
+        first_token_seconds=prompt_tokens / prefill,
+        prefill_split=splits[0],
+        decode_tokens_per_second=decode,
+        decode_split=splits[1],
+        weight_bytes=weight_bytes,
+        kv_cache_bytes_used=engine._batcher.scheduler.allocator.touched
+        * engine._model.page_bytes(engine.config),
+        peak_memory_bytes=peak,
+        read_gigabytes_per_second=bandwidth / 1e9,
+        share_of_read_bandwidth=decode * weight_bytes / bandwidth,
+    )

@@ -1,0 +1,54 @@
+"""The architectures that the engine runs. Each reads config.json, then writes itself as a Graph."""
+
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
+from typing import Any, Protocol
+
+from anybit.backends.graph import Graph, Value
+from anybit.errors import UnsupportedModelError
+from anybit.models import gemma, gpt2, llama, mixtral
+from anybit.models.settings import Settings
+from anybit.models.weights import Weights
+
+
+class Architecture(Protocol):
+    @property
+    def vocabulary(self) -> int: ...
+
+    @property
+    def context(self) -> int: ...
+
+    def forward(self, g: Graph, weights: Weights) -> Value:
+        """Returns the logits."""
+
+
+ARCHITECTURES: Mapping[str, Callable[[Settings], Architecture]] = MappingProxyType(
+    {
+        "llama": llama.read_llama,
+        "mistral": llama.read_mistral,
+        "qwen2": llama.read_qwen2,
+        "qwen3": llama.read_qwen3,
+        "phi3": llama.read_phi3,
+        "gemma2": gemma.read_gemma2,
+        "gemma3_text": gemma.read_gemma3,
+        "gpt2": gpt2.read_gpt2,
+        "mixtral": mixtral.read_mixtral,
+        "qwen3_moe": mixtral.read_qwen3_moe,
+    }
+)
+
+
+def read_architecture(config: Mapping[str, Any]) -> Architecture:
+    kind = config.get("model_type")
+    if not isinstance(kind, str) or kind not in ARCHITECTURES:
+        raise UnsupportedModelError(
+            f"The engine lacks the model_type {kind!r}. It runs {', '.join(ARCHITECTURES)}."
+        )
+    settings = Settings(config)
+    for name in settings.items("architectures", str):
+        if not name.endswith(("ForCausalLM", "LMHeadModel")):
+            raise UnsupportedModelError(f"The engine runs causal language models, not {name}.")
+    for key in ("use_bidirectional_attention", "add_cross_attention", "per_layer_config"):
+        settings.refuse_if(key, bool(config.get(key)))
+    settings.refuse_if("is_causal", config.get("is_causal") is False)
+    return ARCHITECTURES[kind](settings)

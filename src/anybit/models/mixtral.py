@@ -1,0 +1,88 @@
+"""Mixtures of experts: Mixtral and Qwen3-MoE."""
+
+from dataclasses import dataclass
+
+from anybit.backends.graph import Graph, Matrix, Value
+from anybit.models.llama import Llama, attention_biases, shared_fields
+from anybit.models.settings import Settings
+from anybit.models.weights import Weights
+
+
+@dataclass(frozen=True, kw_only=True)
+class Mixtral(Llama):
+    experts: int
+    experts_per_token: int
+    expert_inner: int
+    renormalize: bool
+    dense_layers: frozenset[int] = frozenset()
+
+    def mlp(self, g: Graph, w: Weights, x: Value, layer: int) -> Value:
+        if layer in self.dense_layers:
+            return super().mlp(g, w, x, layer)
+        name = f"layers.{layer}.block_sparse_moe"
+        if f"{name}.gate.weight" not in w:
+            name = f"layers.{layer}.mlp"
+        router = w.matrix(f"{name}.gate", self.experts, self.hidden)
+        return g.experts(
+            x,
+            router,
+            self._experts(w, f"{name}.experts"),
+            self.experts_per_token,
+            self.renormalize,
+            self.activation,
+        )
+
+    def _experts(self, w: Weights, name: str) -> list[tuple[Matrix, Matrix, Matrix]]:
+        """Checkpoints hold a layer for each expert, or Transformers' fused tensors."""
+        count, inner, hidden = self.experts, self.expert_inner, self.hidden
+        if f"{name}.gate_up_proj" in w:
+            widen = w.floats(f"{name}.gate_up_proj", count, 2 * inner, hidden)
+            narrow = w.floats(f"{name}.down_proj", count, hidden, inner)
+            return [
+                (w.dense(widen[e, :inner]), w.dense(widen[e, inner:]), w.dense(narrow[e]))
+                for e in range(count)
+            ]
+        gate, up, down = (
+            ("w1", "w3", "w2")
+            if f"{name}.0.w1.weight" in w
+            else ("gate_proj", "up_proj", "down_proj")
+        )
+        return [
+            (
+                w.matrix(f"{name}.{e}.{gate}", inner, hidden),
+                w.matrix(f"{name}.{e}.{up}", inner, hidden),
+                w.matrix(f"{name}.{e}.{down}", hidden, inner),
+            )
+            for e in range(count)
+        ]
+
+
+def read_mixtral(s: Settings) -> Mixtral:
+    fields = shared_fields(
+        s.with_defaults(rope_theta=1_000_000, rms_norm_eps=1e-5, num_key_value_heads=8)
+    )
+    return Mixtral(
+        **fields,
+        experts=s.count("num_local_experts", 8),
+        experts_per_token=s.count("num_experts_per_tok", 2),
+        expert_inner=fields["inner"],
+        renormalize=True,
+    )
+
+
+def read_qwen3_moe(s: Settings) -> Mixtral:
+    fields = shared_fields(
+        s.with_defaults(sliding_window=4096), lambda layer: s.flag("use_sliding_window")
+    )
+    step = s.count("decoder_sparse_step", 1)
+    between = {layer for layer in range(len(fields["windows"])) if (layer + 1) % step}
+    return Mixtral(
+        **fields,
+        **attention_biases(s),
+        qk_norm=True,
+        experts=s.count("num_experts", s.values.get("num_local_experts", 128)),
+        experts_per_token=s.count("num_experts_per_tok", 8),
+        expert_inner=s.count("moe_intermediate_size"),
+        renormalize=s.flag("norm_topk_prob"),
+        dense_layers=frozenset(between | set(s.items("mlp_only_layers", int))),
+    )

@@ -1,0 +1,120 @@
+"""Rotary embeddings, and the ways that models stretch them to longer contexts."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from anybit.errors import CheckpointError
+from anybit.models.settings import Settings
+
+
+@dataclass(frozen=True, eq=False)
+class Rope:
+    frequencies: Tensor  # radians a position, for each pair of columns
+    factor: float = 1  # on the cosines and sines
+    context: int | None = None  # past this, the model switches to other frequencies
+
+
+def rope_settings(s: Settings, own: dict[str, Any] | None = None, **defaults: Any) -> Settings:
+    """Gathers the keys that Transformers has kept in several places over time."""
+    if own is None:
+        own = s.table("rope_scaling") or s.table("rope_parameters")
+    values: dict[str, Any] = {
+        "original_max_position_embeddings": s.count("max_position_embeddings")
+    }
+    values |= {key: s.values[key] for key in ("rope_theta", "partial_rotary_factor") if s.has(key)}
+    values |= {**defaults, "rope_type": own.get("type", "default"), **own}
+    if s.has("original_max_position_embeddings"):
+        values["original_max_position_embeddings"] = s.count("original_max_position_embeddings")
+    return Settings(values | {"max_position_embeddings": s.count("max_position_embeddings")})
+
+
+def read_rope(s: Settings, head_dim: int, may_be_partial: bool = False) -> Rope:
+    share = s.number("partial_rotary_factor", 1)
+    dim = int(head_dim * share)
+    s.refuse_if("partial_rotary_factor", share > 1 or (share < 1 and not may_be_partial))
+    if dim % 2 or not dim:
+        raise CheckpointError(
+            f"config.json gives {dim} rotary columns, which is not an even number."
+        )
+    plain = 1 / s.number("rope_theta") ** (
+        torch.arange(0, dim, 2, dtype=torch.float32, device="cpu") / dim
+    )
+    kind = str(s.values["rope_type"])
+    s.refuse_if("rope_type", kind not in _SCALINGS)
+    return _SCALINGS[kind](s, plain)
+
+
+def _llama3(s: Settings, plain: Tensor) -> Rope:
+    turns = plain * s.count("original_max_position_embeddings") / math.tau
+    return Rope(
+        _blend(
+            plain,
+            s.number("factor"),
+            turns,
+            s.number("low_freq_factor"),
+            s.number("high_freq_factor"),
+        )
+    )
+
+
+def _yarn(s: Settings, plain: Tensor) -> Rope:
+    original, stretch = s.count("original_max_position_embeddings"), _stretch(s)
+
+    def pair_that_turns(turns: float) -> float:
+        return (
+            len(plain) * math.log(original / (turns * math.tau)) / math.log(s.number("rope_theta"))
+        )
+
+    low, high = (
+        pair_that_turns(s.number(key) if s.flag(key) else turns)
+        for key, turns in (("beta_fast", 32), ("beta_slow", 1))
+    )
+    if s.flag("truncate", True):
+        low, high = math.floor(low), math.ceil(high)
+    pairs = torch.arange(len(plain), dtype=torch.float32, device="cpu")
+    frequencies = _blend(plain, stretch, -pairs, -min(high, 2 * len(plain) - 1), -max(low, 0))
+
+    def gain(strength: float) -> float:
+        return 1 + 0.1 * strength * math.log(max(stretch, 1))
+
+    both = s.flag("mscale") and s.flag("mscale_all_dim")
+    factor = gain(s.number("mscale")) / gain(s.number("mscale_all_dim")) if both else gain(1)
+    return Rope(frequencies, s.number("attention_factor", factor))
+
+
+def _longrope(s: Settings, plain: Tensor) -> Rope:
+    """Only its short factors: the long ones would change every position already in the cache."""
+    original, short = (
+        s.count("original_max_position_embeddings", least=2),
+        s.items("short_factor", float, int),
+    )
+    if len(short) != len(plain):
+        raise CheckpointError(f"short_factor in config.json must have {len(plain)} numbers.")
+    factor = math.sqrt(1 + math.log(max(_stretch(s), 1)) / math.log(original))
+    return Rope(plain / plain.new_tensor(short), s.number("attention_factor", factor), original)
+
+
+def _stretch(s: Settings) -> float:
+    return s.number(
+        "factor", s.count("max_position_embeddings") / s.count("original_max_position_embeddings")
+    )
+
+
+def _blend(plain: Tensor, stretch: float, x: Tensor, low: float, high: float) -> Tensor:
+    """Stretched where x is below `low`, unchanged above `high`, and linear in between."""
+    kept = 1 - ((high - x) / ((high - low) or 0.001)).clamp(0, 1)
+    return torch.lerp(plain / stretch, plain, kept)
+
+
+_SCALINGS: dict[str, Callable[[Settings, Tensor], Rope]] = {
+    "default": lambda s, plain: Rope(plain),
+    "linear": lambda s, plain: Rope(plain / s.number("factor")),
+    "llama3": _llama3,
+    "yarn": _yarn,
+    "longrope": _longrope,
+}

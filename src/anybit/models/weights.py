@@ -1,0 +1,81 @@
+"""Reads a checkpoint's tensors into the backend's layout, one at a time."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from anybit.backends import cpu
+from anybit.backends.cpu.program import dense_matrix
+from anybit.backends.graph import Matrix
+from anybit.checkpoint.tensors import TensorFiles
+from anybit.errors import CheckpointError
+from anybit.formats.state import SPEC_SUFFIX, damaged, from_state
+
+
+class Weights:
+    """Names leave out the base model's prefix, which checkpoints may or may not have."""
+
+    def __init__(self, files: TensorFiles) -> None:
+        self._files = files
+        self._keys = {key.removeprefix("model.").removeprefix("transformer."): key for key in files}
+        self.bytes = 0  # held in memory
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._keys
+
+    def floats(self, name: str, *shape: int) -> Tensor:
+        key = self._key(name)
+        _check_shape(key, self._files.shape(key), shape)
+        tensor = self._files[key]
+        if not tensor.is_floating_point():
+            raise damaged(key, f"has dtype {tensor.dtype}")
+        return tensor
+
+    def vector(self, name: str, size: int) -> Tensor:
+        return self.floats(name, size).to(torch.float32, copy=True)
+
+    def dense(self, weight: Tensor) -> Matrix:
+        return self._counted(dense_matrix(weight))
+
+    def matrix(
+        self, layer: str, rows: int, cols: int, bias: bool = False, transposed: bool = False
+    ) -> Matrix:
+        """`transposed` says that a float weight is stored as [cols, rows]."""
+        name = f"{layer}.weight"
+        if name + SPEC_SUFFIX in self:
+            spec, parts = from_state(self._key(name), self._files)
+            _check_shape(self._key(name), spec.shape, (rows, cols))
+            matrix = self._counted(Matrix(rows, cols, cpu.pack(spec, parts), spec))
+        else:
+            matrix = self.dense(
+                self.floats(name, cols, rows).T if transposed else self.floats(name, rows, cols)
+            )
+        return replace(matrix, bias=self.vector(f"{layer}.bias", rows)) if bias else matrix
+
+    def head(self, embedding_layer: str, embedding: Matrix, tied: bool) -> Matrix:
+        """As in Transformers, a stored head that differs from the embedding is not tied to it."""
+        stored = self._keys.get("lm_head.weight")
+        if tied and (
+            stored is None
+            or self._files.same_weight(stored, self._key(f"{embedding_layer}.weight"))
+        ):
+            return embedding
+        return self.matrix("lm_head", embedding.rows, embedding.cols)
+
+    def _key(self, name: str) -> str:
+        if name not in self._keys:
+            raise damaged(name, "is missing")
+        return self._keys[name]
+
+    def _counted(self, matrix: Matrix) -> Matrix:
+        self.bytes += matrix.data.nbytes
+        return matrix
+
+
+def _check_shape(key: str, found: tuple[int, ...], needed: tuple[int, ...]) -> None:
+    if found != needed:
+        raise CheckpointError(
+            f"Tensor {key!r} has shape {list(found)}, but config.json describes {list(needed)}. "
+            "Use the config that was saved with these weights."
+        )
