@@ -1,4 +1,4 @@
-"""What tests compare against, written from docs/format.md and sharing no code with anybit."""
+"""What tests compare with. `decode` follows docs/format.md, and shares no code with anybit."""
 
 import json
 
@@ -45,3 +45,18 @@ def decode(state, key="weight"):
 
 def relative_error(actual, expected):
     return ((actual.double() - expected.double()).norm() / expected.double().norm()).item()
+
+
+def engine_logits(engine, ids, steps):
+    """Every position's logits, computed in steps of these sizes and then the rest."""
+    from anybit.backends.cpu.program import Capacity
+
+    pages = list(range(len(ids) // 16 + 1))[::-1]
+    capacity = Capacity(len(ids), len(ids), len(ids), len(pages))
+    program, position, rows = engine._model.capture(engine.config, capacity), 0, []
+    for count in [*steps, len(ids) - sum(steps)]:
+        rows.append(
+            torch.tensor(program.run([(ids[position : position + count], position, pages, count)]))
+        )
+        position += count
+    return torch.cat(rows)

@@ -55,3 +55,12 @@ def test_bytes_of_another_matrix_never_reach_a_kernel():
         ops.linear(torch.randn(1, 64), small._packed, large._spec_json, None, False)
     with pytest.raises(anybit.AnybitError, match="CPU kernels need"):
         ops.linear(torch.randn(1, 32), large._packed, large._spec_json, None, False)
+
+
+def test_torch_func_transforms_give_true_derivatives():
+    layer, x = anybit.nn.Linear(64, 8), torch.randn(3, 64)
+    weight = layer.weight.dequantize()
+    torch.testing.assert_close(torch.func.jvp(layer, (x,), (x,))[1], x @ weight.T)
+    torch.testing.assert_close(
+        torch.func.vmap(torch.func.jacrev(layer))(x), weight.expand(3, -1, -1)
+    )

@@ -33,3 +33,11 @@ def suggestion(word: str, known: Iterable[str]) -> str:
 def first_line(error: BaseException) -> str:
     """Another library's error, short enough to quote in one of ours."""
     return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+def check_unicode(prompt: str) -> None:
+    """Bytes that were not UTF-8 arrive as lone surrogates, which no tokenizer takes."""
+    try:
+        prompt.encode()
+    except UnicodeEncodeError as error:
+        raise InputError(f"The prompt is not UTF-8 text, at character {error.start}.") from error

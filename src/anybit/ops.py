@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from anybit.backends import backend_for, cpu
 from anybit.errors import OutOfRangeError
@@ -16,7 +17,15 @@ from anybit.formats.spec import Spec, parse_spec
 
 def linear(x: Tensor, packed: Tensor, spec: str, bias: Tensor | None, exact: bool) -> Tensor:
     """x: [..., cols] to [..., rows], in x's dtype."""
-    if torch.compiler.is_compiling() or _needs_dispatcher(x, packed, bias):
+    compiling = torch.compiler.is_compiling()
+    if not compiling and (
+        forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+    ):
+        # Custom operators have no forward-mode or torch.func gradients, and would give zeros.
+        rows = torch.arange(parse_spec(spec).rows, device=packed.device)
+        y: Tensor = x @ dequantize(rows, packed, spec, x.dtype).T
+        return y if bias is None else y + bias.to(y.dtype)
+    if compiling or _needs_dispatcher(x, packed, bias):
         return _linear_op(x, packed, spec, bias, exact)  # type: ignore[no-any-return]
     if x.dtype is torch.float32 and (bias is None or bias.dtype is torch.float32):
         return cpu.linear(parse_spec(spec), packed, x, bias, exact)
@@ -34,7 +43,6 @@ def _needs_dispatcher(x: Tensor, packed: Tensor, bias: Tensor | None) -> bool:
             and (x.requires_grad or (bias is not None and bias.requires_grad))
         )
         or torch._C._len_torch_dispatch_stack() > 0
-        or torch._C._are_functorch_transforms_active()
         or torch._C._is_tracing()
         or torch._C._autograd._profiler_enabled()
     )

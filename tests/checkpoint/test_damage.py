@@ -1,4 +1,4 @@
-"""Each damaged checkpoint is refused by name, by Transformers' loader and by `inspect`."""
+"""Each damaged checkpoint is refused by name, by every reader."""
 
 import json
 
@@ -7,14 +7,14 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
-from anybit import AnybitError
+from anybit import AnybitError, Engine
 from anybit.checkpoint.summary import summarize
 from anybit.hf.models import load_model
 
 KEY = "model.layers.1.mlp.up_proj.weight"
 
 readers = pytest.mark.parametrize(
-    "read", [AutoModelForCausalLM.from_pretrained, summarize, load_model]
+    "read", [AutoModelForCausalLM.from_pretrained, summarize, load_model, Engine.from_pretrained]
 )
 
 
@@ -113,3 +113,10 @@ def test_an_index_cannot_point_outside_its_folder(quantized_llama):
     (quantized_llama / "model.safetensors.index.json").write_text(json.dumps(index))
     with pytest.raises(AnybitError, match="its own folder"):
         summarize(quantized_llama)
+
+
+@readers
+def test_a_nan_in_a_float_tensor(quantized_llama, read):
+    edit_tensors(quantized_llama, lambda s: s["model.norm.weight"].fill_(torch.nan))
+    with pytest.raises(AnybitError, match=r"model\.norm\.weight'? holds NaN"):
+        read(quantized_llama)

@@ -1,14 +1,16 @@
 import io
 import json
 import os
+import shlex
+import shutil
 import signal
 import subprocess
 import sys
 
 import pytest
 
+from anybit.apps import chat
 from anybit.cli import main
-from anybit.hf import chat
 
 
 @pytest.fixture
@@ -24,6 +26,7 @@ def anybit(capsys):
         return err if fails else out
 
     verbosity, handler = logging.get_verbosity(), signal.getsignal(signal.SIGTERM)
+    logging.set_verbosity_error()  # the command does this once in a process
     yield run
     logging.set_verbosity(verbosity)
     signal.signal(signal.SIGTERM, handler)
@@ -62,7 +65,7 @@ def test_a_chat_remembers_earlier_turns(anybit, quantized_llama, monkeypatch):
 
 def test_a_seed_repeats_a_sample(anybit, quantized_llama):
     texts = [
-        anybit("run", quantized_llama, "Hi", "--max-tokens", 20, "--temperature", 2, "--seed", n)
+        anybit("run", quantized_llama, "--max-tokens", 20, "Hi", "--temperature", 2, "--seed", n)
         for n in (1, 1, 2)
     ]
     assert texts[0] == texts[1] != texts[2]
@@ -117,10 +120,12 @@ def test_an_existing_output_needs_force(anybit, tiny_llama, quantized_llama):
 @pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGKILL"])
 def test_an_interrupted_quantize_leaves_no_model(python, tiny_llama, tmp_path, name):
     code = f"""
-import os, shutil, signal, sys
+import os, signal, sys
 from anybit.cli import main
 signal.signal(signal.SIGINT, signal.default_int_handler)
-shutil.copyfile = lambda *paths: os.kill(os.getpid(), signal.{name})  # after the weights are saved
+from anybit.hf import models
+# By now the weights are written.
+models.copy_side_files = lambda *paths: os.kill(os.getpid(), signal.{name})
 sys.exit(main(["quantize", {str(tiny_llama)!r}, "-o", {str(tmp_path / "out")!r}]))
 """
     done = python(code, check=False)
@@ -133,11 +138,13 @@ sys.exit(main(["quantize", {str(tiny_llama)!r}, "-o", {str(tmp_path / "out")!r}]
     ("arguments", "message"),
     [
         ("run {float} ' '", "prompt is empty"),
-        ("run {quantized} " + "x" * 600, "context holds 512"),
+        ("run {quantized} " + "x" * 600, "limit is 511"),
         ("run {quantized} hi --format int8", "already quantized, with format 'any4'"),
         ("quantize {quantized} -o {tmp}/out", "already quantized"),
         ("quantize {float} -o {float} --force", "replace the model itself"),
         ("quantize {float} -o {tmp}/out --skip nothing", "matches no"),
+        ("run {quantized} caf\udce9", "not UTF-8"),
+        ("run " + "y" * 300, "neither"),
         ("inspect {tmp}", "no config.json"),
         ("eval {float} --text {tmp}/absent", "Cannot read"),
         ("eval {float} --text {float}/config.json --window 999", "context"),
@@ -148,8 +155,6 @@ sys.exit(main(["quantize", {str(tiny_llama)!r}, "-o", {str(tmp_path / "out")!r}]
 def test_a_mistake_is_one_message(
     anybit, tiny_llama, quantized_llama, tmp_path, arguments, message
 ):
-    import shlex
-
     words = shlex.split(arguments.format(float=tiny_llama, quantized=quantized_llama, tmp=tmp_path))
     error = anybit(*words, fails=True)
     assert error.startswith("anybit: error: ") and error.count("\n") == 1 and message in error
@@ -167,3 +172,34 @@ def test_bench_reports_figures_that_agree(anybit):
         512 * (1024 + 32 + 4) / layer["microseconds"] / 1e3
     )
     assert list(layer["speedups"]) == ["float32"]
+
+
+def test_files_with_a_byte_order_mark_read_like_clean_ones(
+    anybit, tiny_llama, quantized_llama, tmp_path
+):
+    source = shutil.copytree(tiny_llama, tmp_path / "float")
+    (source / "generation_config.json").write_text('{"eos_token_id": [7, 8]}')
+    for path in (*source.glob("*.json"), *source.glob("*.jinja")):
+        path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n"))
+    anybit("quantize", source, "-o", tmp_path / "out")
+    ours, clean = (
+        (each / "model.safetensors").read_bytes() for each in (tmp_path / "out", quantized_llama)
+    )
+    assert ours == clean
+    assert json.loads((tmp_path / "out/generation_config.json").read_text())["eos_token_id"] == [
+        7,
+        8,
+    ]
+
+
+def test_bench_reports_a_model(anybit, quantized_llama):
+    report = json.loads(anybit("bench", quantized_llama, "--tokens", 100, "--json"))
+    assert report["first_token_seconds"] == pytest.approx(100 / report["prefill_tokens_per_second"])
+    assert list(report["decode_split"]) == ["attention", "mlp", "head"]
+    assert sum(report["decode_split"].values()) == pytest.approx(1)
+    assert "peak memory" in anybit("bench", quantized_llama)
+
+
+def test_running_a_quantized_folder_does_not_import_transformers(python, quantized_llama):
+    code = f"import sys; from anybit.cli import main; main(['run', {str(quantized_llama)!r}, 'Hi'])"
+    assert python(code + "; print('transformers' in sys.modules)").stdout.endswith("False\n")

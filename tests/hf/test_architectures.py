@@ -30,6 +30,11 @@ MODELS = {
         {"d_model": 64, "d_ff": 96, "num_layers": 2, "vocab_size": 99},
         PAIR,
     ),
+    "marian": (
+        tf.MarianMTModel,
+        WHISPER | {"d_model": 64, "vocab_size": 99, "pad_token_id": 0, "decoder_start_token_id": 0},
+        PAIR,
+    ),
     "vit": (
         tf.ViTForImageClassification,
         WIDE | {"image_size": 32, "num_labels": 20},

@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import anybit
 from anybit import QuantConfig
+from anybit.measure.accuracy import set_activations
 
 IDS = torch.arange(1, 25).view(2, 12)
 load = AutoModelForCausalLM.from_pretrained
@@ -157,3 +158,47 @@ def test_peft_adapts_trains_and_merges(tiny_llama, use_dora):
     merged = model.merge_and_unload()
     assert merged.model.layers[0].mlp.up_proj.weight.format == "int8"
     assert merged(IDS, labels=IDS).loss < 0.7 * first
+
+
+def test_a_new_head_stays_in_float_and_a_quantized_one_says_that_it_cannot_train(tiny_llama):
+    kind = transformers.AutoModelForSequenceClassification
+    model = kind.from_pretrained(
+        tiny_llama, quantization_config=QuantConfig(), pad_token_id=0
+    ).train()
+    model(IDS).logits.sum().backward()
+    assert model.score.weight.grad.any()
+    with pytest.warns(UserWarning, match="gets no gradient"):
+        model.requires_grad_()(IDS)
+
+
+def test_a_backbone_saves_alone_and_a_shared_config_stays_float(tiny_llama, tmp_path):
+    config = transformers.AutoConfig.from_pretrained(tiny_llama)
+    plain, model = (transformers.LlamaForCausalLM(config).eval() for _ in range(2))
+    anybit.quantize(model, tokenizer=AutoTokenizer.from_pretrained(tiny_llama))
+    assert not hasattr(plain.config, "quantization_config")
+    model.model.save_pretrained(tmp_path)
+    assert torch.equal(
+        transformers.AutoModel.from_pretrained(tmp_path)(IDS)[0], model.model(IDS)[0]
+    )
+
+
+def test_layers_that_overflow_in_fp16_stay_wide(tmp_path):
+    kind = transformers.T5ForConditionalGeneration
+    kind(kind.config_class(d_model=32, d_ff=64, num_layers=1, vocab_size=99)).save_pretrained(
+        tmp_path / "float"
+    )
+    with pytest.warns(UserWarning, match="unweighted"):
+        model = kind.from_pretrained(
+            tmp_path / "float", dtype="float16", quantization_config=QuantConfig()
+        )
+    model.save_pretrained(tmp_path / "saved")
+    for each in (model, kind.from_pretrained(tmp_path / "saved")):
+        mlp = each.encoder.block[0].layer[1].DenseReluDense
+        assert (mlp.wi.weight.dtype, mlp.wo.weight.dtype) == (torch.float16, torch.float32)
+
+
+def test_a_changed_activation_mode_is_saved(quantized_llama, tmp_path):
+    model = load(quantized_llama)
+    set_activations(model, "float")
+    model.save_pretrained(tmp_path / "saved")
+    assert torch.equal(load(tmp_path / "saved")(IDS).logits, model(IDS).logits)

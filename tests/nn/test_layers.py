@@ -83,7 +83,7 @@ def test_strict_state_dict_round_trip(assign, settings):
     assert state["head.weight"] is state["embed.weight"]
     target.load_state_dict(state, strict=True, assign=assign)
     assert torch.equal(target(IDS), source(IDS))
-    assert assign or target.head.weight is target.embed.weight
+    assert target.head.weight._packed.data_ptr() == target.embed.weight._packed.data_ptr()
 
 
 def test_a_float_state_dict_is_fitted():
@@ -171,3 +171,12 @@ def test_an_index_out_of_range_is_an_index_error(index):
 
 def test_the_padding_row_stays_zero():
     assert not anybit.nn.Embedding(50, 40, padding_idx=3)(torch.tensor(3, dtype=torch.int32)).any()
+
+
+def test_safetensors_saves_a_tied_model_once(tmp_path):
+    from safetensors.torch import load_model, save_model
+
+    source, target = tied(), tied()
+    save_model(source, tmp_path / "model")
+    load_model(target, tmp_path / "model")
+    assert torch.equal(target(IDS), source(IDS))

@@ -109,7 +109,8 @@ def test_calibration_batches_lower_the_output_error():
 
 
 @pytest.mark.parametrize(
-    ("calibration", "message"), [([], "empty"), ("some text", "tokenizer"), (3, "must be")]
+    ("calibration", "message"),
+    [([], "empty"), ("some text", "tokenizer"), ({"input": torch.ones(8)}, "in a list")],
 )
 def test_unusable_calibration_is_refused(calibration, message):
     with pytest.raises(anybit.AnybitError, match=message):

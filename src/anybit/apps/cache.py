@@ -26,6 +26,11 @@ def quantized_folder(
         return cached
     source = model_folder(model)
     if entry := quantization_entry(source):
+        if not entry.get("embedding_format") and "embedding_format" in asked:
+            entry["embedding_format"] = (
+                QuantConfig(entry.get("format", "any4"))._scheme(is_embedding=True).format
+            )
+        settings["embedding_format"] = config._scheme(is_embedding=True).format
         for name in asked:
             if entry.get(name) != settings[name]:
                 raise InputError(

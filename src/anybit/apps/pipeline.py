@@ -65,7 +65,7 @@ def pipeline(
     model_kwargs: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> Any:
-    """Called like Transformers' `pipeline`. With `quantization_config`, the model is quantized and cached."""
+    """Called like Transformers' `pipeline`. A `quantization_config` quantizes, into the cache."""
     if task != "text-generation":
         raise InputError(
             f"anybit.pipeline does 'text-generation', not {task!r}. Use Transformers' pipeline."
@@ -170,6 +170,7 @@ class _TextGeneration:
                     f"The prompt's {prompt_length} tokens already fill max_length. "
                     "Use max_new_tokens."
                 )
+        filters: dict[str, Any] = {name: settings.get(name) for name in _SAME_NAMES}
         eos = options.get("eos_token_id", [])
         return SamplingParams(
             max_tokens=max_tokens,
@@ -179,7 +180,7 @@ class _TextGeneration:
             stop_token_ids=eos if isinstance(eos, list | tuple) else [eos],
             ignore_eos="eos_token_id" in options,
             seed=int(torch.randint(2**62, (), device="cpu")),  # so that `set_seed` works
-            **{name: settings.get(name) for name in _SAME_NAMES},
+            **filters,
         )
 
     def _record(

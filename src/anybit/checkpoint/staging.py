@@ -26,7 +26,7 @@ def check_output(target: Path, force: bool) -> None:
 @contextmanager
 def staged_folder(target: Path, force: bool) -> Iterator[Path]:
     """Yields an empty folder, which becomes `target` if the block finishes."""
-    target = target.resolve()
+    target = Path(os.path.realpath(target))
     with _explained(target):
         workspace = _workspace(target)
         new, old = workspace / "new", workspace / "old"
@@ -47,16 +47,16 @@ def staged_folder(target: Path, force: bool) -> Iterator[Path]:
 
 
 def _workspace(target: Path) -> Path:
-    parent = target.resolve().parent
+    parent = Path(os.path.realpath(target)).parent
     parent.mkdir(parents=True, exist_ok=True)
     return Path(tempfile.mkdtemp(prefix=".anybit-partial-", dir=parent))
 
 
 def _check_replaceable(target: Path, force: bool) -> None:
-    if not target.exists():
+    if not os.path.lexists(target):
         return
     if not target.is_dir():
-        raise CheckpointError(f"{target} is a file. Choose another output folder.")
+        raise CheckpointError(f"{target} is not a folder. Choose another output folder.")
     if Path.cwd().is_relative_to(target.resolve()):
         raise CheckpointError(
             f"{target} holds the working directory. Choose a new folder for the model."

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from anybit.checkpoint.config import quantization_entry
 from anybit.checkpoint.tensors import TensorFiles, weight_files
-from anybit.formats.state import from_state, possible_keys
+from anybit.formats.state import damaged, from_state, possible_keys
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,12 @@ def summarize(folder: Path) -> Summary:
             )
         else:
             tensor = files[key]
+            if (
+                key.endswith(("weight", "bias"))
+                and tensor.element_size() > 1
+                and not tensor.isfinite().all()
+            ):
+                raise damaged(key, "holds NaN or infinite values")
             dtype = str(tensor.dtype).removeprefix("torch.")
             sizes = tensor.numel(), tensor.nbytes, 8.0 * tensor.element_size()
             tensors.append(

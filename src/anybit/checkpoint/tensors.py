@@ -43,6 +43,11 @@ class TensorFiles(Mapping[str, Tensor]):
     def shape(self, key: str) -> tuple[int, ...]:
         return tuple(self._files[key][1].get_slice(key).get_shape())
 
+    def require_float(self, key: str) -> None:
+        dtype = self._files[key][1].get_slice(key).get_dtype()
+        if not dtype.startswith(("F", "BF")):
+            raise damaged(key, f"has dtype {dtype}, where floats are needed")
+
     def same_weight(self, first: str, second: str) -> bool:
         pairs = zip(possible_keys(first), possible_keys(second), strict=True)
         return all(b in self and self[a].equal(self[b]) for a, b in pairs if a in self)
@@ -58,7 +63,7 @@ class TensorFiles(Mapping[str, Tensor]):
         for key in keys:
             if key not in self:
                 raise damaged(key, "is missing")
-        if len(keys) != expected:
+        if expected is not None and len(keys) != expected:
             raise CheckpointError(
                 f"config.json counts {expected} quantized_tensors, but the files hold {len(keys)}. "
                 "The checkpoint is damaged: copy or quantize it again."

@@ -8,12 +8,12 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from anybit.cli.arguments import build_parser
+from anybit.cli.arguments import parse_arguments
 from anybit.errors import AnybitError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = build_parser().parse_args(argv)
+    arguments = parse_arguments(argv)
     if threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGTERM, _unwind)
     try:

@@ -2,7 +2,7 @@
 
 import argparse
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from importlib.metadata import version
 from pathlib import Path
 
@@ -12,7 +12,23 @@ from anybit.quantization.config import ACTIVATIONS, EFFORTS
 _MODEL_HELP = "a Hugging Face Hub name, or a folder"
 
 
-def build_parser() -> argparse.ArgumentParser:
+def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = _parser()
+    arguments, extra = parser.parse_known_args(argv)
+    # Python 3.11's argparse gives up on an optional positional at the first flag.
+    words = extra[1:] if extra[:1] == ["--"] else extra
+    if (
+        getattr(arguments, "prompt", "") is None
+        and len(words) == 1
+        and (words != extra or not words[0].startswith("-"))
+    ):
+        arguments.prompt = words[0]
+    elif extra:
+        parser.error(f"unrecognized arguments: {' '.join(extra)}")
+    return arguments
+
+
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="anybit",
         description="Quantize language models to 2-8 bits, and run them fast.",

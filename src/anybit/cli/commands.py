@@ -1,6 +1,8 @@
 """One function for each command. Transformers takes seconds to import, so only some import it."""
 
+import io
 import json
+import os
 import sys
 from argparse import Namespace
 from collections.abc import Callable, Iterator
@@ -89,6 +91,8 @@ def _run(arguments: Namespace) -> None:
 def _messages(interactive: bool) -> Iterator[str]:
     if interactive:
         print("Ctrl-C stops an answer. Ctrl-D ends the chat.", file=sys.stderr)
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(errors="surrogateescape")  # refused later, by name
     while True:
         if interactive:
             print("\n> ", end="", file=sys.stderr, flush=True)
@@ -102,9 +106,9 @@ def _quantize(arguments: Namespace) -> None:
     config = QuantConfig(**_given_settings(arguments))
     from anybit.hf.models import quantize_to_folder
 
-    output = arguments.output.expanduser()
-    quantize_to_folder(arguments.model, output, config, arguments.force)
-    _report(arguments, summarize(output), reports.totals)
+    output = Path(os.path.expanduser(arguments.output))
+    summary = quantize_to_folder(arguments.model, output, config, arguments.force)
+    _report(arguments, summary, reports.totals)
 
 
 def _inspect(arguments: Namespace) -> None:

@@ -1,4 +1,4 @@
-"""Hands out the KV cache's blocks, and remembers what full ones hold so that prefixes are reused."""
+"""Hands out the KV cache's blocks, and remembers what full ones hold, to reuse prefixes."""
 
 import hashlib
 from array import array

@@ -29,12 +29,13 @@ def check_number(
     name: str, value: object, least: float, most: float = math.inf, whole: bool = False
 ) -> None:
     kind = numbers.Integral if whole else numbers.Real
+    number: Any = value
     if (
         isinstance(value, bool)
         or not isinstance(value, kind)
-        or not least <= value <= most
-        or value == math.inf
-    ):  # type: ignore[operator]
+        or not least <= number <= most
+        or number == math.inf
+    ):
         span = f"from {least:,} up" if most == math.inf else f"from {least:,} to {most:,}"
         raise InputError(f"{name} must be a {'whole ' * whole}number {span}, not {value!r}.")
 

@@ -28,7 +28,7 @@ _MAX_TOKEN_CHARACTERS = 256
 
 
 class Engine:
-    """Generates text for many requests at once. Threads may share one, and then share its batches."""
+    """Generates text for many requests at once. Threads that share one share its batches."""
 
     def __init__(self, folder: Path, config: EngineConfig) -> None:
         """Use `from_pretrained`."""
@@ -113,7 +113,7 @@ class Engine:
     def stream(
         self, prompt: Prompt, params: SamplingParams | None = None
     ) -> Generator[str, None, Completion]:
-        """Yields pieces that join to `generate`'s text. Closing or dropping it cancels the request."""
+        """Yields pieces that join to `generate`'s text. Closing it cancels the request."""
         request, *others = self._requests(prompt, params)
         if others:
             raise InputError("stream gives one completion, so n must be 1.")
@@ -155,7 +155,10 @@ class Engine:
 
     def _token_ids(self, prompt: Any) -> list[int]:
         limit = self._config.max_input_len or 0
-        too_long = f"the limit is {limit:,} (max_input_len, with max_seq_len {self._config.max_seq_len:,}). Shorten it."
+        context = self._config.max_seq_len
+        too_long = (
+            f"the limit is {limit:,} (max_input_len, with max_seq_len {context:,}). Shorten it."
+        )
         prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt
         if not isinstance(prompt, str | list | tuple):
             raise InputError(

@@ -13,7 +13,7 @@ Logits = NDArray[np.float32]
 
 
 class Sampler:
-    """It draws one random number a token, so a seed gives the same text whatever shares the batch."""
+    """It draws one random number a token, so a seed gives the same text in any batch."""
 
     def __init__(self, params: SamplingParams, prompt: list[int], index: int) -> None:
         self._params = params

@@ -54,7 +54,8 @@ class Scheduler:
     def schedule(
         self, wanted_guesses: Callable[[Sequence], int] = lambda sequence: 0
     ) -> list[Work]:
-        budget, counts, preemptions = self.max_num_tokens, [], self.preemptions
+        budget, preemptions = self.max_num_tokens, self.preemptions
+        counts: list[int] = []
         while budget and (
             len(counts) < len(self.running) or (preemptions == self.preemptions and self._admit())
         ):

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 import tokenizers
 
 from anybit.checkpoint.config import read_json
-from anybit.errors import AnybitError, CheckpointError, InputError, first_line
+from anybit.errors import AnybitError, CheckpointError, InputError, check_unicode, first_line
 
 Chat = Sequence[Mapping[str, Any]]
 
@@ -35,12 +35,7 @@ class Tokenizer:
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         if self.backend is None:
             raise InputError(f"{self._folder} has no tokenizer, so prompts must be token ids.")
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise InputError(
-                f"The prompt is not valid Unicode, at character {error.start}."
-            ) from error
+        check_unicode(text)
         return list(self.backend.encode(text, add_special_tokens=add_special_tokens).ids)
 
     def decode(self, ids: Sequence[int]) -> str:
@@ -115,7 +110,7 @@ class Tokenizer:
         environment.globals |= {
             "raise_exception": _refuse,
             "strftime_now": lambda layout: datetime.now().strftime(layout),
-        }  # type: ignore[operator]
+        }
         return environment.from_string(self.chat_template or "")
 
 

@@ -53,9 +53,13 @@ class Loader:
         """Also raises what is wrong with the config's patterns, before the load takes time."""
         groups = list(self._stored_groups())
         planned = {name for target in plan(self.model, config) for name in target.layers}
-        self._hide([(layers, key) for layers, key in groups if planned >= layers.keys()])
-        for layers, key in self.hidden:
-            self._check_shape(layers, key, self.files.shape(key))
+        self._hide(
+            [
+                (layers, key)
+                for layers, key in groups
+                if planned >= layers.keys() and self.files.shape(key) == _weight_of(layers).shape
+            ]
+        )
 
     def load_quantized(self, activations: str) -> None:
         self._reveal()
@@ -68,6 +72,13 @@ class Loader:
                 layers, QuantizedTensor._from_parts(spec, parts, dtype, self.device), activations
             )
 
+    def check_floats(self) -> None:
+        for name, parameter in self.model.named_parameters():
+            if parameter.is_floating_point() and not isinstance(parameter, QuantizedTensor):
+                check_values(parameter, name)
+                if name in self.stored_keys:
+                    self.files.require_float(self.stored_keys[name])
+
     def float_targets(self, config: QuantConfig) -> list[Target]:
         self._reveal()
         keys = {weight_key(name): key for layers, key in self.hidden for name in layers}
@@ -78,14 +89,13 @@ class Loader:
             if target.key in keys
             else target
             for target in plan(self.model, config)
+            # One that the checkpoint lacks, such as a new head, is still to be trained.
+            if getattr(target.parameter, "_is_hf_initialized", False)
         ]
 
     def _read_float(self, key: str, dtype: torch.dtype) -> Tensor:
+        self.files.require_float(key)
         weight = self.files[key]
-        if not weight.is_floating_point():
-            raise CheckpointError(
-                f"Tensor {key!r} has dtype {weight.dtype}. Start from the float model."
-            )
         check_values(weight, key)
         if weight.dtype != dtype:
             weight = weight.to(dtype)
@@ -133,7 +143,7 @@ class Loader:
                 yield own, key
 
     def _check_shape(self, layers: Layers, key: str, shape: Sequence[int]) -> None:
-        expected = next(iter(layers.values())).get_parameter("weight").shape
+        expected = _weight_of(layers).shape
         if tuple(shape) != tuple(expected):
             raise CheckpointError(
                 f"Tensor {key!r} has shape {list(shape)}, but config.json describes "
@@ -145,10 +155,16 @@ class Loader:
         self.hidden = hidden
         names = []
         for layers, _ in hidden:
-            old = next(iter(layers.values())).get_parameter("weight")
+            old, name = _weight_of(layers), weight_key(next(iter(layers)))
+            # Some layers, such as T5's `wo`, overflow in half precision and are kept wider.
+            wider = self.model._get_dtype_plan(old.dtype).items()
+            dtype = next(
+                (each for pattern, each in wider if re.search(pattern.replace("*", ".*"), name)),
+                old.dtype,
+            )
             # One element, from which the model can still tell its shape, dtype and device.
             stand_in = nn.Parameter(
-                torch.zeros((), dtype=old.dtype, device=self.device).expand(old.shape)
+                torch.zeros((), dtype=dtype, device=self.device).expand(old.shape)
             )
             vars(stand_in)["_is_hf_initialized"] = True
             for name, layer in layers.items():
@@ -163,6 +179,10 @@ class Loader:
         for hook in self.hooks:
             hook.remove()
         self.model._keys_to_ignore_on_load_unexpected = self.ignored_before
+
+
+def _weight_of(layers: Layers) -> Tensor:
+    return next(iter(layers.values())).get_parameter("weight")
 
 
 def _drop_weight(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:

@@ -1,6 +1,6 @@
 """Loads and quantizes model folders, for the commands."""
 
-import shutil
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -8,8 +8,9 @@ import torch
 import transformers
 
 from anybit.checkpoint.config import quantization_entry, read_json
-from anybit.checkpoint.locate import SIDE_FILES, model_folder
+from anybit.checkpoint.locate import copy_side_files, model_folder
 from anybit.checkpoint.staging import check_output, staged_folder
+from anybit.checkpoint.summary import Summary, summarize
 from anybit.checkpoint.tensors import TensorFiles, weight_files
 from anybit.errors import AnybitError, CheckpointError, InputError, first_line
 from anybit.quantization.config import QuantConfig
@@ -56,14 +57,19 @@ def load_model(
     if quantization_entry(folder) and quantize:
         raise InputError(f"{folder} is already quantized. Start from the float model.")
     TensorFiles(weight_files(folder))  # names a damaged file before Transformers trips on it
-    config = load_config(folder)
+    config, path = load_config(folder), folder / "generation_config.json"
     try:
+        # Transformers would pass over one that it cannot read, such as one with a BOM.
+        generation = (
+            transformers.GenerationConfig.from_dict(read_json(path)) if path.exists() else None
+        )
         model, report = model_class(config).from_pretrained(
             folder,
             config=config,
             dtype=dtype,
             quantization_config=quantize,
             use_safetensors=True,
+            generation_config=generation,
             output_loading_info=True,
             ignore_mismatched_sizes=True,  # to name them below
         )
@@ -84,7 +90,9 @@ def load_model(
     return model
 
 
-def quantize_to_folder(model: str, output: Path, config: QuantConfig, force: bool = False) -> None:
+def quantize_to_folder(
+    model: str, output: Path, config: QuantConfig, force: bool = False
+) -> Summary:
     check_output(output, force)
     source = model_folder(model)
     if source.resolve().is_relative_to(output.resolve()):
@@ -94,10 +102,6 @@ def quantize_to_folder(model: str, output: Path, config: QuantConfig, force: boo
     quantized = load_model(source, "auto", config)
     with staged_folder(output, force) as folder:
         quantized.save_pretrained(folder)
-        for path in {path for pattern in SIDE_FILES for path in source.glob(pattern)}:
-            if (
-                path.is_file()
-                and not path.name.endswith(".index.json")
-                and not (folder / path.name).exists()
-            ):
-                shutil.copyfile(path, folder / path.name)
+        copy_side_files(source, folder)
+        summary = summarize(folder)  # reads it all back, before it replaces anything
+    return replace(summary, folder=str(output))

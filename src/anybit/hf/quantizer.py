@@ -1,5 +1,6 @@
 """The quantizer that `from_pretrained` and `save_pretrained` call."""
 
+import copy
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -15,6 +16,7 @@ from anybit.errors import CheckpointError, InputError
 from anybit.formats.state import SPEC_SUFFIX, possible_keys
 from anybit.hf.config import QuantConfig as ConfigEntry
 from anybit.hf.tokenizer import own_tokenizer
+from anybit.nn import Linear
 from anybit.quantization.config import QuantConfig
 from anybit.quantization.fast import quantize_targets
 from anybit.tensor import QuantizedTensor
@@ -56,6 +58,7 @@ class AnybitQuantizer(HfQuantizer):
         loader, self._loader = self._loader, None
         if self.pre_quantized:
             loader.load_quantized(self._settings.activations)
+            loader.check_floats()
         else:
             targets = loader.float_targets(self._settings)
             quantize_targets(model, targets, self._settings, own_tokenizer(model), None)
@@ -81,6 +84,9 @@ class AnybitQuantizer(HfQuantizer):
         vars(self.quantization_config)["quantized_tensors"] = sum(
             key.endswith("weight" + SPEC_SUFFIX) for key in state
         )
+        modes = {each.activations for each in model.modules() if isinstance(each, Linear)}
+        if len(modes) == 1:
+            vars(self.quantization_config)["activations"] = modes.pop()
         model.config.quantization_config = self.quantization_config
         model._weight_conversions = _reversible_conversions(model, [name for name, _ in names])
         return state, {}
@@ -105,15 +111,27 @@ def mark_quantized(model: nn.Module, config: QuantConfig) -> None:
         for child in model.children():
             mark_quantized(child, config)
     elif _quantized_weights(model):
+        # A float model may have been built from the same config object.
+        shared, own = model.config, copy.copy(model.config)
+        for module in model.modules():
+            if vars(module).get("config") is shared:
+                vars(module)["config"] = own
         _attach(model, AnybitQuantizer(config, pre_quantized=False))
 
 
-def _attach(model: Any, quantizer: AnybitQuantizer) -> None:
-    model.hf_quantizer = quantizer
-    model.is_quantized = True
-    model.quantization_method = "anybit"
-    model.config.quantization_config = quantizer.quantization_config
-    model.get_memory_footprint = partial(_memory_footprint, model)
+def _attach(outer: Any, quantizer: AnybitQuantizer) -> None:
+    """To the models inside too, such as a backbone, which can be saved alone."""
+    from transformers import PreTrainedModel
+
+    for model in outer.modules():
+        if isinstance(model, PreTrainedModel) and (model is outer or model.config is outer.config):
+            model.config.quantization_config = quantizer.quantization_config
+            vars(model).update(
+                hf_quantizer=quantizer,
+                is_quantized=True,
+                quantization_method="anybit",
+                get_memory_footprint=partial(_memory_footprint, model),
+            )
 
 
 def _memory_footprint(model: nn.Module, return_buffers: bool = True) -> int:

@@ -1,10 +1,14 @@
 """Finds a model's tokenizer."""
 
+import os
+import tempfile
 import warnings
+from pathlib import Path
 from typing import Any
 
 from torch import nn
 
+from anybit.checkpoint.locate import copy_side_files
 from anybit.errors import CheckpointError, first_line
 from anybit.quantization.text import reads_text
 
@@ -14,9 +18,15 @@ def load_tokenizer(source: str, config: Any) -> Any:
 
     revision = getattr(config, "_commit_hash", None)
     try:
-        tokenizer = AutoTokenizer.from_pretrained(
-            source, config=config, revision=revision, trust_remote_code=False
-        )
+        with tempfile.TemporaryDirectory() as clean:
+            if is_folder := os.path.isdir(source):
+                copy_side_files(Path(source), Path(clean))
+            tokenizer = AutoTokenizer.from_pretrained(
+                clean if is_folder else source,
+                config=config,
+                revision=revision,
+                trust_remote_code=False,
+            )
     except Exception as error:  # `tokenizers` raises bare Exceptions
         raise CheckpointError(
             f"Cannot load the tokenizer of {source}: {first_line(error)}"

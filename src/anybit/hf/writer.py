@@ -5,9 +5,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from jinja2 import TemplateError
 from transformers import TextStreamer
 
-from anybit.errors import InputError
+from anybit.errors import InputError, check_unicode
 from anybit.hf.models import check_writes_text, load_model
 from anybit.hf.tokenizer import load_tokenizer
 
@@ -42,13 +43,17 @@ class Writer:
     def write(self, prompt: str | list[dict[str, str]], on_text: Callable[[str], object]) -> bool:
         """Returns whether the model ended the text by itself."""
         is_text = isinstance(prompt, str)
-        text = (
-            prompt
-            if is_text
-            else self.tokenizer.apply_chat_template(
-                prompt, add_generation_prompt=True, tokenize=False
+        try:
+            text = (
+                prompt
+                if is_text
+                else self.tokenizer.apply_chat_template(
+                    prompt, add_generation_prompt=True, tokenize=False
+                )
             )
-        )
+        except TemplateError as error:
+            raise InputError(f"The chat template refuses these messages: {error}") from error
+        check_unicode(str(text))
         ids = torch.tensor([self.tokenizer.encode(text, add_special_tokens=is_text, verbose=False)])
         context = getattr(self.model.config.get_text_config(), "max_position_embeddings", None)
         room = context - ids.numel() if context else self.max_tokens

@@ -77,12 +77,10 @@ def bench_model(
     if prompt_tokens > limit:
         raise InputError(f"The prompt may have at most {limit:,} tokens for this model.")
     program, splits = engine._batcher.program, []
-    for work in (
-        lambda: prefill_rate(engine, prompt_tokens),
-        lambda: decode_rate(engine, min(16, new_tokens)),
-    ):
-        program.section_seconds = seconds = {}  # this also warms up
-        work()
+    for rate, count in ((prefill_rate, prompt_tokens), (decode_rate, min(16, new_tokens))):
+        seconds: dict[str, float] = {}
+        program.section_seconds = seconds
+        rate(engine, count)  # this also warms up
         splits.append({name: each / sum(seconds.values()) for name, each in seconds.items()})
     program.section_seconds = None
     prefill = statistics.median(prefill_rate(engine, prompt_tokens) for _ in range(rounds))

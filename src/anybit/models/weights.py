@@ -27,13 +27,14 @@ class Weights:
     def floats(self, name: str, *shape: int) -> Tensor:
         key = self._key(name)
         _check_shape(key, self._files.shape(key), shape)
-        tensor = self._files[key]
-        if not tensor.is_floating_point():
-            raise damaged(key, f"has dtype {tensor.dtype}")
-        return tensor
+        self._files.require_float(key)
+        return self._files[key]
 
     def vector(self, name: str, size: int) -> Tensor:
-        return self.floats(name, size).to(torch.float32, copy=True)
+        vector = self.floats(name, size).to(torch.float32, copy=True)
+        if not vector.isfinite().all():
+            raise damaged(self._key(name), "holds NaN or infinite values")
+        return vector
 
     def dense(self, weight: Tensor) -> Matrix:
         return self._counted(dense_matrix(weight))

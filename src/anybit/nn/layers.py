@@ -1,5 +1,7 @@
 """Linear and Embedding with a quantized weight."""
 
+import warnings
+import weakref
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -7,12 +9,14 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from anybit.errors import AnybitError
+from anybit.errors import AnybitError, InputError
 from anybit.formats.state import SPEC_SUFFIX, from_state, part_key, possible_keys
 from anybit.tensor import QuantizedTensor, embedding, linear, quantize_tensor
 
 # For each state dict being built: where each weight went, so that tied ones share their entries.
 _saved_keys = WeakIdKeyDictionary()
+# For the codes in a state dict being assigned: their packed form, so that tied layers share it.
+_assigned = WeakIdKeyDictionary()
 
 
 class _QuantizedLayer(nn.Module):
@@ -27,6 +31,19 @@ class _QuantizedLayer(nn.Module):
             f"{super().extra_repr()}, format={self.weight.format}, "
             f"group_size={self.weight.group_size}"
         )
+
+    def _warn_if_trained(self, weight: Tensor) -> None:
+        if (
+            self.training
+            and not torch.compiler.is_compiling()
+            and torch.is_grad_enabled()
+            and weight.requires_grad
+        ):
+            warnings.warn(
+                "A quantized weight gets no gradient, though this one requires it. To train a "
+                "layer, leave it in float with QuantConfig(skip=...).",
+                stacklevel=2,
+            )
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         weight = self.weight
@@ -91,11 +108,26 @@ class _QuantizedLayer(nn.Module):
                 return
             device = parts["codes"].device if assign else weight.device
             loaded = QuantizedTensor._from_parts(spec, parts, weight.dtype, device)
-            if isinstance(weight, QuantizedTensor) and not assign and loaded.shape == weight.shape:
+            if assign:
+                earlier = _assigned.setdefault(parts["codes"], weakref.ref(loaded._packed))()
+                if (
+                    earlier is not None
+                    and not earlier.is_meta
+                    and torch.equal(earlier, loaded._packed)
+                ):
+                    loaded._packed = earlier
+            elif (
+                isinstance(weight, QuantizedTensor)
+                and loaded.shape == weight.shape
+                and spec != weight._spec
+            ):
                 self._set_weight(weight, loaded)  # takes the stored format, with no second rounding
             used = {key + SPEC_SUFFIX, *(part_key(key, name) for name in parts)}
             state_dict = {name: each for name, each in state_dict.items() if name not in used}
             state_dict[key] = loaded
+        elif value is None and strict and isinstance(weight, QuantizedTensor):
+            others = [part_key(key, name) for name in weight._spec.parts if name != "codes"]
+            missing_keys += [*others, key + SPEC_SUFFIX]
         super()._load_from_state_dict(
             state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
         )
@@ -128,6 +160,7 @@ class Linear(_QuantizedLayer, nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         weight = self.weight
         if isinstance(weight, QuantizedTensor):
+            self._warn_if_trained(weight)
             return linear(input, weight, self.bias, activations=self.activations)
         return super().forward(input)
 
@@ -139,19 +172,20 @@ class Embedding(_QuantizedLayer, nn.Embedding):
         self,
         num_embeddings: int,
         embedding_dim: int,
-        padding_idx: int | None = None,
-        *,
-        device: torch.device | str | None = None,
-        dtype: torch.dtype | None = None,
+        *args: Any,
         format: str = "int6",
         group_size: int | None = 32,
         offsets: bool = False,
+        **kwargs: Any,
     ) -> None:
-        super().__init__(num_embeddings, embedding_dim, padding_idx, device=device, dtype=dtype)
+        super().__init__(num_embeddings, embedding_dim, *args, **kwargs)
+        if self.max_norm is not None:
+            raise InputError("max_norm rewrites the weight at each lookup. Use torch's Embedding.")
         self.weight = _quantized(self.weight, format, group_size, offsets)
 
     def forward(self, input: Tensor) -> Tensor:
         weight = self.weight
         if isinstance(weight, QuantizedTensor):
+            self._warn_if_trained(weight)
             return embedding(input, weight)
         return super().forward(input)

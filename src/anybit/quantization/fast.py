@@ -1,7 +1,7 @@
 """The `fast` effort: one pass to weigh the columns, then an independent fit of each weight."""
 
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -71,9 +71,13 @@ def _importance(
 
 
 def _given_batches(model: nn.Module, tokenizer: Any, calibration: str | Iterable[Any]) -> list[Any]:
-    if isinstance(calibration, Tensor | dict) or not isinstance(calibration, Iterable):
-        raise InputError("calibration must be a text, or a list of texts or of the model's inputs.")
+    if isinstance(calibration, Tensor | Mapping) or not isinstance(calibration, Iterable):
+        raise InputError(
+            "calibration must be a text, or a list of texts or of the model's inputs. "
+            "Put a single batch in a list."
+        )
     items = [calibration] if isinstance(calibration, str) else list(calibration)
+    items = [item for item in items if not isinstance(item, str) or item]
     if not items:
         raise InputError("calibration is empty. Give it a text or a batch, or leave it out.")
     if not all(isinstance(item, str) for item in items):

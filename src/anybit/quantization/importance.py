@@ -1,5 +1,6 @@
 """Measures the mean square of each column's input, by running the model."""
 
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import chain
 from typing import Any
@@ -101,7 +102,14 @@ def measure_importance(
     finally:
         for module, training in modes:
             module.training = training
-    return {key: each for key, each in observer.squares.items() if each.isfinite().all()}
+    finite = {key: each for key, each in observer.squares.items() if each.isfinite().all()}
+    if spoilt := [key for key in observer.squares if key not in finite]:
+        warnings.warn(
+            f"Calibration gave NaN or infinite inputs to {spoilt[0]} and {len(spoilt) - 1} more, "
+            "so their fit is unweighted.",
+            stacklevel=2,
+        )
+    return finite
 
 
 def _widened_input(tensor: Tensor) -> Tensor:

@@ -16,6 +16,8 @@ from anybit.tensor import QuantizedTensor
 
 Layers = dict[str, nn.Module]  # by name
 
+_TRAINED = ("lora_*", "modules_to_save")  # PEFT's adapters
+
 
 @dataclass(frozen=True)
 class Target:
@@ -83,9 +85,13 @@ def plan(model: nn.Module, config: QuantConfig) -> list[Target]:
                 + (suggestion(pattern, sorted(pieces)) or f" Their names are like {names[:3]}.")
             )
     head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None  # type: ignore[operator]
+    # Transformers rebuilds these at load, in float, and never saves them.
+    unsaved = set(getattr(model, "_keys_to_ignore_on_save", None) or ())
     targets = []
     for layers in groups:
-        if any(_matches(pattern, list(layers)) for pattern in config.skip):
+        if any(
+            _matches(pattern, list(layers)) for pattern in (*config.skip, *_TRAINED)
+        ) or unsaved & set(map(weight_key, layers)):
             continue
         override = next((each for each in config.overrides if _matches(each, list(layers))), None)
         is_embedding = any(

@@ -1,11 +1,13 @@
 """Turns calibration text into a model's inputs."""
 
+import contextlib
 import inspect
 import tomllib
 from importlib import resources
 from typing import Any
 
 import torch
+from jinja2 import TemplateError
 from torch import nn
 
 from anybit.errors import InputError
@@ -16,10 +18,10 @@ _WINDOW = 512
 def builtin_texts(tokenizer: Any) -> list[str]:
     """About 1,000 tokens of prose, chat and code, with the chat in the model's own template."""
     sample = tomllib.loads(resources.files(__package__).joinpath("sample.toml").read_text("utf-8"))
+    chat = "\n\n".join(f"{turn['role'].title()}: {turn['content']}" for turn in sample["chat"])
     if getattr(tokenizer, "chat_template", None):
-        chat = tokenizer.apply_chat_template(sample["chat"], tokenize=False)
-    else:
-        chat = "\n\n".join(f"{turn['role'].title()}: {turn['content']}" for turn in sample["chat"])
+        with contextlib.suppress(TemplateError):  # the plain form serves nearly as well
+            chat = tokenizer.apply_chat_template(sample["chat"], tokenize=False)
     return [sample["prose"], chat + "\n" + sample["code"]]
 
 

@@ -1,0 +1,166 @@
+"""The engine's own targets: speculation, start-up time, peak memory, and what rounding costs.
+
+Usage: python benchmarks/engine.py {speculation,start,memory,accuracy} [--model NAME] ...
+Run it with nothing else running.
+"""
+
+import argparse
+import json
+import statistics
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import torch
+
+from anybit import Engine, EngineConfig, QuantConfig, SamplingParams
+from anybit.apps.cache import quantized_folder
+from anybit.backends.cpu.program import PAGE_TOKENS, Capacity
+from anybit.backends.cpu.threads import limit_torch_threads
+from anybit.checkpoint.locate import model_folder
+from anybit.cli.reports import table
+from anybit.measure.text import read_text
+
+DRAFT_LETTER = """\
+Dear Ms Okafor,
+
+Thank you for your letter of 3 March about the delivery of the garden furniture that you ordered \
+in January. I am sorry that the table arrived with a cracked leg, and that nobody answered when \
+you rang our office. We have now spoken to the carrier, who admits that the box was droped at the \
+depot. A new table will leave our workshop on Monday and should reach you by the end of the week. \
+The driver will take the damaged one away, so there is no need to pack it. We would also like to \
+refund the delivery charge, which you will recieve on the card that you paid with. If anything \
+else goes wrong, please write to me directly and I will deal with it myself.
+
+Yours sincerely,
+The customer service team"""
+TASKS = {
+    "rewrite": "Correct the spelling in this letter. "
+    "Reply with the whole letter, and change nothing else.\n\n{DRAFT_LETTER}",
+    "free text": "Write a short story about a lighthouse keeper who finds a message in a bottle.",
+}
+
+
+def quantized(model: str) -> Path:
+    return quantized_folder(model, QuantConfig(), (), print)
+
+
+def speculation(arguments: argparse.Namespace) -> None:
+    """Timed from the first token on. Each run has a new engine, which has learned nothing yet."""
+    configs = {"plain": EngineConfig(), "ngram": EngineConfig(speculation="ngram")}
+    if arguments.draft:
+        configs["draft"] = EngineConfig(draft_model=str(quantized(arguments.draft)))
+    lines = [["task", "speculation", "tokens", "tokens/s", "ratio", "range"]]
+    for task, text in TASKS.items():
+        rates: dict[str, list[float]] = {name: [] for name in configs}
+        chat, outputs = [{"role": "user", "content": text}], set()
+        for _ in range(arguments.rounds):
+            for name, config in configs.items():
+                engine = Engine.from_pretrained(quantized(arguments.model), config)
+                pieces = engine.stream(chat, SamplingParams(max_tokens=160, temperature=0))
+                first, start = next(pieces), time.perf_counter()
+                output = first + "".join(pieces)
+                tokens = len(engine._tokenizer.encode(output, False)) - 1
+                rates[name].append(tokens / (time.perf_counter() - start))
+                outputs.add(output)
+        if len(outputs) != 1:
+            sys.exit("Speculation changed the output.")
+        for name, own in rates.items():
+            ratios = [a / b for a, b in zip(own, rates["plain"], strict=True)]
+            figures = f"{statistics.median(own):.1f}", f"{statistics.median(ratios):.2f}"
+            lines.append(
+                [task, name, str(tokens), *figures, f"{min(ratios):.2f}-{max(ratios):.2f}"]
+            )
+    print(table(lines))
+
+
+def seconds_to_first_byte(*command: str) -> float:
+    start = time.perf_counter()
+    with subprocess.Popen(
+        [sys.executable, *command], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
+    ) as child:
+        if not (child.stdout and child.stdout.read(1)):
+            sys.exit(f"{command} printed nothing.")
+        return time.perf_counter() - start
+
+
+def start(arguments: argparse.Namespace) -> None:
+    run = (
+        "-m",
+        "anybit",
+        "run",
+        str(quantized(arguments.model)),
+        "Why is the sky blue?",
+        "--max-tokens",
+        "2",
+    )
+    pairs = [
+        (seconds_to_first_byte("-uc", "import torch; print()"), seconds_to_first_byte(*run))
+        for _ in range(arguments.rounds)
+    ]
+    alone, ours = (statistics.median(each) for each in zip(*pairs, strict=True))
+    print(f"import torch {alone:.2f} s, first token {ours:.2f} s: {ours - alone:.2f} s more")
+
+
+def memory(arguments: argparse.Namespace) -> None:
+    command = [sys.executable, "-m", "anybit", "bench", str(quantized(arguments.model)), "--json"]
+    report = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+    peak, weights, cache = (
+        report[key] / 1e6 for key in ("peak_memory_bytes", "weight_bytes", "kv_cache_bytes_used")
+    )
+    print(
+        f"peak {peak:.0f} MB = weights {weights:.0f} + KV cache {cache:.0f} + "
+        f"{peak - weights - cache:.0f} MB"
+    )
+    print(
+        f"decode reaches {report['share_of_read_bandwidth']:.0%} of "
+        f"{report['read_gigabytes_per_second']:.1f} GB/s"
+    )
+
+
+def accuracy(arguments: argparse.Namespace) -> None:
+    from anybit.hf.models import load_model
+    from anybit.measure.accuracy import Logits, logits_of, score, set_activations, split_windows
+
+    folder = quantized(arguments.model)
+    engine, exact = Engine.from_pretrained(folder), load_model(folder)
+    set_activations(exact, "float")
+    original = logits_of(load_model(model_folder(arguments.model)))
+    windows = split_windows(engine._tokenizer.encode(read_text(arguments.text)), 512, 16)
+
+    def on_engine(config: EngineConfig) -> Logits:
+        pages = list(range(512 // PAGE_TOKENS))
+        program = engine._model.capture(config, Capacity(512, 512, 512, len(pages)))
+        return lambda ids: torch.from_numpy(program.run([(ids.tolist(), 0, pages, len(ids))]))
+
+    models = {
+        "Transformers, float activations and cache": logits_of(exact),
+        "engine, int8 activations, fp16 cache": on_engine(EngineConfig()),
+        "engine, int8 activations, int8 cache": on_engine(EngineConfig(kv_cache_dtype="int8")),
+    }
+    print(
+        table(
+            [
+                [name, f"KL {score(windows, model, original).kl_divergence:.4f}"]
+                for name, model in models.items()
+            ]
+        )
+    )
+
+
+def main() -> None:
+    benchmarks = {each.__name__: each for each in (speculation, start, memory, accuracy)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("benchmark", choices=benchmarks)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--draft", help="a draft model, for speculation")
+    parser.add_argument("--text", type=Path, default=Path("test.txt"), help="for accuracy")
+    parser.add_argument("--rounds", type=int, default=5)
+    arguments = parser.parse_args()
+    limit_torch_threads()
+    benchmarks[arguments.benchmark](arguments)
+
+
+if __name__ == "__main__":
+    main()
