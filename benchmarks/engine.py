@@ -37,7 +37,7 @@ Yours sincerely,
 The customer service team"""
 TASKS = {
     "rewrite": "Correct the spelling in this letter. "
-    "Reply with the whole letter, and change nothing else.\n\n{DRAFT_LETTER}",
+    f"Reply with the whole letter, and change nothing else.\n\n{DRAFT_LETTER}",
     "free text": "Write a short story about a lighthouse keeper who finds a message in a bottle.",
 }
 

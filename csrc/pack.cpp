@@ -52,7 +52,8 @@ void gather_codes(const uint8_t* block, int row, uint8_t* codes) {
     });
 }
 
-int table_at(int row) { return row % 4 * kLineBytes + row / 4 * kTableEntries; }
+// Where a row's 16 bytes lie among four lines: its table, or its 4-bit codes.
+int lane_at(int row) { return row % 4 * kLineBytes + row / 4 * kTableEntries; }
 
 // Calls visit(place in the tile, place in the parts, bytes) for each scale and offset of a row.
 template <class Visit>
@@ -110,6 +111,18 @@ Header make_header(const Matrix& m, const Parts& parts) {
     return header;
 }
 
+// `read_codes` and `scatter_codes` in one go for the usual width, since loading waits on this.
+void regroup_nibbles(const uint8_t* stream, uint8_t* lane) {
+    using Bytes = uint8_t __attribute__((vector_size(8)));
+    using Pairs = uint16_t __attribute__((vector_size(16)));
+    Bytes halves[2];
+    std::memcpy(halves, stream, sizeof halves);
+    const Pairs low = __builtin_convertvector(halves[0], Pairs),
+                high = __builtin_convertvector(halves[1], Pairs);
+    const Pairs pairs = ((low | low << 4) & 0x0f0f) | ((high | high << 4) & 0x0f0f) << 4;
+    std::memcpy(lane, &pairs, sizeof pairs);
+}
+
 template <int Bits>
 void pack_row(const Matrix& m, const Parts& parts, int64_t row, uint8_t* tile) {
     const int place = int(row % kTileRows);
@@ -120,14 +133,18 @@ void pack_row(const Matrix& m, const Parts& parts, int64_t row, uint8_t* tile) {
     });
     if (m.table_type == TableType::kPerRow)
         for (int i = 0; i < 1 << Bits; ++i)
-            tile[table_at(place) + i] =
+            tile[lane_at(place) + i] =
                 uint8_t(static_cast<const int8_t*>(parts.table)[(row << Bits) + i] + kTableBias);
     const uint8_t* stream = parts.codes + row * m.blocks * 4 * Bits;
     uint8_t* blocks = tile + m.codes_at;
     for (int64_t block = 0, count = m.blocks; block < count; ++block) {
-        uint8_t codes[kBlockCols];
-        read_codes<Bits>(stream + block * 4 * Bits, codes);
-        scatter_codes<Bits>(codes, place, blocks + block * Bits * kLineBytes);
+        if constexpr (Bits == 4) {
+            regroup_nibbles(stream + block * 16, blocks + block * 4 * kLineBytes + lane_at(place));
+        } else {
+            uint8_t codes[kBlockCols];
+            read_codes<Bits>(stream + block * 4 * Bits, codes);
+            scatter_codes<Bits>(codes, place, blocks + block * Bits * kLineBytes);
+        }
     }
 }
 
@@ -140,7 +157,7 @@ void unpack_row(const Matrix& m, const Parts& parts, int64_t row) {
     if (m.table_type == TableType::kPerRow)
         for (int i = 0; i < 1 << Bits; ++i)
             static_cast<int8_t*>(parts.table)[(row << Bits) + i] =
-                int8_t(tile[table_at(place) + i] - kTableBias);
+                int8_t(tile[lane_at(place) + i] - kTableBias);
     for (int64_t block = 0; block < m.blocks; ++block) {
         uint8_t codes[kBlockCols];
         gather_codes<Bits>(tile + m.codes_at + block * m.block_bytes, place, codes);
@@ -164,9 +181,8 @@ void dequantize_with(const Matrix& m, int64_t row, float* out) {
         m.has_offsets ? reinterpret_cast<const float*>(tile + m.row_offsets_at)[place] : 0;
     float table[kTableEntries];
     for (int i = 0; i < kTableEntries; ++i)
-        table[i] = m.table_type == TableType::kPerRow
-                       ? float(tile[table_at(place) + i] - kTableBias)
-                       : header_of(m).float_table[i];
+        table[i] = m.table_type == TableType::kPerRow ? float(tile[lane_at(place) + i] - kTableBias)
+                                                      : header_of(m).float_table[i];
     for (int64_t block = 0; block < m.blocks; ++block) {
         const int64_t group = block >> m.group_shift;
         const float scale = scale_of(m, tile, group, place) * row_scale;
@@ -198,7 +214,8 @@ void pack(const Spec& spec, const Parts& parts, uint8_t* data, int threads) {
     std::memcpy(data, &header, sizeof header);
     const auto pack_tile = [&](int64_t index) {
         uint8_t* tile = data + sizeof header + index * m.tile_bytes;
-        std::memset(tile, 0, m.tile_bytes);
+        const bool overwrites_codes = m.bits == 4 && (index + 1) * kTileRows <= m.rows;
+        std::memset(tile, 0, overwrites_codes ? m.codes_at : m.tile_bytes);
         specialize_bits(m, [&](auto bits) {
             constexpr int kBits = bits;
             for_each_row(m.rows, index, [&](int64_t row) { pack_row<kBits>(m, parts, row, tile); });

@@ -1,5 +1,7 @@
 """Reads safetensors files one tensor at a time."""
 
+import math
+import sys
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -11,9 +13,11 @@ from anybit.checkpoint.config import read_json
 from anybit.errors import CheckpointError, first_line
 from anybit.formats.state import SPEC_SUFFIX, damaged, possible_keys
 
+_WORTH_MAPPING = 2**22  # elements; a mapping saves a copy, but parses the header again
+
 
 class TensorFiles(Mapping[str, Tensor]):
-    """Each lookup reads from disk. Files are not mapped, since mapped pages stay resident."""
+    """Each lookup reads from disk. No file stays mapped, since its pages would stay resident."""
 
     def __init__(self, paths: Iterable[Path]) -> None:
         self._files: dict[str, tuple[Path, Any]] = {}
@@ -27,6 +31,8 @@ class TensorFiles(Mapping[str, Tensor]):
     def __getitem__(self, key: str) -> Tensor:
         path, file = self._files[key]
         try:
+            if sys.platform == "linux" and math.prod(self.shape(key)) >= _WORTH_MAPPING:
+                file = safe_open(path, framework="pt")  # mapped for as long as the tensor lives
             return file.get_tensor(key)  # type: ignore[no-any-return]
         except (SafetensorError, OSError) as error:
             raise _unreadable(path, error) from error

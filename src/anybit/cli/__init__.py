@@ -1,5 +1,6 @@
 """The `anybit` command. It parses and prints; the library does the work."""
 
+import gc
 import os
 import signal
 import sys
@@ -19,6 +20,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         from anybit.cli import commands  # after parsing, so that --help needs no torch
 
+        gc.freeze()  # or each full collection walks all of torch, for a tenth of a second
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
             commands.execute(arguments)

@@ -104,7 +104,7 @@ def model_speed(r: ModelReport) -> str:
         "first token": f"{r.first_token_seconds:.3f} s, after {r.prompt_tokens} tokens",
         "decode": f"{r.decode_tokens_per_second:,.1f} tokens/s ({split(r.decode_split)})",
         "bandwidth": f"decode reaches {r.share_of_read_bandwidth:.0%} of "
-        "{r.read_gigabytes_per_second:.1f} GB/s",
+        f"{r.read_gigabytes_per_second:.1f} GB/s",
         "weights": f"{r.weight_bytes / 1e6:,.0f} MB",
         "peak memory": f"{peak}, with {r.kv_cache_bytes_used / 1e6:,.0f} MB of KV cache",
     }
