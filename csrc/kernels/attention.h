@@ -105,6 +105,10 @@ ANYBIT_NOINLINE void attend_with(const HeadCache& cache, const Queries& queries,
     const int end_page =
         (smaller(queries.positions[Count - 1] + 1 - start, kSegmentTokens) + kPageTokens - 1) /
         kPageTokens;
+    if (first_page >= end_page) {  // the segment is for other queries of the same task
+        std::memset(states, 0, Count * state_size * sizeof(float));
+        return;
+    }
     uint8_t* pages[kSegmentTokens / kPageTokens];
     for (int p = first_page; p < end_page; ++p) pages[p] = page_of(cache, start / kPageTokens + p);
     const int values_at = keys_bytes(cache);

@@ -27,11 +27,13 @@ def pipelines(hub):
         (CHAT, {}),
         ([CHAT, CHAT[1:]], {}),
         ([*CHAT, {"role": "assistant", "content": "My choice is"}], {}),
+        ([*CHAT, {"role": "assistant", "content": "end"}], {"truncation": True}),
     ],
 )
 def test_outputs_equal_transformers(pipelines, inputs, options):
     ours, theirs = (each(inputs, max_new_tokens=6, **options) for each in pipelines)
     assert ours == theirs
+    assert pipelines[0].tokenizer.eos_token_id == pipelines[1].tokenizer.eos_token_id
 
 
 def test_sampling_follows_the_global_seed_and_quantizes_on_request(tiny_llama):

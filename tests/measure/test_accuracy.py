@@ -65,5 +65,8 @@ def test_any4_meets_its_accuracy_target(hub, tmp_path):
     quantize_to_folder(original, tmp_path / "any4", QuantConfig())
     assert summarize(tmp_path / "any4").bits_per_weight < 4.9
     assert (
-        evaluate(str(tmp_path / "any4"), WIKITEXT, original, max_windows=16).kl_divergence <= 0.08
+        evaluate(
+            str(tmp_path / "any4"), WIKITEXT, original, max_windows=16, activations="float"
+        ).kl_divergence
+        <= 0.08
     )

@@ -1,11 +1,13 @@
 """Each architecture's logits at every position, past its sliding window and past a segment."""
 
 import json
+import shutil
 
 import pytest
 import torch
 import transformers as tf
 from oracle import engine_logits, relative_error
+from safetensors.torch import load_file, save_file
 
 import anybit
 from anybit import Engine, EngineConfig
@@ -233,3 +235,33 @@ def test_older_configs_mean_what_they_do_to_transformers(name, older, tmp_path):
 def test_what_cannot_be_run_is_refused_by_name(changes, message, tmp_path):
     with pytest.raises(anybit.AnybitError, match=message):
         Engine.from_pretrained(edited(tmp_path, "llama", changes))
+
+
+def test_queries_that_see_nothing_of_a_segment(tmp_path):
+    engine = Engine.from_pretrained(edited(tmp_path, "gemma2", {"sliding_window": 5}))
+    whole = engine_logits(engine, IDS, [])
+    assert all(torch.equal(engine_logits(engine, IDS, [first]), whole) for first in range(1, 25))
+
+
+def test_yarn_extends_the_context(tmp_path):
+    folder = edited(
+        tmp_path, "qwen2", rope("yarn", factor=4.0, original_max_position_embeddings=1024)
+    )
+    assert Engine.from_pretrained(folder).config.max_seq_len == 4096
+
+
+def test_quantized_experts(tmp_path):
+    random_model("qwen3-moe").save_pretrained(tmp_path / "float")
+    stored, state = load_file(tmp_path / "float/model.safetensors"), {}
+    for key, weight in stored.items():
+        quantized = anybit.quantize_tensor(weight) if ".experts." in key else None
+        state |= {key: weight} if quantized is None else quantized._state(key)
+        weight.copy_(weight if quantized is None else quantized.dequantize())
+    assert any(key.endswith("_spec") for key in state)
+    for name, tensors in (("packed", state), ("plain", stored)):
+        save_file(
+            tensors, shutil.copytree(tmp_path / "float", tmp_path / name) / "model.safetensors"
+        )
+    model = tf.AutoModelForCausalLM.from_pretrained(tmp_path / "plain")
+    assert error_of(tmp_path / "packed", model, activations="float") < 0.005
+    assert error_of(tmp_path / "packed", model, activations="int8") < 0.1

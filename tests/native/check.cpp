@@ -7,10 +7,9 @@
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
-#include <random>
-#include <string>
 #include <thread>
 
+#include "check.h"
 #include "dispatch.h"
 #include "fit.h"
 #include "linear.h"
@@ -22,17 +21,8 @@ extern const Kernels emulated_avx_vnni, emulated_avx512_vnni;
 }
 
 using namespace anybit;
-using Floats = std::vector<float>;
 
 namespace {
-
-std::string current_case;
-
-void require(bool holds, const char* what) {
-    if (holds) return;
-    std::printf("FAILED: %s, in %s\n", what, current_case.c_str());
-    std::exit(1);
-}
 
 int32_t run_on_threads(int64_t begin, int64_t end, int64_t, void (*body)(int64_t, int64_t, void*),
                        void* context) {
@@ -100,12 +90,6 @@ struct Stored {
                                                     : code - (1 << (spec.bits - 1));
         return scale(row, col) * entry + offset(row, col);
     }
-};
-
-struct Random {
-    std::mt19937 engine;
-    int below(int n) { return int(engine() % n); }
-    float unit() { return float(below(20001) - 10000) / 10000; }
 };
 
 Spec random_spec(int index, Random& random) {
@@ -249,14 +233,16 @@ void check_fit(const Kernels& kernels, Spec spec, Random& random) {
     fit(*instruction_sets()[0].kernels, spec, weights.data(), importance.data(), portable.parts(),
         1);
     require(ours == portable, "every instruction set fits alike");
-    double error = 0, total = 0;
-    for (int64_t at = 0; at < spec.rows * spec.cols; ++at) {
-        error += std::pow(ours.weight(at / spec.cols, at % spec.cols) - weights[at], 2);
-        total += std::pow(weights[at], 2);
+    // An even grid over the whole row would leave step^2 / 12 on average, and step^2 / 4 at worst.
+    for (int64_t row = 0; row < spec.rows; ++row) {
+        double error = 0, top = 0;
+        for (int64_t col = 0; col < spec.cols; ++col) {
+            const double weight = weights[row * spec.cols + col];
+            error += std::pow(ours.weight(row, col) - weight, 2) / double(spec.cols);
+            top = std::max(top, std::fabs(weight));
+        }
+        require(error <= std::pow(top / (1 << (spec.bits - 1)), 2) / 4, "the fit is close");
     }
-    require(std::sqrt(error / total) <
-                std::max(0.05, 2.5 / (1 << spec.bits)) * (spec.group_size ? 1 : 2),
-            "the fit is close");
 }
 
 }  // namespace
@@ -280,6 +266,7 @@ int main(int argc, char** argv) {
             check_products(*set.kernels, stored, random,
                            (past_one_slice ? kMaxSliceTokens : 9) + random.below(30));
             check_fit(*set.kernels, spec, random);
+            if (index % 3 == 0) check_layers(*set.kernels, random);
         }
         std::printf("%s ok\n", set.name);
     }

@@ -34,7 +34,7 @@ def load_engine(folder: Path, config: EngineConfig) -> Engine | None:
 class _EngineWriter:
     def __init__(self, engine: Engine, params: SamplingParams) -> None:
         self.engine, self.params = engine, params
-        self.has_template = bool(engine._tokenizer.chat_template)
+        self.has_template = "default" in engine._tokenizer.chat_templates
 
     def write(self, prompt: str | Messages, on_text: Callable[[str], object]) -> bool:
         pieces = self.engine.stream(prompt, self.params)

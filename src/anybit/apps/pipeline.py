@@ -2,6 +2,8 @@
 
 import os
 from collections.abc import Iterable, Mapping
+from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -23,6 +25,7 @@ _NO_EFFECT = (
     "num_workers",
     "use_cache",
     "padding",
+    "truncation",  # a prompt past the context is an error either way
     "dtype",
     "torch_dtype",
     "trust_remote_code",
@@ -30,7 +33,6 @@ _NO_EFFECT = (
 # These are accepted only with the value that asks for nothing.
 _NEUTRAL = {
     "num_beams": 1,
-    "truncation": False,
     "clean_up_tokenization_spaces": False,
     "skip_special_tokens": True,
 }
@@ -49,6 +51,7 @@ _OPTIONS = (
         "prefix",
         "tools",
         "documents",
+        "tokenizer_encode_kwargs",
         *_SAME_NAMES,
         *_NO_EFFECT,
         *_NEUTRAL,
@@ -80,6 +83,8 @@ def pipeline(
         raise InputError(
             f"quantization_config must be an anybit.QuantConfig, not {type(config).__name__}."
         )
+    if not isinstance(engine_config, EngineConfig | None):
+        raise InputError(f"engine_config must be an anybit.EngineConfig, not {engine_config!r}.")
     name = os.fspath(model)
     for key in ("device", "device_map"):
         if str(place := options.pop(key, None)) not in ("None", "cpu", "-1", "auto"):
@@ -92,13 +97,16 @@ def pipeline(
         else model_folder(name)
     )
     if engine := load_engine(folder, engine_config or EngineConfig()):
-        return _TextGeneration(engine, _checked(options))
+        return _TextGeneration(engine, folder, _checked(options))
 
     import transformers
 
-    from anybit.hf.models import load_model
+    from anybit.hf.models import check_writes_text, load_config, load_model
     from anybit.hf.tokenizer import load_tokenizer
 
+    if load_config(folder).is_encoder_decoder:
+        raise InputError(f"{name} is not a causal language model, which 'text-generation' needs.")
+    check_writes_text(folder)
     loaded = load_model(folder)
     options = {key: value for key, value in options.items() if "dtype" not in key}
     return transformers.pipeline(
@@ -116,15 +124,24 @@ def _checked(options: Mapping[str, Any]) -> dict[str, Any]:
 
 
 class _TextGeneration:
-    def __init__(self, engine: Engine, options: dict[str, Any]) -> None:
+    def __init__(self, engine: Engine, folder: Path, options: dict[str, Any]) -> None:
+        self._folder = folder
         self._engine = engine
         self._options = options
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        """Transformers' own, for code that reads its ids or applies its template."""
+        from anybit.hf.models import load_config
+        from anybit.hf.tokenizer import load_tokenizer
+
+        return load_tokenizer(str(self._folder), load_config(self._folder))
 
     def __call__(self, text_inputs: Any, **options: Any) -> list[Any]:
         options = self._options | _checked(options)
         prompts = (
             list(text_inputs)
-            if isinstance(text_inputs, Iterable) and not isinstance(text_inputs, str)
+            if isinstance(text_inputs, Iterable) and not isinstance(text_inputs, str | Mapping)
             else text_inputs
         )
         is_one = not isinstance(prompts, list) or (
@@ -145,9 +162,14 @@ class _TextGeneration:
 
     def _encode(self, prompt: Any, options: dict[str, Any]) -> list[int]:
         tokenizer = self._engine._tokenizer
+        extra = options.get("tokenizer_encode_kwargs", {})
         if isinstance(prompt, str):
+            if extra:
+                raise InputError(
+                    "tokenizer_encode_kwargs go to the chat template, so they need a chat."
+                )
             return tokenizer.encode(
-                options.get("prefix", "") + prompt, options.get("add_special_tokens", True)
+                f"{options.get('prefix', '')}{prompt}", options.get("add_special_tokens", True)
             )
         if (
             not isinstance(prompt, list | tuple)
@@ -156,7 +178,7 @@ class _TextGeneration:
         ):
             raise InputError(f"A prompt is a text or a list of messages, not {prompt!r:.60}.")
         variables = {key: options.get(key) for key in ("tools", "documents")}
-        return tokenizer.encode_chat(prompt, _continues(prompt, options), **variables)
+        return tokenizer.encode_chat(prompt, _continues(prompt, options), **variables | extra)
 
     def _params(self, prompt_length: int, options: dict[str, Any]) -> SamplingParams:
         # Where the model does not say, Transformers' pipeline samples, unlike its `generate`.
@@ -171,13 +193,13 @@ class _TextGeneration:
                     "Use max_new_tokens."
                 )
         filters: dict[str, Any] = {name: settings.get(name) for name in _SAME_NAMES}
-        eos = options.get("eos_token_id", [])
+        eos = torch.as_tensor(options.get("eos_token_id", [])).reshape(-1).tolist()
         return SamplingParams(
             max_tokens=max_tokens,
             temperature=settings["temperature"] if settings["do_sample"] else 0,
             n=options.get("num_return_sequences", 1),
             stop=options.get("stop_strings", ()),
-            stop_token_ids=eos if isinstance(eos, list | tuple) else [eos],
+            stop_token_ids=eos,
             ignore_eos="eos_token_id" in options,
             seed=int(torch.randint(2**62, (), device="cpu")),  # so that `set_seed` works
             **filters,

@@ -25,6 +25,8 @@ Prompt = str | Sequence[int] | Chat
 
 # No token is longer than this, so a longer text is refused before it is tokenized.
 _MAX_TOKEN_CHARACTERS = 256
+# Unless the user sized the cache, it grows to keep at most this much of finished requests.
+_IDLE_BYTES = 2**26
 
 
 class Engine:
@@ -38,8 +40,7 @@ class Engine:
         draft = self._load_draft(config.draft_model) if config.draft_model else None
         models = [self._model, draft] if draft else [self._model]
         self._config, capacity = _fit_to_memory(config, models)
-        length = -(-capacity.positions // PAGE_TOKENS)
-        idle_limit = capacity.pages if config.kv_cache_bytes else length
+        idle_limit = (config.kv_cache_bytes or _IDLE_BYTES) // self._model.page_bytes(config)
 
         def new_scheduler() -> Scheduler:
             allocator = BlockAllocator(capacity.pages, idle_limit)
@@ -49,7 +50,12 @@ class Engine:
         if config.speculation:
             shared_vocabulary = min(each.vocabulary for each in models)
             drafting = (
-                (draft.capture(config, capacity), config.max_num_tokens, shared_vocabulary)
+                (
+                    draft.capture(config, capacity),
+                    config.max_num_tokens,
+                    shared_vocabulary,
+                    draft.context,
+                )
                 if draft
                 else None
             )
@@ -63,6 +69,8 @@ class Engine:
         """Loads a folder or a Hub name as it is, quantized or not."""
         if not isinstance(config, EngineConfig | None):
             raise InputError(f"config must be an anybit.EngineConfig, not {config!r}.")
+        if not isinstance(model, str | os.PathLike):
+            raise InputError(f"model must be a Hub name or a folder, not {type(model).__name__}.")
         return cls(model_folder(os.fspath(model)), config or EngineConfig())
 
     @property
@@ -147,7 +155,7 @@ class Engine:
                 self._model.vocabulary - 1,
                 whole=True,
             )
-        filled = self._defaults.fill(params)
+        filled = self._defaults.fill(params, len(ids), self._model.vocabulary)
         max_length = min(len(ids) + (filled.max_tokens or 0), self._config.max_seq_len or 0)
         return [
             Request(ids, filled, index, max_length, self._tokenizer) for index in range(params.n)
@@ -205,7 +213,7 @@ def _as_batch(prompts: Any) -> list[Any]:
 
 
 def _fit_to_memory(config: EngineConfig, models: list[Model]) -> tuple[EngineConfig, Capacity]:
-    context = min(each.context for each in models)
+    context = models[0].context
     for name in ("max_seq_len", "max_input_len"):
         if (getattr(config, name) or 0) > context:
             raise InputError(
@@ -235,7 +243,6 @@ def _fit_to_memory(config: EngineConfig, models: list[Model]) -> tuple[EngineCon
         config,
         max_seq_len=length,
         max_input_len=min(config.max_input_len or length, length - 1),
-        kv_cache_bytes=pages * page,
     )
     outputs = config.max_batch_size * (1 + config.max_draft_tokens if config.speculation else 1)
     return filled, Capacity(

@@ -26,6 +26,19 @@ class Model:
         self.context = architecture.context
         self.weight_bytes = weights.bytes
 
+    @property
+    def bytes_per_token(self) -> int:
+        """Of the weights that one token multiplies by."""
+        total = 0
+        for settings in (node.settings for node in self._graph.nodes):
+            chosen = settings.get("experts", ())[: settings.get("top_k")]
+            matrices = [
+                *settings.get("weights", ()),
+                *(each for expert in chosen for each in expert),
+            ]
+            total += sum(each.data.nbytes for each in matrices)
+        return total
+
     def page_bytes(self, config: EngineConfig) -> int:
         return page_bytes(self._graph, config.kv_cache_dtype)
 

@@ -143,16 +143,24 @@ class ModelDefaults:
         except (InputError, TypeError) as error:
             raise CheckpointError(f"{path} is not valid. {error}") from error
 
-    def fill(self, params: SamplingParams) -> SamplingParams:
+    def fill(self, params: SamplingParams, prompt_length: int, vocabulary: int) -> SamplingParams:
         ours = self.params
         unset: dict[str, Any] = {
             name: getattr(ours, name) for name in _RANGES if getattr(params, name) is None
         }
+        total = self.settings.get("max_length")
+        if (
+            "max_tokens" in unset
+            and "max_new_tokens" not in self.settings
+            and isinstance(total, int)
+        ):
+            unset["max_tokens"] = max(1, total - prompt_length)
+        banned = {token: bias for token, bias in ours.logit_bias.items() if token < vocabulary}
         eos = () if params.ignore_eos else self.eos_token_ids
         return replace(
             params,
             **unset,
-            logit_bias={**ours.logit_bias, **params.logit_bias},
+            logit_bias={**banned, **params.logit_bias},
             stop=params.stop or ours.stop,
             stop_token_ids=[
                 *params.stop_token_ids,

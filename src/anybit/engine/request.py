@@ -5,7 +5,7 @@ from anybit.engine.params import Completion, SamplingParams
 from anybit.engine.sampler import Logits, Sampler, top_logprobs
 from anybit.engine.scheduler import Sequence
 from anybit.engine.tokenizer import Tokenizer
-from anybit.errors import AnybitError
+from anybit.errors import first_line
 
 
 class Request:
@@ -39,8 +39,8 @@ class Request:
         """Samples a token. Returns it, or None if the request is over."""
         try:
             token = self._sampler.choose(logits)
-        except AnybitError as error:
-            self.fail(str(error))
+        except Exception as error:  # whatever it is, it must not end the other requests
+            self.fail(first_line(error))
             return None
         self.sequence.tokens.append(token)
         if self._params.logprobs is not None:

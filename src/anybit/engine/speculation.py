@@ -32,7 +32,9 @@ class _Costs:
     def observe(self, tokens: int, seconds: float) -> None:
         if tokens == 1:
             self.step_seconds = _moved(self.step_seconds or seconds, seconds)
-        elif self.step_seconds and tokens <= 32:
+        elif not self.step_seconds:
+            self.step_seconds = seconds / (1 + self.each_token * (tokens - 1))
+        elif tokens <= 32:
             # Bounded, or one slow step could end speculation, and with it these measurements.
             sample = min(0.6, max(0.02, (seconds / self.step_seconds - 1) / (tokens - 1)))
             self.each_token = _moved(self.each_token, sample)
@@ -113,10 +115,13 @@ class _NGrams:
 class _Draft:
     """A smaller model's greedy tokens. Its cache uses the same block numbers as the target's."""
 
-    def __init__(self, program: Program, max_num_tokens: int, vocabulary: int) -> None:
+    def __init__(
+        self, program: Program, max_num_tokens: int, vocabulary: int, context: int
+    ) -> None:
         self._program = program
         self._max_num_tokens = max_num_tokens
         self._vocabulary = vocabulary
+        self._context = context
         # For each sequence, the blocks that it had, and how many tokens they hold for this model.
         self._progress: WeakKeyDictionary[Sequence, tuple[list[int], int]] = WeakKeyDictionary()
         self._contents: dict[int, bytes] = {}  # digests of the full blocks that it has written
@@ -124,7 +129,7 @@ class _Draft:
         self.chance = 0.7
 
     def guess(self, sequence: Sequence, most: int, least_confidence: float) -> list[int]:
-        if max(sequence.tokens) >= self._vocabulary:
+        if max(sequence.tokens) >= self._vocabulary or len(sequence.tokens) + most > self._context:
             return []
         position, guesses = self._cached(sequence), list[int]()
         pending = sequence.tokens[position:]
@@ -159,7 +164,7 @@ class _Draft:
 class Speculator:
     """Uses n-grams where they promise more than they cost, and else the draft model, if any."""
 
-    def __init__(self, max_tokens: int, draft: tuple[Program, int, int] | None) -> None:
+    def __init__(self, max_tokens: int, draft: tuple[Program, int, int, int] | None) -> None:
         self._max_tokens = max_tokens
         self._costs = _Costs()
         self._ngrams = _NGrams()

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping, Sequence
 from datetime import datetime
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -14,6 +14,7 @@ from anybit.errors import AnybitError, CheckpointError, InputError, check_unicod
 
 Chat = Sequence[Mapping[str, Any]]
 
+_CUT = "anybit-continues-here"
 _OLDER_FILES = ("tokenizer.model", "vocab.json")
 
 
@@ -26,7 +27,7 @@ class Tokenizer:
         for name in ("special_tokens_map.json", "tokenizer_config.json"):
             self._settings |= read_json(folder / name) if (folder / name).exists() else {}
         try:
-            self.backend = _load_backend(folder)
+            self.backend = _load_backend(folder, self._settings)
         except Exception as error:  # `tokenizers` raises bare Exceptions
             raise CheckpointError(
                 f"Cannot load the tokenizer of {folder}: {first_line(error)}"
@@ -44,19 +45,28 @@ class Tokenizer:
         )
 
     @cached_property
-    def chat_template(self) -> str | None:
-        if (path := self._folder / "chat_template.jinja").exists():
-            return path.read_text("utf-8-sig", errors="replace")
-        template = self._settings.get("chat_template")
-        if isinstance(template, list):  # several, by name
-            return {each.get("name"): each.get("template") for each in template}.get("default")
-        return template
+    def chat_templates(self) -> dict[str, str]:
+        """By name: "default", and for some models "tool_use"."""
+        stored = self._settings.get("chat_template") or []
+        named = [{"name": "default", "template": stored}] if isinstance(stored, str) else stored
+        templates = {each["name"]: each["template"] for each in named}
+        for name, file in (
+            ("default", "chat_template.jinja"),
+            ("tool_use", "additional_chat_templates/tool_use.jinja"),
+        ):
+            if (path := self._folder / file).exists():
+                templates[name] = path.read_text("utf-8-sig", errors="replace")
+        return templates
 
     def encode_chat(
         self, messages: Chat, continue_last: bool = False, **variables: Any
     ) -> list[int]:
         """Ends with the assistant's cue, or with `continue_last` inside the last message."""
-        if not self.chat_template:
+        templates = self.chat_templates
+        template = (variables.get("tools") and templates.get("tool_use")) or templates.get(
+            "default"
+        )
+        if not template:
             raise InputError("This model has no chat template. Give it a plain text.")
         if not all(isinstance(each, Mapping) and "role" in each for each in messages):
             raise InputError("Each message of a chat must be a dict with a role and a content.")
@@ -66,8 +76,13 @@ class Tokenizer:
             if key.endswith("_token") and isinstance(value, str | dict)
         }
         context = {"tools": None, "documents": None, **special, **variables}
+        if continue_last:
+            messages = [
+                *messages[:-1],
+                {**messages[-1], "content": f"{messages[-1].get('content', '')}{_CUT}"},
+            ]
         try:
-            text: str = self._compiled.render(
+            text: str = _compile(template).render(
                 context, messages=messages, add_generation_prompt=not continue_last
             )
         except AnybitError:
@@ -77,50 +92,65 @@ class Tokenizer:
                 f"The chat template cannot render these messages: {first_line(error)}"
             ) from error
         if continue_last:
-            content = str(messages[-1].get("content"))
-            if (start := text.rfind(content.strip())) < 0:
+            text, found, _ = text.rpartition(_CUT)
+            if not found:
                 raise InputError(
                     "The chat template drops the last message, so it cannot be continued."
                 )
-            kept = content.lstrip() if text.startswith(content.lstrip(), start) else content.strip()
-            text = text[:start] + kept
         return self.encode(text, add_special_tokens=False)
 
-    @cached_property
-    def _compiled(self) -> Any:
-        """In a sandbox, and with what Transformers gives its templates."""
-        from jinja2.ext import Extension
-        from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-        class Generation(Extension):
-            """{% generation %} marks text for training, and changes nothing here."""
+@lru_cache(maxsize=8)
+def _compile(template: str) -> Any:
+    """In a sandbox, and with what Transformers gives its templates."""
+    from jinja2.ext import Extension
+    from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-            tags = {"generation"}  # noqa: RUF012
+    class Generation(Extension):
+        """{% generation %} marks text for training, and changes nothing here."""
 
-            def parse(self, parser: Any) -> Any:
-                next(parser.stream)
-                return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        tags = {"generation"}  # noqa: RUF012
 
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[Generation, "jinja2.ext.loopcontrols"]
-        )
-        environment.filters["tojson"] = lambda value, **options: json.dumps(
-            value, **{"ensure_ascii": False, **options}
-        )
-        environment.globals |= {
-            "raise_exception": _refuse,
-            "strftime_now": lambda layout: datetime.now().strftime(layout),
-        }
-        return environment.from_string(self.chat_template or "")
+        def parse(self, parser: Any) -> Any:
+            next(parser.stream)
+            return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[Generation, "jinja2.ext.loopcontrols"]
+    )
+    environment.filters["tojson"] = lambda value, **options: json.dumps(
+        value, **{"ensure_ascii": False, **options}
+    )
+    environment.globals |= {
+        "raise_exception": _refuse,
+        "strftime_now": lambda layout: datetime.now().strftime(layout),
+    }
+    return environment.from_string(template)
 
 
 def _refuse(message: str) -> NoReturn:
     raise InputError(f"The chat template refuses these messages: {message}")
 
 
-def _load_backend(folder: Path) -> Any:
+def _apply_settings(backend: Any, settings: Mapping[str, Any]) -> None:
+    """What tokenizer_config.json changes about tokenizer.json."""
+    added = settings.get("added_tokens_decoder") or {}
+    for index in sorted(added, key=int):
+        if backend.token_to_id(added[index]["content"]) is None:
+            backend.add_tokens([tokenizers.AddedToken(**added[index])])
+    # Llama 2's file puts a space after every special token, which only `legacy` still asks for.
+    if "Prepend" in str(backend.normalizer) and not settings.get("legacy"):
+        scheme = "never" if settings.get("add_prefix_space") is False else "first"
+        backend.normalizer = None
+        backend.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(
+            prepend_scheme=scheme, split=False
+        )
+
+
+def _load_backend(folder: Path, settings: Mapping[str, Any]) -> Any:
     if (path := folder / "tokenizer.json").exists():
         backend = tokenizers.Tokenizer.from_str(path.read_text("utf-8-sig"))
+        _apply_settings(backend, settings)
     elif any((folder / name).exists() for name in _OLDER_FILES):
         from transformers import AutoTokenizer
 

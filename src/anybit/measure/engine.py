@@ -33,7 +33,7 @@ class ModelReport:
     kv_cache_bytes_used: int
     peak_memory_bytes: int | None
     read_gigabytes_per_second: float
-    share_of_read_bandwidth: float  # the weights' bytes, once for each decoded token
+    share_of_read_bandwidth: float  # the weights that each decoded token multiplies by
 
 
 def random_prompt(engine: Engine, length: int) -> list[int]:
@@ -101,5 +101,5 @@ def bench_model(
         * engine._model.page_bytes(engine.config),
         peak_memory_bytes=peak,
         read_gigabytes_per_second=bandwidth / 1e9,
-        share_of_read_bandwidth=decode * weight_bytes / bandwidth,
+        share_of_read_bandwidth=decode * engine._model.bytes_per_token / bandwidth,
     )

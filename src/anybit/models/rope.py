@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 
 from anybit.errors import CheckpointError
-from anybit.models.settings import Settings
+from anybit.models.settings import MAX_COUNT, Settings
 
 
 @dataclass(frozen=True, eq=False)
 class Rope:
     frequencies: Tensor  # radians a position, for each pair of columns
     factor: float = 1  # on the cosines and sines
-    context: int | None = None  # past this, the model switches to other frequencies
+    context: int | None = None  # where it is not max_position_embeddings
 
 
 def rope_settings(s: Settings, own: dict[str, Any] | None = None, **defaults: Any) -> Settings:
@@ -84,7 +84,8 @@ def _yarn(s: Settings, plain: Tensor) -> Rope:
 
     both = s.flag("mscale") and s.flag("mscale_all_dim")
     factor = gain(s.number("mscale")) / gain(s.number("mscale_all_dim")) if both else gain(1)
-    return Rope(frequencies, s.number("attention_factor", factor))
+    context = max(s.count("max_position_embeddings"), min(int(original * stretch), MAX_COUNT))
+    return Rope(frequencies, s.number("attention_factor", factor), context)
 
 
 def _longrope(s: Settings, plain: Tensor) -> Rope:

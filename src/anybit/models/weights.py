@@ -10,7 +10,7 @@ from anybit.backends.cpu.program import dense_matrix
 from anybit.backends.graph import Matrix
 from anybit.checkpoint.tensors import TensorFiles
 from anybit.errors import CheckpointError
-from anybit.formats.state import SPEC_SUFFIX, damaged, from_state
+from anybit.formats.state import SPEC_SUFFIX, damaged, from_state, part_key
 
 
 class Weights:
@@ -44,7 +44,7 @@ class Weights:
     ) -> Matrix:
         """`transposed` says that a float weight is stored as [cols, rows]."""
         name = f"{layer}.weight"
-        if name + SPEC_SUFFIX in self:
+        if name + SPEC_SUFFIX in self or part_key(name, "scales") in self:
             spec, parts = from_state(self._key(name), self._files)
             _check_shape(self._key(name), spec.shape, (rows, cols))
             matrix = self._counted(Matrix(rows, cols, cpu.pack(spec, parts), spec))

@@ -1,7 +1,6 @@
 """Linear and Embedding with a quantized weight."""
 
 import warnings
-import weakref
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -109,12 +108,8 @@ class _QuantizedLayer(nn.Module):
             device = parts["codes"].device if assign else weight.device
             loaded = QuantizedTensor._from_parts(spec, parts, weight.dtype, device)
             if assign:
-                earlier = _assigned.setdefault(parts["codes"], weakref.ref(loaded._packed))()
-                if (
-                    earlier is not None
-                    and not earlier.is_meta
-                    and torch.equal(earlier, loaded._packed)
-                ):
+                earlier = _assigned.setdefault(parts["codes"], loaded._packed)
+                if not earlier.is_meta and torch.equal(earlier, loaded._packed):
                     loaded._packed = earlier
             elif (
                 isinstance(weight, QuantizedTensor)

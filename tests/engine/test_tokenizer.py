@@ -1,0 +1,28 @@
+import json
+
+import tokenizers
+from tokenizers import normalizers
+from transformers import AutoTokenizer
+
+from anybit.engine.tokenizer import Tokenizer
+
+
+def test_a_llama_2_style_tokenizer_gives_transformers_ids(tmp_path):
+    pieces = ["<unk>", "<s>", "</s>", "▁", "a", "b", "▁a"]
+    backend = tokenizers.Tokenizer(
+        tokenizers.models.BPE(
+            {piece: index for index, piece in enumerate(pieces)}, [("▁", "a")], unk_token="<unk>"
+        )
+    )
+    backend.normalizer = normalizers.Sequence(
+        [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+    )
+    backend.add_special_tokens(pieces[:3])
+    backend.save(str(tmp_path / "tokenizer.json"))
+    added = {"7": {"content": "<tool>", "special": True, "normalized": False}}
+    settings = {"tokenizer_class": "LlamaTokenizer", "legacy": False, "added_tokens_decoder": added}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
+    for text in ("a b", " a", "a</s>a b", "<tool>b"):
+        assert Tokenizer(tmp_path).encode(text, False) == AutoTokenizer.from_pretrained(
+            tmp_path
+        ).encode(text, add_special_tokens=False)

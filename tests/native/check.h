@@ -1,0 +1,28 @@
+// What the native checks share.
+#pragma once
+
+#include <cstdio>
+#include <cstdlib>
+#include <random>
+#include <string>
+#include <vector>
+
+#include "kernels/api.h"
+
+using Floats = std::vector<float>;
+
+inline std::string current_case;
+
+inline void require(bool holds, const char* what) {
+    if (holds) return;
+    std::printf("FAILED: %s, in %s\n", what, current_case.c_str());
+    std::exit(1);
+}
+
+struct Random {
+    std::mt19937 engine;
+    int below(int n) { return int(engine() % n); }
+    float unit() { return float(below(20001) - 10000) / 10000; }
+};
+
+void check_layers(const anybit::Kernels& kernels, Random& random);
