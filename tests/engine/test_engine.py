@@ -247,6 +247,7 @@ def test_a_tensor_of_ids_is_a_batch(load):
 def test_config_is_frozen_and_round_trips():
     config = EngineConfig(max_seq_len=99, kv_cache_dtype="int8", draft_model="small")
     assert EngineConfig.from_json(config.to_json()) == config == pickle.loads(pickle.dumps(config))
+    assert EngineConfig(speculation=" NGram").speculation == "ngram"
     with pytest.raises(AttributeError):
         config.max_seq_len = 1
     with pytest.raises(AnybitError, match="Did you mean 'max_seq_len'"):

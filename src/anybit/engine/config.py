@@ -70,6 +70,8 @@ class EngineConfig:
         ):
             check_number(name, getattr(self, name), 1, most, whole=True)
         for name, choices in _CHOICES.items():
+            if isinstance(value := getattr(self, name), str):
+                object.__setattr__(self, name, value.strip().lower())
             if getattr(self, name) not in choices:
                 raise InputError(f"{name} must be one of {choices}, not {getattr(self, name)!r}.")
         if self.max_input_len and self.max_seq_len and self.max_input_len > self.max_seq_len:
