@@ -27,6 +27,7 @@ Parts parts_at(const PartAddresses& a) {
 }  // namespace
 
 NB_MODULE(_native, module) {
+    nb::set_leak_warnings(false);  // a daemon thread may well hold a model at exit
     const auto without_gil = nb::call_guard<nb::gil_scoped_release>();
 
     nb::enum_<TableType>(module, "TableType")

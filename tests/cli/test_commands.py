@@ -202,4 +202,6 @@ def test_bench_reports_a_model(anybit, quantized_llama):
 
 def test_running_a_quantized_folder_does_not_import_transformers(python, quantized_llama):
     code = f"import sys; from anybit.cli import main; main(['run', {str(quantized_llama)!r}, 'Hi'])"
-    assert python(code + "; print('transformers' in sys.modules)").stdout.endswith("False\n")
+    done = python(code + "; print('transformers' in sys.modules)")
+    assert done.stdout.endswith("False\n")
+    assert done.stderr.strip() in ("", "[cut off at the limit on tokens]")
