@@ -77,6 +77,14 @@ class TensorFiles(Mapping[str, Tensor]):
         return keys
 
 
+def check_shape(key: str, found: tuple[int, ...], needed: tuple[int, ...]) -> None:
+    if found != needed:
+        raise CheckpointError(
+            f"Tensor {key!r} has shape {list(found)}, but config.json describes {list(needed)}. "
+            "Use the config that was saved with these weights."
+        )
+
+
 def _unreadable(path: Path, error: Exception) -> CheckpointError:
     return CheckpointError(
         f"{path} is truncated, damaged or missing ({first_line(error)}). Download or copy it again."

@@ -15,12 +15,20 @@ import torch
 from torch import Tensor, nn
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
-from anybit.checkpoint.tensors import TensorFiles
+from anybit.checkpoint.tensors import TensorFiles, check_shape
 from anybit.errors import CheckpointError
 from anybit.formats.state import from_state
 from anybit.nn.convert import is_transposed
 from anybit.quantization.config import QuantConfig
-from anybit.quantization.plan import Layers, Target, find_layers, install, plan, weight_key
+from anybit.quantization.plan import (
+    Layers,
+    Target,
+    find_layers,
+    install,
+    plan,
+    weight_key,
+    weight_of,
+)
 from anybit.tensor import QuantizedTensor
 from anybit.tensor.fit import check_values
 
@@ -57,7 +65,7 @@ class Loader:
             [
                 (layers, key)
                 for layers, key in groups
-                if planned >= layers.keys() and self.files.shape(key) == _weight_of(layers).shape
+                if planned >= layers.keys() and self.files.shape(key) == weight_of(layers).shape
             ]
         )
 
@@ -65,11 +73,12 @@ class Loader:
         self._reveal()
         for layers, key in self.hidden:
             spec, parts = from_state(key, self.files)
-            layer = next(iter(layers.values()))
-            self._check_shape(layers, key, spec.shape[::-1] if is_transposed(layer) else spec.shape)
-            dtype = layer.get_parameter("weight").dtype
+            stand_in, transposed = weight_of(layers), is_transposed(next(iter(layers.values())))
+            check_shape(key, spec.shape[::-1] if transposed else spec.shape, stand_in.shape)
             install(
-                layers, QuantizedTensor._from_parts(spec, parts, dtype, self.device), activations
+                layers,
+                QuantizedTensor._from_parts(spec, parts, stand_in.dtype, self.device),
+                activations,
             )
 
     def check_floats(self) -> None:
@@ -142,20 +151,11 @@ class Loader:
                     ties.pop(weight_key(owner), None)
                 yield own, key
 
-    def _check_shape(self, layers: Layers, key: str, shape: Sequence[int]) -> None:
-        expected = _weight_of(layers).shape
-        if tuple(shape) != tuple(expected):
-            raise CheckpointError(
-                f"Tensor {key!r} has shape {list(shape)}, but config.json describes "
-                f"{list(expected)}. "
-                "Use the config that was saved with these weights."
-            )
-
     def _hide(self, hidden: list[tuple[Layers, str]]) -> None:
         self.hidden = hidden
         names = []
         for layers, _ in hidden:
-            old, name = _weight_of(layers), weight_key(next(iter(layers)))
+            old, name = weight_of(layers), weight_key(next(iter(layers)))
             # Some layers, such as T5's `wo`, overflow in half precision and are kept wider.
             wider = self.model._get_dtype_plan(old.dtype).items()
             dtype = next(
@@ -179,10 +179,6 @@ class Loader:
         for hook in self.hooks:
             hook.remove()
         self.model._keys_to_ignore_on_load_unexpected = self.ignored_before
-
-
-def _weight_of(layers: Layers) -> Tensor:
-    return next(iter(layers.values())).get_parameter("weight")
 
 
 def _drop_weight(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:

@@ -8,8 +8,7 @@ from torch import Tensor
 from anybit.backends import cpu
 from anybit.backends.cpu.program import dense_matrix
 from anybit.backends.graph import Matrix
-from anybit.checkpoint.tensors import TensorFiles
-from anybit.errors import CheckpointError
+from anybit.checkpoint.tensors import TensorFiles, check_shape
 from anybit.formats.state import SPEC_SUFFIX, damaged, from_state, part_key
 
 
@@ -26,7 +25,7 @@ class Weights:
 
     def floats(self, name: str, *shape: int) -> Tensor:
         key = self._key(name)
-        _check_shape(key, self._files.shape(key), shape)
+        check_shape(key, self._files.shape(key), shape)
         self._files.require_float(key)
         return self._files[key]
 
@@ -46,7 +45,7 @@ class Weights:
         name = f"{layer}.weight"
         if name + SPEC_SUFFIX in self or part_key(name, "scales") in self:
             spec, parts = from_state(self._key(name), self._files)
-            _check_shape(self._key(name), spec.shape, (rows, cols))
+            check_shape(self._key(name), spec.shape, (rows, cols))
             matrix = self._counted(Matrix(rows, cols, cpu.pack(spec, parts), spec))
         else:
             matrix = self.dense(
@@ -72,11 +71,3 @@ class Weights:
     def _counted(self, matrix: Matrix) -> Matrix:
         self.bytes += matrix.data.nbytes
         return matrix
-
-
-def _check_shape(key: str, found: tuple[int, ...], needed: tuple[int, ...]) -> None:
-    if found != needed:
-        raise CheckpointError(
-            f"Tensor {key!r} has shape {list(found)}, but config.json describes {list(needed)}. "
-            "Use the config that was saved with these weights."
-        )

@@ -34,7 +34,7 @@ class Target:
 
     @property
     def parameter(self) -> Tensor:
-        return next(iter(self.layers.values())).get_parameter("weight")
+        return weight_of(self.layers)
 
     @property
     def transposed(self) -> bool:
@@ -46,6 +46,10 @@ class Target:
 
 def weight_key(layer_name: str) -> str:
     return f"{layer_name}.weight".lstrip(".")
+
+
+def weight_of(layers: Layers) -> Tensor:
+    return next(iter(layers.values())).get_parameter("weight")
 
 
 def install(layers: Layers, weight: QuantizedTensor, activations: str) -> None:
