@@ -6,7 +6,7 @@ if(NOT CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang|IntelLLVM")
 endif()
 
 add_library(anybit_kernels STATIC
-  bandwidth.cpp dispatch.cpp fit.cpp linear.cpp matrix.cpp pack.cpp threads.cpp
+  bandwidth.cpp dispatch.cpp feedback.cpp fit.cpp linear.cpp matrix.cpp pack.cpp threads.cpp
   engine/attention.cpp engine/experts.cpp engine/program.cpp engine/projection.cpp engine/rowwise.cpp
   engine/step.cpp isa/portable.cpp)
 target_compile_features(anybit_kernels PUBLIC cxx_std_17)
