@@ -12,6 +12,7 @@ from anybit.import_hook import import_after
 
 if TYPE_CHECKING:
     from anybit import nn
+    from anybit.accelerator import get_accelerator
     from anybit.apps.pipeline import pipeline
     from anybit.apps.quantize import quantize
     from anybit.engine.config import EngineConfig
@@ -29,6 +30,7 @@ __all__ = [
     "QuantConfig",
     "QuantizedTensor",
     "SamplingParams",
+    "get_accelerator",
     "linear",
     "nn",
     "pipeline",
@@ -43,6 +45,7 @@ _HOMES = {
     "SamplingParams": "anybit.engine.params",
     "QuantConfig": "anybit.quantization.config",
     "QuantizedTensor": "anybit.tensor",
+    "get_accelerator": "anybit.accelerator",
     "linear": "anybit.tensor",
     "pipeline": "anybit.apps.pipeline",
     "quantize": "anybit.apps.quantize",
