@@ -3,16 +3,17 @@
 Each takes a matrix as its backend's packed bytes and its Spec in JSON.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from anybit.backends import backend_for, cpu
+from anybit.backends.dispatch import backend_for, dispatch_for
 from anybit.errors import OutOfRangeError
-from anybit.formats.spec import Spec, parse_spec
+from anybit.formats.spec import parse_spec
 
 
 def linear(x: Tensor, packed: Tensor, spec: str, bias: Tensor | None, exact: bool) -> Tensor:
@@ -27,9 +28,15 @@ def linear(x: Tensor, packed: Tensor, spec: str, bias: Tensor | None, exact: boo
         return y if bias is None else y + bias.to(y.dtype)
     if compiling or _needs_dispatcher(x, packed, bias):
         return _linear_op(x, packed, spec, bias, exact)  # type: ignore[no-any-return]
-    if x.dtype is torch.float32 and (bias is None or bias.dtype is torch.float32):
-        return cpu.linear(parse_spec(spec), packed, x, bias, exact)
+    if x.dtype is torch.float32 and x.is_cpu and (bias is None or bias.dtype is torch.float32):
+        return _cpu_linear(spec)(packed, x, bias, exact)
     return _linear(x, packed, spec, bias, exact)
+
+
+@lru_cache(maxsize=4096)
+def _cpu_linear(spec: str) -> Callable[..., Tensor]:
+    matrix = parse_spec(spec)
+    return partial(dispatch_for("cpu").kernels[matrix.format].linear, matrix)
 
 
 def _needs_dispatcher(x: Tensor, packed: Tensor, bias: Tensor | None) -> bool:
@@ -37,7 +44,7 @@ def _needs_dispatcher(x: Tensor, packed: Tensor, bias: Tensor | None) -> bool:
     return (
         type(x) is not Tensor
         or type(packed) is not Tensor
-        or not x.is_cpu
+        or not (x.is_cpu or x.is_cuda or x.is_xpu)
         or (
             torch.is_grad_enabled()
             and (x.requires_grad or (bias is not None and bias.requires_grad))
@@ -49,18 +56,13 @@ def _needs_dispatcher(x: Tensor, packed: Tensor, bias: Tensor | None) -> bool:
 
 
 def _linear(x: Tensor, packed: Tensor, spec: str, bias: Tensor | None, exact: bool) -> Tensor:
-    matrix = parse_spec(spec)
-    if x.dtype is torch.float64:
-        y = torch.cat([x @ weights.double().T for _, weights in _chunks(matrix, packed)], -1)
-        return y if bias is None else y + bias
-    bias = None if bias is None else bias.float()
-    return backend_for(packed.device).linear(matrix, packed, x.float(), bias, exact).to(x.dtype)
-
-
-def _chunks(spec: Spec, packed: Tensor) -> Iterator[tuple[slice, Tensor]]:
-    rows = torch.arange(spec.rows, device=packed.device)
-    for some in spec.row_chunks():
-        yield some, backend_for(packed.device).dequantize(spec, packed, rows[some])
+    matrix, backend = parse_spec(spec), backend_for(packed.device)
+    if x.dtype is not torch.float64:
+        return backend.linear(matrix, packed, x, bias, exact)
+    rows = torch.arange(matrix.rows, device=packed.device)
+    chunks = (backend.dequantize(matrix, packed, rows[some]) for some in matrix.row_chunks())
+    y = torch.cat([x @ weights.double().T for weights in chunks], -1)
+    return y if bias is None else y + bias
 
 
 _linear_op = torch.library.custom_op("anybit::linear", _linear, mutates_args=())
@@ -70,11 +72,8 @@ _linear_op = torch.library.custom_op("anybit::linear", _linear, mutates_args=())
 def linear_transposed(y: Tensor, packed: Tensor, spec: str) -> Tensor:
     """y: [..., rows] to [..., cols], holding only a few rows in float at a time."""
     matrix = parse_spec(spec)
-    flat = y.reshape(-1, matrix.rows).to(torch.promote_types(y.dtype, torch.float32))
-    x = flat.new_zeros(len(flat), matrix.cols)
-    for some, weights in _chunks(matrix, packed):
-        x.addmm_(flat[:, some], weights.to(flat.dtype))
-    return x.view(*y.shape[:-1], matrix.cols).to(y.dtype)
+    x = backend_for(packed.device).linear_transposed(matrix, packed, y.reshape(-1, matrix.rows))
+    return x.view(*y.shape[:-1], matrix.cols)
 
 
 @torch.library.custom_op("anybit::dequantize", mutates_args=())

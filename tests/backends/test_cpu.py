@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import anybit
-from anybit.backends.cpu import _native, threads
+from anybit.backends.cpu import _native, kernels, threads
 
 ANSWER = """
 import hashlib, torch, anybit
@@ -99,7 +99,7 @@ def test_kernels_release_the_gil():
 
     memory, ticks, stop = torch.zeros(2**26, dtype=torch.uint8), [], threading.Event()
     q, x, y = anybit.quantize_tensor(torch.randn(1024, 1024)), torch.randn(4096, 1024), memory
-    arguments = *anybit.backends.cpu._matrix(q._spec, q._packed), x.data_ptr(), 0, y.data_ptr()
+    arguments = *kernels._matrix(q._spec, q._packed), x.data_ptr(), 0, y.data_ptr()
 
     def tick():
         while not stop.is_set():

@@ -1,33 +1,9 @@
-"""What computes on each device.
+"""What computes on each device. Importing this package imports no torch.
 
-A backend keeps a matrix as one flat uint8 tensor, in a layout of its own. Anything that leaves
-the process or the device goes through `unpack`, to the one layout that all share.
+`Backend` and `conformance.check` are public, for plug-ins; docs/backends.md describes them.
 """
 
-from typing import Protocol
+from anybit.backends.dispatch import backend_for as backend_for
+from anybit.backends.registry import Backend
 
-import torch
-from torch import Tensor
-
-from anybit.backends import cpu, reference
-from anybit.formats.spec import Parts, Spec
-
-
-class Backend(Protocol):
-    def packed_bytes(self, spec: Spec) -> int: ...
-
-    def pack(self, spec: Spec, parts: Parts) -> Tensor: ...
-
-    def unpack(self, spec: Spec, packed: Tensor) -> dict[str, Tensor]: ...
-
-    def dequantize(self, spec: Spec, packed: Tensor, rows: Tensor) -> Tensor:
-        """rows: [n] int64, all in range. Returns [n, cols] fp32."""
-
-    def linear(
-        self, spec: Spec, packed: Tensor, x: Tensor, bias: Tensor | None, exact: bool
-    ) -> Tensor:
-        """x: [..., cols] and bias: [rows], both fp32. Unless `exact`, x may be rounded."""
-
-
-def backend_for(device: torch.device) -> Backend:
-    return cpu if device.type == "cpu" else reference
+__all__ = ["Backend"]

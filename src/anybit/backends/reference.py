@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from anybit.backends.torch_fit import fit as fit
 from anybit.formats.codes import unpack_codes
 from anybit.formats.spec import Parts, Spec
 

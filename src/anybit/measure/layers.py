@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from anybit.backends import cpu
+from anybit.backends.cpu import kernels as cpu
 from anybit.backends.cpu.isa import instruction_set
 from anybit.backends.cpu.memory import allocate
 from anybit.backends.cpu.threads import thread_count

@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from anybit.backends import cpu
+from anybit.backends.cpu import kernels as cpu
 from anybit.backends.cpu.program import dense_matrix
 from anybit.backends.graph import Matrix
 from anybit.checkpoint.tensors import TensorFiles, check_shape

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from anybit.backends import cpu
+from anybit.backends import backend_for
 from anybit.errors import InputError
 from anybit.formats import BLOCK
 from anybit.formats.codes import pack_codes
@@ -30,12 +30,14 @@ def check_values(weight: Tensor, name: str) -> None:
 
 
 def fit(spec: Spec, weight: Tensor, importance: Tensor | None) -> dict[str, Tensor]:
-    """weight: [rows, cols], already checked; importance: [cols]. Returns parts on the CPU."""
-    column_weights = _column_weights(importance, spec.cols)
-    fit_rows = _fit_fixed_table if spec.kind.table == "fixed" else cpu.fit
-    parts = spec.empty_parts()
-    for some in spec.row_chunks():
-        rows = weight.detach()[some].to("cpu", torch.float32).contiguous()
+    """weight: [rows, cols], already checked; importance: [cols]. Fits on the weight's device."""
+    device = weight.device
+    column_weights = _column_weights(importance, spec.cols).to(device)
+    fit_rows = _fit_fixed_table if spec.kind.table == "fixed" else backend_for(device).fit
+    parts = spec.empty_parts(device)
+    # A GPU takes more rows at a time, to outweigh the cost of launching each step.
+    for some in spec.row_chunks(2**22 if weight.is_cpu else 2**24):
+        rows = weight.detach()[some].float().contiguous()
         fit_rows(replace(spec, rows=len(rows)), rows, column_weights, spec.select_rows(parts, some))
     return parts
 
@@ -43,7 +45,7 @@ def fit(spec: Spec, weight: Tensor, importance: Tensor | None) -> dict[str, Tens
 def _column_weights(importance: Tensor | None, cols: int) -> Tensor:
     if importance is None:
         return torch.ones(cols, dtype=torch.float32, device="cpu")
-    values = importance.detach().to("cpu", torch.float64)
+    values = importance.detach().cpu().double()
     if values.shape != (cols,) or not (values.isfinite() & (values >= 0)).all():
         raise InputError(f"importance must be {cols} finite values, none negative: one a column.")
     values = values / (values.max() or 1)
@@ -58,7 +60,7 @@ def _fit_fixed_table(spec: Spec, weights: Tensor, importance: Tensor, parts: Par
     exact_scales = groups.abs().amax(-1) / table.abs().max()
     if spec.kind.scale == "exponent":
         # Of the two powers around the exact scale, the lower clips and the upper is coarser.
-        lower = (torch.frexp(exact_scales).exponent - 1).clamp(min=-126)
+        lower = (_exponent(exact_scales) - 1).clamp(min=-126)
         column_weights = pad(importance, padding).view(spec.groups, -1)
         errors = []
         for step in (0, 1):
@@ -70,11 +72,16 @@ def _fit_fixed_table(spec: Spec, weights: Tensor, importance: Tensor, parts: Par
         scales = torch.exp2(exponents.float())
     else:
         # A power of two for each row brings any magnitude into fp16's range, without rounding.
-        exponents = (torch.frexp(exact_scales.amax(1)).exponent - 15).clamp(min=-100)
+        exponents = (_exponent(exact_scales.amax(1)) - 15).clamp(min=-100)
         row_scales = parts["row_scales"].copy_(torch.exp2(exponents.float()))[:, None]
         scales = parts["scales"].copy_(exact_scales / row_scales).float() * row_scales
     codes = _nearest(table, groups / torch.where(scales > 0, scales, 1)[..., None])
     parts["codes"].copy_(pack_codes(codes.flatten(1)[:, : spec.blocks * BLOCK], spec.kind.bits))
+
+
+def _exponent(values: Tensor) -> Tensor:
+    """As `frexp` gives it for normal numbers. Not every device has that operator."""
+    return torch.where(values > 0, (values.view(torch.int32) >> 23) - 126, 0)
 
 
 def _nearest(table: Tensor, values: Tensor) -> Tensor:

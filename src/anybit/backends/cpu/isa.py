@@ -21,3 +21,10 @@ def instruction_set() -> _native.InstructionSet:
             f"Unset it, or use one of {', '.join(usable)}."
         )
     return built[name]
+
+
+def usable_set(name: str) -> _native.InstructionSet:
+    for each in _native.instruction_sets():
+        if each.name == name and each.supported:
+            return each
+    raise InputError(f"This CPU or this build lacks the instruction set {name!r}.")

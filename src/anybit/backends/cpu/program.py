@@ -9,8 +9,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from anybit.backends.cpu import _address, _matrix, _native
+from anybit.backends.cpu import _native
 from anybit.backends.cpu.isa import instruction_set
+from anybit.backends.cpu.kernels import _address, _matrix
 from anybit.backends.cpu.memory import allocate, reserve
 from anybit.backends.cpu.threads import thread_count
 from anybit.backends.graph import SECTIONS, Graph, Matrix, Node, Value

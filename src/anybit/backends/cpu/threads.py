@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from anybit.backends.cpu import _native
+from anybit.backends import registry
 from anybit.errors import InputError
 
 MAX_THREADS = 1024
@@ -30,7 +30,7 @@ def limit_torch_threads() -> None:
 
 @cache
 def _thread_limit() -> int:
-    if not _share_torch_pool():
+    if registry.load("cpu").kernels and not _share_torch_pool():
         return 1
     if asked := os.environ.get("ANYBIT_NUM_THREADS", "").strip():
         if not (asked.isdecimal() and 1 <= int(asked) <= MAX_THREADS):
@@ -43,6 +43,8 @@ def _thread_limit() -> int:
 
 
 def _share_torch_pool() -> bool:
+    from anybit.backends.cpu import _native
+
     names = {"win32": "torch_cpu.dll", "darwin": "libtorch_cpu.dylib"}
     name = names.get(sys.platform, "libtorch_cpu.so")
     bundled = Path(torch.__file__).parent / "lib" / name

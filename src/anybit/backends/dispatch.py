@@ -1,0 +1,176 @@
+"""Sends each format on each type of device to the best backend that loads.
+
+A backend keeps a matrix as one flat uint8 tensor, in a layout of its own. Anything that leaves the
+process or the device goes through `unpack`, to the one layout that all share. So the choice is
+made once, and holds for the life of the process.
+"""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Iterator, Mapping
+from functools import cache
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Protocol
+
+from anybit.backends import registry
+from anybit.backends.registry import Backend, Status
+from anybit.errors import InputError, first_line
+from anybit.formats import FORMATS
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
+
+    from anybit.formats.spec import Parts, Spec
+
+
+class Kernels(Protocol):
+    """A backend's module. It may also have `linear_transposed` and `fit`, as `Dispatch` does, and
+    `check_device(device_type)`, which raises where it cannot run."""
+
+    def packed_bytes(self, spec: Spec) -> int: ...
+
+    def pack(self, spec: Spec, parts: Parts) -> Tensor: ...
+
+    def unpack(self, spec: Spec, packed: Tensor) -> dict[str, Tensor]: ...
+
+    def dequantize(self, spec: Spec, packed: Tensor, rows: Tensor) -> Tensor:
+        """rows: [n] int64, all in range. Returns [n, cols] fp32."""
+
+    def linear(
+        self, spec: Spec, packed: Tensor, x: Tensor, bias: Tensor | None, exact: bool
+    ) -> Tensor:
+        """x: [..., cols], in a declared dtype that the bias and the result share. Unless `exact`,
+        x may be rounded."""
+
+
+class Dispatch:
+    """The kernels of one type of device, for every format and float dtype."""
+
+    def __init__(self, chosen: Mapping[str, Status]) -> None:
+        import torch
+
+        self.names = MappingProxyType({format: each.name for format, each in chosen.items()})
+        self.kernels: Mapping[str, Kernels] = {
+            format: each.kernels for format, each in chosen.items()
+        }
+        declared = {format: each.backend for format, each in chosen.items() if each.backend}
+        self.tuned = frozenset(format for format, each in declared.items() if each.tuned)
+        self._dtypes = {
+            format: {getattr(torch, name) for name in each.dtypes}
+            for format, each in declared.items()
+        }
+
+    def packed_bytes(self, spec: Spec) -> int:
+        return self.kernels[spec.format].packed_bytes(spec)
+
+    def pack(self, spec: Spec, parts: Parts) -> Tensor:
+        return self.kernels[spec.format].pack(spec, parts)
+
+    def unpack(self, spec: Spec, packed: Tensor) -> dict[str, Tensor]:
+        return self.kernels[spec.format].unpack(spec, packed)
+
+    def dequantize(self, spec: Spec, packed: Tensor, rows: Tensor) -> Tensor:
+        return self.kernels[spec.format].dequantize(spec, packed, rows)
+
+    def linear(
+        self, spec: Spec, packed: Tensor, x: Tensor, bias: Tensor | None, exact: bool
+    ) -> Tensor:
+        linear = self.kernels[spec.format].linear
+        if x.dtype in self._dtypes[spec.format] and (bias is None or bias.dtype is x.dtype):
+            return linear(spec, packed, x, bias, exact)
+        bias = None if bias is None else bias.float()
+        return linear(spec, packed, x.float(), bias, exact).to(x.dtype)
+
+    def linear_transposed(self, spec: Spec, packed: Tensor, y: Tensor) -> Tensor:
+        """y: [n, rows] to [n, cols]. Without a kernel, a few rows are held in float at a time."""
+        import torch
+
+        own = getattr(self.kernels[spec.format], "linear_transposed", None)
+        if own and y.dtype is not torch.float64:
+            x: Tensor = own(spec, packed, y if y.dtype in self._dtypes[spec.format] else y.float())
+            return x.to(y.dtype)
+        wide = y.to(torch.promote_types(y.dtype, torch.float32))
+        x, rows = wide.new_zeros(len(y), spec.cols), torch.arange(spec.rows, device=y.device)
+        for some in spec.row_chunks():
+            x.addmm_(wide[:, some], self.dequantize(spec, packed, rows[some]).to(wide.dtype))
+        return x.to(y.dtype)
+
+    def fit(self, spec: Spec, weights: Tensor, importance: Tensor, parts: Parts) -> None:
+        """Fills the parts of a format with byte scales, to minimize the weighted squared error.
+
+        weights: [rows, cols]; importance: [cols], positive. Both are contiguous fp32.
+        """
+        if own := getattr(self.kernels[spec.format], "fit", None):
+            own(spec, weights, importance, parts)
+        else:
+            registry.load("reference").kernels.fit(spec, weights, importance, parts)
+
+
+def backend_for(device: torch.device) -> Dispatch:
+    return dispatch_for(device.type)
+
+
+@cache
+def dispatch_for(device_type: str) -> Dispatch:
+    chosen: dict[str, Status] = {}
+    for status, backend in _usable(device_type):
+        chosen = dict.fromkeys(backend.formats, status) | chosen
+        if len(chosen) == len(FORMATS):
+            break
+    return Dispatch(chosen)
+
+
+def asked_backend() -> Status | None:
+    """The one that ANYBIT_BACKEND names, which comes first for whatever it declares."""
+    if not (name := os.environ.get("ANYBIT_BACKEND", "").strip()):
+        return None
+    known = [each for each, _ in registry.declared()]
+    matches = [each for each in known if each.lower() == name.lower()]
+    if not matches:
+        raise InputError(f"ANYBIT_BACKEND is {name!r}. Unset it, or use one of {', '.join(known)}.")
+    status = registry.load(matches[0])
+    if status.problem:
+        raise InputError(
+            f"ANYBIT_BACKEND is {name!r}, which does not load: {status.problem}. {status.fix}"
+        )
+    return status
+
+
+def device_problem(status: Status, device_type: str) -> str | None:
+    """Why a backend cannot run on a type of device that it declares."""
+    if status.problem or not hasattr(status.kernels, "check_device"):
+        return status.problem
+    try:
+        status.kernels.check_device(device_type)
+    except Exception as error:
+        return first_line(error).rstrip(".")
+    return None
+
+
+def _usable(device_type: str) -> Iterator[tuple[Status, Backend]]:
+    if device_type == "meta":  # which has no values to compute
+        yield from ((each, each.backend) for each in [registry.load("reference")] if each.backend)
+    if (asked := asked_backend()) and asked.backend and asked.backend.runs_on(device_type):
+        if problem := device_problem(asked, device_type):
+            raise InputError(f"ANYBIT_BACKEND is {asked.name!r}, which cannot run: {problem}.")
+        yield asked, asked.backend
+    for name, backend in registry.declared():
+        if backend and not backend.runs_on(device_type):
+            continue
+        status = registry.load(name)
+        if problem := device_problem(status, device_type):
+            _warn_once(name, problem, status.fix or "Run `anybit doctor` for more.")
+        elif backend:
+            yield status, backend
+
+
+@cache
+def _warn_once(name: str, problem: str, fix: str) -> None:
+    what = "C++ extension" if name == "cpu" else f"{name} backend"
+    warnings.warn(
+        f"anybit goes on without its {what}, perhaps far more slowly: {problem}. {fix}",
+        stacklevel=2,
+    )
