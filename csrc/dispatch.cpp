@@ -1,8 +1,11 @@
 #include "dispatch.h"
 
-#if defined(__x86_64__)
-#include <cpuid.h>
-#elif defined(__aarch64__) && defined(__APPLE__)
+#if defined(__FAST_MATH__) || __FINITE_MATH_ONLY__ || defined(__ASSOCIATIVE_MATH__)
+#error \
+    "anybit's kernels need IEEE arithmetic. Take -ffast-math, -Ofast and the like out of CXXFLAGS."
+#endif
+
+#if defined(__aarch64__) && defined(__APPLE__)
 #include <sys/sysctl.h>
 #elif defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
@@ -29,16 +32,17 @@ struct Registers {
     uint32_t eax, ebx, ecx, edx;
 };
 
+// Not from <cpuid.h>, whose macros collide with Windows' <intrin.h>.
 Registers cpuid(int leaf, int subleaf) {
     Registers r;
-    __cpuid_count(leaf, subleaf, r.eax, r.ebx, r.ecx, r.edx);
+    __asm__("cpuid" : "=a"(r.eax), "=b"(r.ebx), "=c"(r.ecx), "=d"(r.edx) : "a"(leaf), "c"(subleaf));
     return r;
 }
 
 // The register files that the operating system saves.
 uint64_t saved_state() {
     uint32_t low, high;
-    __asm__("xgetbv" : "=a"(low), "=d"(high) : "c"(0));
+    __asm__ volatile("xgetbv" : "=a"(low), "=d"(high) : "c"(0));
     return low;
 }
 
@@ -87,26 +91,31 @@ Features detect() { return {}; }
 
 #endif
 
+// The name is the tail of a mark, by which cmake/check_binary.py reads a binary that it cannot run.
+#define ANYBIT_MARK "anybit kernels:"
+#define ANYBIT_SET(name, supported) \
+    {&(ANYBIT_MARK #name)[sizeof ANYBIT_MARK - 1], &name##_kernels, supported}
+
 }  // namespace
 
 const std::vector<InstructionSet>& instruction_sets() {
     [[maybe_unused]] static const Features cpu = detect();
     static const std::vector<InstructionSet> sets = {
-        {"portable", &portable_kernels, true},
+        ANYBIT_SET(portable, true),
 #ifdef ANYBIT_HAS_avx2
-        {"avx2", &avx2_kernels, cpu.avx2},
+        ANYBIT_SET(avx2, cpu.avx2),
 #endif
 #ifdef ANYBIT_HAS_avx_vnni
-        {"avx_vnni", &avx_vnni_kernels, cpu.avx_vnni},
+        ANYBIT_SET(avx_vnni, cpu.avx_vnni),
 #endif
 #ifdef ANYBIT_HAS_avx512_vnni
-        {"avx512_vnni", &avx512_vnni_kernels, cpu.avx512_vnni},
+        ANYBIT_SET(avx512_vnni, cpu.avx512_vnni),
 #endif
 #ifdef ANYBIT_HAS_neon_dotprod
-        {"neon_dotprod", &neon_dotprod_kernels, cpu.neon_dotprod},
+        ANYBIT_SET(neon_dotprod, cpu.neon_dotprod),
 #endif
 #ifdef ANYBIT_HAS_neon_i8mm
-        {"neon_i8mm", &neon_i8mm_kernels, cpu.neon_i8mm},
+        ANYBIT_SET(neon_i8mm, cpu.neon_i8mm),
 #endif
     };
     return sets;

@@ -1,6 +1,7 @@
 #include "threads.h"
 
 #include <atomic>
+#include <new>
 #include <thread>
 
 #if defined(__x86_64__)
