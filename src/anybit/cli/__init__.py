@@ -18,6 +18,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     if threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGTERM, _unwind)
     try:
+        if arguments.command == "doctor":
+            from anybit.cli import doctor
+
+            return doctor.execute(arguments.json)
         from anybit.cli import commands  # after parsing, so that --help needs no torch
 
         gc.freeze()  # or each full collection walks all of torch, for a tenth of a second

@@ -112,6 +112,8 @@ def _parser() -> argparse.ArgumentParser:
     )
     _add_engine(bench)
     _add_quantization(bench)
+
+    command("doctor", "Show what works on this machine, and how to mend what does not.")
     return parser
 
 
