@@ -95,7 +95,7 @@ def install(name, behaviour="works", count=1):
         setattr(torch, name, types.ModuleType(name))
     elif name != "mps":
         setattr(torch.version, "hip" if name == "rocm" else name, "9.9")
-    if name == "cuda":
+    if device_type == "cuda":
         torch.distributed.is_nccl_available = lambda: True
     vars(getattr(torch, device_type)).update(functions)
     _OnTheCpu(device_type, behaviour).__enter__()

@@ -40,6 +40,7 @@ def machine(tmp_path, monkeypatch):
     def child(devices, count, variables):
         from anybit.accelerator import choice, probe
 
+        torch.set_num_threads(1)  # OpenMP's pool does not survive a fork
         choice._choose.cache_clear()
         probe.probe.cache_clear()
         os.environ.update(variables)
@@ -101,10 +102,10 @@ def test_one_device_is_enough_and_has_the_whole_interface(
     ("devices", "winner", "recorded"),
     [
         ({}, "cpu", "supports no other"),
-        ({"npu": "empty"}, "cpu", "npu: no device"),
-        ({"npu": "empty", "hpu": "works"}, "hpu", "npu: no device"),
+        ({"npu": "empty"}, "cpu", "npu: its driver is missing"),
+        ({"npu": "empty", "hpu": "works"}, "hpu", "npu: its driver is missing"),
         ({"xpu": "empty", "cuda": "works"}, "cuda", "Stand-in cuda"),
-        ({"cuda": "empty", "xpu": "works"}, "xpu", "cuda: no device"),
+        ({"cuda": "empty", "xpu": "works"}, "xpu", "cuda: its driver is missing"),
         ({"rocm": "throws", "mlu": "works"}, "mlu", "rocm: OSError: libdriver.so.1"),
         ({"cuda": "warns"}, "cpu", "driver on your system is too old"),
         ({"cuda": "no kernels"}, "cpu", "no kernel image"),

@@ -192,10 +192,14 @@ def test_compiled_and_loadable_are_separate_facts(site, damage, compiled, cause)
 def test_verifying_can_fail_and_a_plug_in_that_does_not_load_is_a_warning(site, tmp_path):
     add_plug_in(site, "wrong", "_right = linear\nlinear = lambda *given: _right(*given) * 1.1")
     add_plug_in(site, "broken", "import a_library_that_is_gone")
+    add_plug_in(site, "choosy", "def check_device(kind): raise OSError('the card is too old')")
     report = diagnose(tmp_path)
     rows = {row.backend: (row.loadable, row.verified) for row in report.backends}
     assert (rows["wrong"], rows["broken"]) == ((True, False), (False, None))
-    error, warning = report.problems
+    assert rows["choosy"] == (True, None)
+    error, warning, declined = report.problems
+    assert declined.severity == "warning"
+    assert "too old" in declined.cause
     assert (error.severity, warning.severity) == ("error", "warning")
     assert "wrong fails on cpu" in error.cause
     assert "a_library_that_is_gone" in warning.cause

@@ -47,9 +47,10 @@ class Accelerator:
     @property
     def distributed_backend(self) -> str:
         """The name to give `torch.distributed.init_process_group`."""
-        if self.name == "cuda" and not torch.distributed.is_nccl_available():  # as on Windows
-            return "gloo"
-        return KINDS[self.name].distributed_backend
+        name, distributed = KINDS[self.name].distributed_backend, torch.distributed
+        if name == "nccl" and not (distributed.is_available() and distributed.is_nccl_available()):
+            return "gloo"  # as on Windows
+        return name
 
     def synchronize(self) -> None:
         """Waits for all queued work."""

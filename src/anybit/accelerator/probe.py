@@ -56,7 +56,7 @@ def _examine(kind: Kind) -> tuple[State, str]:
     module = getattr(torch, kind.device_type)
     count = module.device_count() if module.is_available() else 0
     if count < 1:
-        return "no device", f"no device{under}"
+        return "no device", f"its driver is missing or sees no device{under}"
     numbers = torch.arange(4, dtype=torch.float32, device=kind.device_type)
     if (total := (numbers * numbers).sum().item()) != 14:
         return "failed", f"it computed {total} for a sum that is 14"

@@ -9,7 +9,7 @@ from anybit.backends import cpu
 from anybit.backends.registry import ANY_DEVICE
 from anybit.doctor import fixes
 from anybit.doctor.hardware import Card
-from anybit.doctor.report import Report, Row
+from anybit.doctor.report import Device, Report, Row
 from anybit.doctor.worker import CheckError, Worker
 
 
@@ -51,7 +51,10 @@ def _examine_instruction_sets(
     for name, hardware in (present | loaded).items():
         verified = None
         if has_torch and loaded.get(name):
-            failure = _verify(worker, "cpu", "cpu", name)
+            try:
+                failure = worker.ask("verify", "cpu", "cpu", name)
+            except CheckError as error:
+                failure = str(error)
             verified = not failure
             if failure:
                 fix = "Set ANYBIT_CPU_ISA to a set that is verified, and report this as a bug."
@@ -110,15 +113,7 @@ def _examine_backend(
     if problem and has_torch and (usable or name != "triton"):
         report.add(name == "reference", f"The backend {name} does not load: {problem}", fix)
     for device in usable:
-        verified = None
-        if not problem:
-            failure = _verify(worker, name, device.type, None)
-            verified = not failure
-            if failure:
-                in_use = bool(report.accelerator and report.accelerator.name == device.name)
-                advice = f"{fix} " if fix else ""
-                advice += "To avoid it, set ANYBIT_BACKEND or ANYBIT_ACCELERATOR to another."
-                report.add(in_use, f"The backend {name} fails on {device.name}: {failure}", advice)
+        verified = None if problem else _examine_on(worker, report, name, device, fix)
         report.backends.append(Row(name, device.name, installed, not problem, True, verified))
     if not usable:
         hardware = anywhere or not on_the_bus.isdisjoint(device_types) if device_types else None
@@ -126,12 +121,25 @@ def _examine_backend(
         report.backends.append(Row(name, target, installed, not problem, hardware, None))
 
 
-def _verify(worker: Worker, name: str, device_type: str, instruction_set: str | None) -> str | None:
+def _examine_on(
+    worker: Worker, report: Report, name: str, device: Device, fix: str | None
+) -> bool | None:
+    """A backend that declines a device is passed over. One that is wrong would be used."""
     try:
-        failure: str | None = worker.ask("verify", name, device_type, instruction_set)
+        if refusal := worker.ask("device_problem", name, device.type):
+            cause = (
+                f"The backend {name} cannot run on {device.name}, so a slower one may: {refusal}"
+            )
+            report.add(False, cause, fix or fixes.dependencies())
+            return None
+        failure = worker.ask("verify", name, device.type, None)
     except CheckError as error:
-        return str(error)
-    return failure
+        failure = str(error)
+    if failure:
+        in_use = bool(report.accelerator and report.accelerator.name == device.name)
+        advice = f"{fix or ''} To avoid it, name another in ANYBIT_BACKEND or ANYBIT_ACCELERATOR."
+        report.add(in_use, f"The backend {name} fails on {device.name}: {failure}", advice.strip())
+    return not failure
 
 
 def _examine_request(worker: Worker, report: Report) -> None:

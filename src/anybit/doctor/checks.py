@@ -88,6 +88,10 @@ def backend(name: str) -> tuple[bool, str | None, str | None]:
     return status.installed, status.problem, status.fix
 
 
+def device_problem(name: str, device_type: str) -> str | None:
+    return dispatch.device_problem(registry.load(name), device_type)
+
+
 def verify(name: str, device_type: str, instruction_set: str | None) -> str | None:
     from anybit.backends import conformance
 
