@@ -1,77 +1,216 @@
-"""KL divergence from the fp32 original, for our formats and for bitsandbytes' NF4.
+"""KL divergence, perplexity and top-1 agreement, for anybit and its peers, by one scorer.
 
-Usage: python benchmarks/accuracy.py wikitext-2/test.txt [--model NAME] [--formats F ...]
+Usage: python benchmarks/accuracy.py WIKITEXT LLAMA_CPP OUT [--model NAME] [--methods M ...]
+
+WIKITEXT holds WikiText-2's test.txt, which is scored, and valid.txt, which gives llama.cpp its
+importance matrix. LLAMA_CPP is as for llama_cpp.py, with llama-imatrix built too. The peers need
+`pip install bitsandbytes gguf hqq`. OUT keeps each model and its scores, so that a later run adds
+only what is missing, and gets the table and the plot.
+
+A method is nf4, hqq, a llama.cpp type, or EFFORT:WHAT. WHAT is a format, a number of bits, or a
+llama.cpp type whose file's size is the budget.
 """
 
 import argparse
+import json
+import sysconfig
+import time
+from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
+import peers
 import torch
-from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 
 from anybit import QuantConfig
 from anybit.checkpoint.locate import model_folder
-from anybit.cli.reports import table
-from anybit.hf.models import load_model
+from anybit.formats import FORMATS
+from anybit.hf.models import load_model, quantize_to_folder
 from anybit.hf.tokenizer import load_tokenizer
-from anybit.measure.accuracy import logits_of, score, set_activations, split_windows
-from anybit.measure.text import read_text
+from anybit.measure.accuracy import logits_of, score, split_windows
+from anybit.measure.chart import Series, divergence_chart
+from anybit.quantization.datafile import read_text
+from anybit.quantization.workspace import Workspace
+
+CODE_MODULES = (
+    "argparse",
+    "calendar",
+    "difflib",
+    "fractions",
+    "logging/__init__",
+    "pathlib",
+    "statistics",
+    "tarfile",
+)
+RIVALS = ("IQ4_XS", "Q4_K_M")
+METHODS = (
+    *("nf4", "hqq", *peers.GGUF_TYPES, "fast:any4", "balanced:any4"),
+    *(f"{effort}:{rival}" for effort in ("fast", "balanced", "best") for rival in RIVALS),
+    *(f"balanced:{bits}" for bits in (2.5, 3, 3.5, 4, 4.5)),
+)
 
 
-def bitsandbytes_nf4(model: torch.nn.Module) -> float:
-    """As Transformers applies it: the head and embeddings stay in 16 bits. Returns the bytes."""
-    size = 0.0
-    for name, weight in model.named_parameters():
-        if weight.dim() == 2 and ".layers." in name:
-            codes, state = quantize_4bit(weight.data, quant_type="nf4")
-            weight.data = dequantize_4bit(codes, state)
-            size += codes.nbytes + state.absmax.nbytes
-        elif weight.dim() == 2:
-            size += 2 * weight.numel()
-    return size
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("text", type=Path)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--windows", type=int, default=16)
-    parser.add_argument(
-        "--formats", nargs="+", default=["any4"], help="such as any3 or any4+offsets"
-    )
-    arguments = parser.parse_args()
-
-    folder = model_folder(arguments.model)
-    original = load_model(folder)
-    ids = load_tokenizer(str(folder), original.config).encode(
-        read_text(arguments.text), verbose=False
-    )
-    windows = split_windows(ids, 512, arguments.windows)
-    weights = sum(each.numel() for each in original.parameters() if each.dim() == 2)
-    rows = [["method", "activations", "bits", "KL", "top-1", "perplexity", "original's"]]
-
-    def add_row(name: str, activations: str, model: torch.nn.Module, size: float) -> None:
-        s = score(windows, logits_of(model), logits_of(original))
-        row = [name, activations, f"{8 * size / weights:.2f}", f"{s.kl_divergence:.4f}"]
-        rows.append(
-            [
-                *row,
-                f"{s.top1_agreement:.1%}",
-                f"{s.perplexity:.2f}",
-                f"{s.reference_perplexity:.2f}",
-            ]
+class Bench:
+    def __init__(self, arguments: argparse.Namespace) -> None:
+        self.arguments, self.folder = arguments, model_folder(arguments.model)
+        self.out = arguments.out / Path(arguments.model).name
+        self.out.mkdir(parents=True, exist_ok=True)
+        # A GGUF file holds the config and the vocabulary, so the others are charged for theirs.
+        self.side_bytes = sum(
+            (self.folder / name).stat().st_size for name in ("config.json", "tokenizer.json")
         )
 
-    for name in arguments.formats:
-        config = QuantConfig(name.removesuffix("+offsets"), offsets=name.endswith("+offsets"))
-        model = load_model(folder, quantize=config)
-        size = sum(each.nbytes for each in model.parameters() if each.dim() == 2)
-        for activations in ("float", "int8"):
-            set_activations(model, activations)
-            add_row(name, activations, model, size)
-    peer = load_model(folder)
-    add_row("bitsandbytes NF4", "float", peer, bitsandbytes_nf4(peer))
-    print(table(rows))
+    def gguf(self, kind: str) -> Path:
+        given = self.arguments
+        return peers.gguf_file(given.llama_cpp, given.model, kind, given.wikitext / "valid.txt")
+
+    def quantize(self, method: str, workspace: Workspace) -> None:
+        effort, _, what = method.partition(":")
+        if what in FORMATS:
+            config = QuantConfig(what, effort=effort)
+        elif what in peers.GGUF_TYPES:
+            config = QuantConfig(
+                size=self.gguf(what).stat().st_size - self.side_bytes, effort=effort
+            )
+        else:
+            config = QuantConfig(bits=float(what), effort=effort)
+        if not self.path(method).exists():
+            start = time.monotonic()
+            quantize_to_folder(str(self.folder), self.path(method), config, workspace=workspace)
+            print(f"{method} took {time.monotonic() - start:.0f} s beyond what earlier ones shared")
+
+    def path(self, method: str, suffix: str = "") -> Path:
+        return self.out / (method.replace(":", "-") + suffix)
+
+    def load(self, method: str) -> tuple[Any, int]:
+        """With float weights and activations, and the bytes of its file."""
+        model = load_model(self.folder)
+        if method in peers.GGUF_TYPES:
+            return model, peers.apply_gguf(model, self.gguf(method))
+        if method in ("nf4", "hqq"):
+            apply = peers.apply_hqq if method == "hqq" else peers.apply_bitsandbytes_nf4
+            return model, apply(model) + self.side_bytes
+        for name, weight in load_model(self.path(method)).named_parameters():
+            model.get_parameter(name).data = (
+                weight.dequantize() if weight.dim() == 2 else weight.data
+            )
+        return model, (self.path(method) / "model.safetensors").stat().st_size + self.side_bytes
+
+    def references(self) -> dict[str, dict[torch.Tensor, torch.Tensor]]:
+        """For each text, the original's logits for each window."""
+        path = self.path(f"original-{self.arguments.windows}", ".pt")
+        if not path.exists():
+            original = load_model(self.folder)
+            tokenizer = load_tokenizer(str(self.folder), original.config)
+            prose = tokenizer.encode(read_text(self.arguments.wikitext / "test.txt"), verbose=False)
+            library = Path(sysconfig.get_path("stdlib"))
+            code = [
+                tokenizer.encode(read_text(library / f"{name}.py"), verbose=False)
+                for name in CODE_MODULES
+            ]
+            texts = {
+                "prose": split_windows(prose, 512, self.arguments.windows),
+                # From the middle, since a module opens with prose.
+                "code": [torch.tensor(ids[len(ids) // 2 :][:512]) for ids in code],
+            }
+            logits = logits_of(original)
+            torch.save(
+                {name: {ids: logits(ids) for ids in own} for name, own in texts.items()}, path
+            )
+        return torch.load(path, mmap=True)
+
+    def result(self, method: str) -> dict[str, Any]:
+        path = self.path(method, f"-{self.arguments.windows}.json")
+        if not path.exists():
+            references = self.references()
+            model, size = self.load(method)
+            result = {"bytes": size, "bits": 8 * size / model.num_parameters()}
+            for name, wanted in references.items():
+                result[name] = asdict(score(list(wanted), logits_of(model), wanted.get))
+            path.write_text(json.dumps(result))
+        return json.loads(path.read_text())
+
+
+def table(results: dict[str, Any]) -> str:
+    rows = [
+        [
+            "method",
+            "MB",
+            "bits",
+            "prose: KL",
+            "top-1",
+            "perplexity",
+            "code: KL",
+            "top-1",
+            "perplexity",
+            "KL over the rival's",
+        ]
+    ]
+    rows.append(["---"] * len(rows[0]))
+    for method, result in results.items():
+        row = [method, f"{result['bytes'] / 1e6:.1f}", f"{result['bits']:.2f}"]
+        texts = [result["prose"], result["code"]]
+        for each in texts:
+            row += [
+                f"{each['kl_divergence']:.4f}",
+                f"{each['top1_agreement']:.1%}",
+                f"{each['perplexity']:.2f}",
+            ]
+        rival = results.get(method.partition(":")[2])
+        ratios = (
+            result[name]["kl_divergence"] / rival[name]["kl_divergence"]
+            for name in ("prose", "code")
+            if rival
+        )
+        rows.append([*row, ", ".join(f"{each:.2f}" for each in ratios)])
+    lines = [f"| {' | '.join(row)} |" for row in rows]
+    originals = " and ".join(f"{each['reference_perplexity']:.2f}" for each in texts)
+    return "\n".join(lines) + f"\n\nThe original's perplexities are {originals}.\n"
+
+
+def plot(results: dict[str, Any], model: str) -> str:
+    points: dict[str, list[tuple[float, float, str]]] = {}
+    for method, result in results.items():
+        effort, _, what = method.partition(":")
+        family = (
+            f"anybit, {effort}"
+            if what
+            else "llama.cpp"
+            if method in peers.GGUF_TYPES
+            else "other peers"
+        )
+        if what not in FORMATS:  # ours are shown mixed
+            label = "" if what else method.upper()
+            points.setdefault(family, []).append(
+                (result["bytes"] / 1e6, result["prose"]["kl_divergence"], label)
+            )
+    series = [
+        Series(name, own, is_joined=name.startswith("anybit")) for name, own in points.items()
+    ]
+    return divergence_chart(series, f"{model}: KL divergence on prose against size")
+
+
+@torch.no_grad()
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    for name in ("wikitext", "llama_cpp", "out"):
+        parser.add_argument(name, type=Path)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--windows", type=int, default=16, help="of prose; code has 8")
+    parser.add_argument("--methods", nargs="+", default=METHODS)
+    arguments = parser.parse_args()
+
+    bench, results = Bench(arguments), {}
+    with Workspace() as workspace:
+        for method in arguments.methods:
+            if ":" in method:
+                bench.quantize(method, workspace)
+            results[method] = bench.result(method)
+    (bench.out / "accuracy.md").write_text(table(results))
+    (bench.out / "accuracy.svg").write_text(plot(results, Path(arguments.model).name))
+    print(table(results))
 
 
 if __name__ == "__main__":

@@ -20,7 +20,7 @@ from anybit.backends.cpu.program import PAGE_TOKENS, Capacity
 from anybit.backends.cpu.threads import limit_torch_threads
 from anybit.checkpoint.locate import model_folder
 from anybit.cli.reports import table
-from anybit.measure.text import read_text
+from anybit.quantization.datafile import read_text
 
 DRAFT_LETTER = """\
 Dear Ms Okafor,

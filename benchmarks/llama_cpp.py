@@ -12,39 +12,20 @@ For each row, every type runs once with flash attention on and off, and the fast
 import argparse
 import json
 import statistics
-import subprocess
 import sys
 from pathlib import Path
+
+from peers import gguf_file, run
 
 from anybit import Engine, QuantConfig
 from anybit.apps.cache import quantized_folder
 from anybit.backends.cpu.threads import limit_torch_threads, thread_count
-from anybit.checkpoint.locate import model_folder
 from anybit.cli.reports import table
 from anybit.measure.engine import decode_rate, prefill_rate, random_prompt
 
 TYPES = ("Q4_0", "Q4_K_M", "IQ4_XS")
 ROWS = ("prefill", "decode", "deep", "streams")
 PROMPT, DEPTH, STREAMS, STREAM_PROMPT = 512, 2048, 16, 16
-
-
-def run(*command: object) -> str:
-    done = subprocess.run(list(map(str, command)), capture_output=True, text=True)
-    if done.returncode:
-        sys.exit(done.stderr[-2000:])
-    return done.stdout
-
-
-def gguf_files(peer: Path, model: str) -> dict[str, Path]:
-    half = peer / f"{Path(model).name}-F16.gguf"
-    files = {kind: half.with_name(half.name.replace("F16", kind)) for kind in TYPES}
-    if not half.exists():
-        script = peer / "llama.cpp/convert_hf_to_gguf.py"
-        run(sys.executable, script, model_folder(model), "--outtype", "f16", "--outfile", half)
-    for kind, path in files.items():
-        if not path.exists():
-            run(peer / "build/bin/llama-quantize", half, path, kind)
-    return files
 
 
 def their_rate(peer: Path, row: str, file: Path, flash: str, tokens: int) -> float:
@@ -91,7 +72,7 @@ def main() -> None:
     peer, tokens, files = (
         arguments.peer,
         arguments.tokens,
-        gguf_files(arguments.peer, arguments.model),
+        {kind: gguf_file(arguments.peer, arguments.model, kind) for kind in TYPES},
     )
     engine = Engine.from_pretrained(quantized_folder(arguments.model, QuantConfig(), (), print))
     context = random_prompt(engine, DEPTH)

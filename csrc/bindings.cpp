@@ -7,6 +7,7 @@
 #include "bandwidth.h"
 #include "bindings.h"
 #include "dispatch.h"
+#include "feedback.h"
 #include "fit.h"
 #include "linear.h"
 #include "pack.h"
@@ -86,6 +87,17 @@ NB_MODULE(_native, module) {
            PartAddresses parts, int threads) {
             fit(*isa.kernels, spec, at<float>(weights), at<float>(importance), parts_at(parts),
                 threads);
+        },
+        without_gil);
+    module.def(
+        "search_group",
+        [](const InstructionSet& isa, int64_t rows, int cols, int bits, int candidates,
+           std::array<Address, 8> a, int threads) {
+            search_group(*isa.kernels,
+                         {rows, cols, bits, candidates, at<float>(a[0]), at<float>(a[1]),
+                          at<float>(a[2]), at<float>(a[3]), at<float>(a[4]), at<float>(a[5]),
+                          at<int64_t>(a[6]), at<uint8_t>(a[7])},
+                         threads);
         },
         without_gil);
     module.def(

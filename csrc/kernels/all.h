@@ -6,6 +6,7 @@
 #include "dense.h"
 #include "elementwise.h"
 #include "exact.h"
+#include "feedback.h"
 #include "int8.h"
 #include "read.h"
 #include "trial.h"
@@ -23,6 +24,7 @@ constexpr Kernels kernels_for() {
         {kFewExactTokens, I::kExactTokens, prepare_exact<I>, few_exact<I>, many_exact<I>},
         one_int8<I>,
         run_trial<I>,
+        audition<I>,
         read<I>,
         {dense<I>, activate<I>, soft_cap<I>, store_position<I>, attend<I>, merge_state<I>},
     };

@@ -60,6 +60,25 @@ struct Trial {
     uint8_t* codes;  // [strip][8][16 blocks][4 columns], or null
 };
 
+constexpr int kCandidates = 32;
+constexpr int kMaxGroupCols = 128;
+
+// Rounds one row's group column by column, under each of kCandidates scales and offsets. A column
+// aims at its value plus sum(feedback[col][earlier] * (value - rounded)) over the earlier columns,
+// and adds importance * miss^2 to the loss.
+struct Audition {
+    const float* values;      // [cols]
+    const float* feedback;    // [cols][cols], read below the diagonal
+    const float* importance;  // [cols]
+    int cols;                 // at most kMaxGroupCols
+    const float* table;       // [2^bits], rising; null for even spacing
+    int bits;
+    const float* scales;   // [kCandidates]
+    const float* offsets;  // [kCandidates]
+    float* losses;         // [kCandidates]
+    float* levels;         // [cols][kCandidates]: the table's entries that were chosen
+};
+
 enum class Element : int { kFloat32, kFloat16, kBFloat16, kInt8 };
 
 // An unquantized matrix, as [tile][column][16 rows].
@@ -130,6 +149,7 @@ struct Kernels {
     // One token in int8, on two tiles, which may be the same.
     void (*one_token)(const Product&, int64_t first_tile, int64_t second_tile);
     void (*run_trial)(const Trial&);
+    void (*audition)(const Audition&);
     int (*read)(const uint8_t* data, int64_t bytes, int streams, int distance);
     LayerKernels layers;
 };

@@ -11,7 +11,7 @@ from anybit.errors import AnybitError
 from anybit.import_hook import import_after
 
 if TYPE_CHECKING:
-    from anybit import nn
+    from anybit import measure, nn
     from anybit.accelerator import get_accelerator
     from anybit.apps.pipeline import pipeline
     from anybit.apps.quantize import quantize
@@ -32,6 +32,7 @@ __all__ = [
     "SamplingParams",
     "get_accelerator",
     "linear",
+    "measure",
     "nn",
     "pipeline",
     "quantize",
@@ -54,8 +55,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name == "nn":
-        return importlib.import_module("anybit.nn")
+    if name in ("measure", "nn"):
+        return importlib.import_module(f"anybit.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'anybit' has no attribute {name!r}")
     value = globals()[name] = getattr(importlib.import_module(_HOMES[name]), name)
@@ -67,3 +68,4 @@ def __dir__() -> list[str]:
 
 
 import_after("transformers.quantizers.auto", "anybit.hf")
+import_after("lm_eval.models", "anybit.measure.harness_hook")

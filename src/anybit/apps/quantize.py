@@ -6,9 +6,11 @@ from typing import Any, TypeVar
 from torch import nn
 
 from anybit.errors import InputError
+from anybit.quantization.calibration import Calibration
 from anybit.quantization.config import QuantConfig
-from anybit.quantization.fast import Calibration, quantize_targets
+from anybit.quantization.efforts import quantize_targets
 from anybit.quantization.plan import plan
+from anybit.quantization.workspace import Workspace
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -22,10 +24,10 @@ def quantize(
 ) -> Model:
     """Quantizes the linear and embedding layers of any module in place, and returns it.
 
-    Columns are weighted by their inputs on a built-in text, which needs a `tokenizer`; a model
-    from `from_pretrained` finds its own. `calibration` replaces that text with yours, or with a
-    list of the model's inputs (each a tensor, a tuple or a dict). With neither, all columns count
-    the same.
+    The fit is calibrated on a built-in text, or from effort "balanced" on text that the model
+    writes. Both need a `tokenizer`; a model from `from_pretrained` finds its own. `calibration`
+    may instead be a prompt, a text or JSON Lines file, an iterable of texts or chats, or one of
+    the model's inputs (each a tensor, a tuple or a dict). With none, all columns count the same.
     """
     if not isinstance(model, nn.Module):
         raise InputError(
@@ -37,13 +39,15 @@ def quantize(
         raise InputError(f"config must be an anybit.QuantConfig, not {config!r}.")
     targets = plan(model, config)
     if "transformers.modeling_utils" not in sys.modules:
-        quantize_targets(model, targets, config, tokenizer, calibration)
+        with Workspace() as workspace:
+            quantize_targets(model, targets, config, tokenizer, calibration, workspace)
         return model
 
     from anybit import hf
 
     if tokenizer is None:
         tokenizer = hf.own_tokenizer(model, warn=calibration is None)
-    quantize_targets(model, targets, config, tokenizer, calibration)
-    hf.mark_quantized(model, config)
+    with Workspace() as workspace:
+        applied = quantize_targets(model, targets, config, tokenizer, calibration, workspace)
+    hf.mark_quantized(model, applied)
     return model

@@ -73,6 +73,9 @@ def cache_folder(model: str, settings: Mapping[str, Any]) -> Path:
             *((path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files),
         ]
     digest = hashlib.sha256(json.dumps([identity, settings, FORMAT_VERSION]).encode()).hexdigest()
+    return cache_root() / f"{source.name[:40]}-{settings['format']}-{digest[:16]}"
+
+
+def cache_root() -> Path:
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "anybit"
-    root = Path(os.environ.get("ANYBIT_CACHE") or default).expanduser()
-    return root / f"{source.name[:40]}-{settings['format']}-{digest[:16]}"
+    return Path(os.environ.get("ANYBIT_CACHE") or default).expanduser()

@@ -24,8 +24,8 @@ from anybit.errors import InputError
 from anybit.import_hook import import_after
 from anybit.measure.engine import bench_model
 from anybit.measure.layers import DEFAULT_SHAPES, bench_layers
-from anybit.measure.text import read_text
 from anybit.quantization.config import QuantConfig
+from anybit.quantization.datafile import read_text
 
 
 def execute(arguments: Namespace) -> None:

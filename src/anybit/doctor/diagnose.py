@@ -7,7 +7,6 @@ import os
 import platform
 from pathlib import Path
 
-import anybit
 from anybit.doctor import fixes, hardware
 from anybit.doctor.backends import examine_backends
 from anybit.doctor.hardware import Card
@@ -45,7 +44,7 @@ def diagnose(root: Path = Path("/")) -> Report:
 
 def _versions() -> dict[str, str | None]:
     return {
-        "anybit": anybit.__version__,
+        "anybit": _version("anybit"),
         "python": platform.python_version(),
         "system": platform.platform(),
         **{name: _version(name) for name in _PACKAGES},

@@ -73,3 +73,9 @@ class Scheme:
             raise InputError(f"offsets must be True or False, not {self.offsets!r}.")
         if self.offsets and chosen.table == "fixed":
             raise InputError(f"{chosen.name} has no offsets. Drop them, or use any4 or int4.")
+
+    @property
+    def label(self) -> str:
+        """Such as "any4" or "int3/64+offsets"."""
+        group = "" if self.group_size == BLOCK else f"/{self.group_size or 'row'}"
+        return self.format + group + "+offsets" * self.offsets

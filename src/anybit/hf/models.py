@@ -1,5 +1,6 @@
 """Loads and quantizes model folders, for the commands."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,10 @@ from anybit.checkpoint.staging import check_output, staged_folder
 from anybit.checkpoint.summary import Summary, summarize
 from anybit.checkpoint.tensors import TensorFiles, weight_files
 from anybit.errors import AnybitError, CheckpointError, InputError, first_line
+from anybit.hf.quantizer import Postponed
+from anybit.quantization.calibration import Calibration
 from anybit.quantization.config import QuantConfig
+from anybit.quantization.workspace import Workspace
 
 
 def load_config(folder: Path) -> Any:
@@ -51,7 +55,10 @@ def check_writes_text(folder: Path) -> None:
 
 
 def load_model(
-    folder: Path, dtype: torch.dtype | str = torch.float32, quantize: QuantConfig | None = None
+    folder: Path,
+    dtype: torch.dtype | str = torch.float32,
+    quantize: QuantConfig | None = None,
+    device: torch.device | None = None,
 ) -> Any:
     """fp32 by default, since torch's half precision is slow on most CPUs."""
     if quantization_entry(folder) and quantize:
@@ -68,6 +75,7 @@ def load_model(
             config=config,
             dtype=dtype,
             quantization_config=quantize,
+            device_map=None if device is None or device.type == "cpu" else {"": device},
             use_safetensors=True,
             generation_config=generation,
             output_loading_info=True,
@@ -90,18 +98,32 @@ def load_model(
     return model
 
 
+def load_unfitted(folder: Path, config: QuantConfig) -> Any:
+    """The weights to quantize stay on disk; `model.hf_quantizer.targets` reads them."""
+    return load_model(folder, "auto", Postponed(**config.to_dict()))
+
+
 def quantize_to_folder(
-    model: str, output: Path, config: QuantConfig, force: bool = False
+    model: str,
+    output: Path,
+    config: QuantConfig,
+    force: bool = False,
+    calibration: Calibration = None,
+    workspace: Workspace | None = None,
 ) -> Summary:
+    """Runs that are given one `workspace` share what does not depend on their formats."""
     check_output(output, force)
     source = model_folder(model)
     if source.resolve().is_relative_to(output.resolve()):
         raise InputError(
             f"The output {output} would replace the model itself. Choose another folder."
         )
-    quantized = load_model(source, "auto", config)
-    with staged_folder(output, force) as folder:
-        quantized.save_pretrained(folder)
-        copy_side_files(source, folder)
-        summary = summarize(folder)  # reads it all back, before it replaces anything
+    quantized = load_unfitted(source, config)
+    # The workspace outlives a failed save, so that a full disk does not cost the whole run.
+    with nullcontext(workspace) if workspace else Workspace() as own:
+        quantized.hf_quantizer.fit(quantized, calibration, own)
+        with staged_folder(output, force) as folder:
+            quantized.save_pretrained(folder)
+            copy_side_files(source, folder)
+            summary = summarize(folder)  # reads it all back, before it replaces anything
     return replace(summary, folder=str(output))

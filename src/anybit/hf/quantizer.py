@@ -17,9 +17,16 @@ from anybit.formats.state import SPEC_SUFFIX, possible_keys
 from anybit.hf.config import QuantConfig as ConfigEntry
 from anybit.hf.tokenizer import own_tokenizer
 from anybit.nn import Linear
+from anybit.quantization.calibration import Calibration
 from anybit.quantization.config import QuantConfig
-from anybit.quantization.fast import quantize_targets
+from anybit.quantization.efforts import quantize_targets
+from anybit.quantization.plan import Target
+from anybit.quantization.workspace import Workspace
 from anybit.tensor import QuantizedTensor
+
+
+class Postponed(QuantConfig):
+    """Makes `from_pretrained` stop short of the fit, with the weights to quantize still on disk."""
 
 
 @register_quantizer("anybit")
@@ -30,6 +37,8 @@ class AnybitQuantizer(HfQuantizer):
         super().__init__(ConfigEntry(**quantization_config.to_dict()), **kwargs)
         self._settings = self.quantization_config._settings(strict=not self.pre_quantized)
         self._loader: Any = None
+        self._is_postponed = isinstance(quantization_config, Postponed)
+        self.targets: list[Target] = []  # that wait for `fit`
 
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
         model.config.quantization_config = self.quantization_config
@@ -60,10 +69,20 @@ class AnybitQuantizer(HfQuantizer):
             loader.load_quantized(self._settings.activations)
             loader.check_floats()
         else:
-            targets = loader.float_targets(self._settings)
-            quantize_targets(model, targets, self._settings, own_tokenizer(model), None)
+            self.targets = loader.float_targets(self._settings)
+            if not self._is_postponed:
+                with Workspace() as workspace:
+                    self.fit(model, None, workspace)
         _attach(model, self)
         return model
+
+    def fit(self, model: Any, calibration: Calibration, workspace: Workspace) -> None:
+        targets, self.targets = self.targets, []
+        tokenizer = own_tokenizer(model, warn=calibration is None)
+        applied = quantize_targets(
+            model, targets, self._settings, tokenizer, calibration, workspace
+        )
+        vars(self.quantization_config).update(applied.to_dict())
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Tensor], dict[str, str]]:
         """Stores a tied weight once, under the name that Transformers ties the others to."""

@@ -14,8 +14,8 @@ from anybit.checkpoint.locate import model_folder
 from anybit.errors import InputError
 from anybit.hf.models import load_config, load_model, model_class
 from anybit.hf.tokenizer import load_tokenizer
-from anybit.measure.text import read_text
 from anybit.nn import Linear
+from anybit.quantization.datafile import read_text
 
 Logits = Callable[[Tensor], Tensor]  # [tokens] to [tokens, vocabulary]
 

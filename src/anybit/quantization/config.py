@@ -1,13 +1,16 @@
 """What to quantize, and how."""
 
+import numbers
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
+from fractions import Fraction
 from typing import Any, ClassVar
 
 from anybit.errors import InputError, suggestion
 from anybit.formats import Scheme, get_format
 
-EFFORTS = ("fast",)
+EFFORTS = ("fast", "balanced", "best")
 ACTIVATIONS = ("int8", "float")
 
 
@@ -20,6 +23,10 @@ class QuantConfig:
     patterns to a format, or to a dict of `format`, `group_size` and `offsets`; the first match
     wins. A pattern is a glob over whole dotted pieces of a layer's name, such as "lm_head",
     "layers.0" or "*.mlp.*_proj".
+
+    `bits` (for each weight) or `size` (bytes, or text such as "600MB") is a budget for the whole
+    file. Each layer's format is then chosen by its sensitivity, unless `overrides` or
+    `embedding_format` names one.
     """
 
     quant_method: ClassVar[str] = "anybit"  # how Transformers finds our quantizer
@@ -28,6 +35,8 @@ class QuantConfig:
     group_size: int | None = field(default=32, kw_only=True)
     offsets: bool = field(default=False, kw_only=True)
     effort: str = field(default="fast", kw_only=True)
+    bits: float | None = field(default=None, kw_only=True)
+    size: int | str | None = field(default=None, kw_only=True)
     embedding_format: str | None = field(default=None, kw_only=True)
     activations: str = field(default="int8", kw_only=True)
     skip: Sequence[str] = field(default=(), kw_only=True)
@@ -38,8 +47,11 @@ class QuantConfig:
     def __post_init__(self) -> None:
         object.__setattr__(self, "format", self._scheme().format)
         self._scheme(is_embedding=True)
+        if isinstance(self.effort, str):
+            object.__setattr__(self, "effort", self.effort.strip().lower())
         if self.effort not in EFFORTS:
-            raise InputError(f"This version's only effort is 'fast', not {self.effort!r}.")
+            raise InputError(f"effort must be 'fast', 'balanced' or 'best', not {self.effort!r}.")
+        self._check_budget()
         if self.activations not in ACTIVATIONS:
             raise InputError(f"activations must be 'int8' or 'float', not {self.activations!r}.")
         skip = (self.skip,) if isinstance(self.skip, str) else self.skip
@@ -52,6 +64,26 @@ class QuantConfig:
         object.__setattr__(self, "overrides", overrides)
         for pattern in overrides:
             self._scheme(pattern=pattern)
+
+    @property
+    def _has_budget(self) -> bool:
+        return self.bits is not None or self.size is not None
+
+    def _check_budget(self) -> None:
+        if self.bits is not None and self.size is not None:
+            raise InputError("bits and size are two ways to give one budget. Drop one.")
+        if self._has_budget and self._scheme() != Scheme("any4", 32, False):
+            raise InputError(
+                "With bits or size, each layer's format, group size and offsets are chosen for "
+                "you. Drop them, or fix some layers with overrides."
+            )
+        if self.size is not None:
+            object.__setattr__(self, "size", _byte_count(self.size))
+        if self.bits is not None:
+            is_number = isinstance(self.bits, numbers.Real) and not isinstance(self.bits, bool)
+            if not is_number or not 0 < self.bits <= 64:
+                raise InputError(f"bits must be a number such as 3.5, not {self.bits!r}.")
+            object.__setattr__(self, "bits", float(self.bits))
 
     def _scheme(self, is_embedding: bool = False, pattern: str | None = None) -> Scheme:
         scheme = Scheme(self.format, self.group_size, self.offsets)
@@ -68,6 +100,19 @@ class QuantConfig:
         overrides = {key: _checked_override(key, value) for key, value in self.overrides.items()}
         settings = {each.name: getattr(self, each.name) for each in fields(self)}
         return settings | {"skip": list(self.skip), "overrides": overrides}
+
+
+def _byte_count(size: object) -> int:
+    """MB and M are 10^6 bytes, and MiB is 2^20."""
+    pattern = r"\s*([0-9]{1,18}(?:\.[0-9]{0,18})?|\.[0-9]{1,18})\s*(?:([kmgt])(i?))?b?\s*"
+    count: Any = size
+    if isinstance(size, str) and (match := re.fullmatch(pattern, size.lower())):
+        number, prefix, is_binary = match.groups()
+        count = Fraction(number) * (1024 if is_binary else 1000) ** " kmgt".index(prefix or " ")
+    is_number = isinstance(count, numbers.Real) and not isinstance(count, bool)
+    if not is_number or not 1 <= count < 2**60:
+        raise InputError(f"size must be like '600MB' or '1.5GiB', or in bytes, not {size!r}.")
+    return int(count)
 
 
 def _changed(scheme: Scheme, changes: Mapping[str, Any]) -> Scheme:

@@ -2,7 +2,7 @@
 
 import warnings
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from anybit.errors import InputError, suggestion
 from anybit.formats import BLOCK, Scheme
+from anybit.formats.spec import Spec
 from anybit.nn.convert import convert, is_convertible, is_transposed
 from anybit.quantization.config import QuantConfig
 from anybit.tensor import QuantizedTensor
@@ -25,6 +26,7 @@ class Target:
 
     layers: Layers
     scheme: Scheme
+    is_pinned: bool = False  # the user chose its scheme, so a budget must leave it
     # Reads the weight from disk, where the layers hold only a stand-in.
     load: Callable[[], Tensor] | None = None
 
@@ -43,6 +45,15 @@ class Target:
     def read(self) -> Tensor:
         return self.load() if self.load else self.parameter.detach()
 
+    def matrix(self) -> Tensor:
+        """[rows, cols], whichever way the layer stores it."""
+        return self.read().T if self.transposed else self.read()
+
+    def spec(self, scheme: Scheme | None = None) -> Spec:
+        scheme = scheme or self.scheme
+        rows, cols = self.parameter.shape[:: -1 if self.transposed else 1]
+        return Spec(scheme.format, scheme.group_size, scheme.offsets, rows, cols)
+
 
 def weight_key(layer_name: str) -> str:
     return f"{layer_name}.weight".lstrip(".")
@@ -56,6 +67,16 @@ def install(layers: Layers, weight: QuantizedTensor, activations: str) -> None:
     parameter = nn.Parameter(weight, requires_grad=False)
     for layer in layers.values():
         convert(layer, parameter, activations)
+
+
+def other_tensors(model: nn.Module, targets: Sequence[Target]) -> dict[str, Tensor]:
+    """What a checkpoint holds besides the targets. A tied tensor appears once."""
+    taken = {weight_key(name) for target in targets for name in target.layers}
+    others: dict[int, tuple[str, Tensor]] = {}
+    for key, value in model.state_dict(keep_vars=True).items():
+        if key not in taken and isinstance(value, Tensor) and not nn.parameter.is_lazy(value):
+            others.setdefault(id(value), (key, value))
+    return dict(others.values())
 
 
 def find_layers(model: nn.Module) -> list[Layers]:
@@ -101,7 +122,8 @@ def plan(model: nn.Module, config: QuantConfig) -> list[Target]:
         is_embedding = any(
             isinstance(each, nn.Embedding) or each is head for each in layers.values()
         )
-        target = Target(layers, config._scheme(is_embedding, override))
+        is_pinned = override is not None or (is_embedding and config.embedding_format is not None)
+        target = Target(layers, config._scheme(is_embedding, override), is_pinned)
         if isinstance(target.parameter, QuantizedTensor):
             raise InputError(f"{target.key} is already quantized. Start from the float model.")
         # A table this narrow, such as T5's position biases, would lose accuracy and save nothing.

@@ -2,49 +2,118 @@
 
 import contextlib
 import inspect
+import random
 import tomllib
+from collections.abc import Iterable, Sequence
 from importlib import resources
 from typing import Any
 
 import torch
 from jinja2 import TemplateError
-from torch import nn
+from torch import Tensor, nn
 
-from anybit.errors import InputError
+from anybit.errors import InputError, first_line
+from anybit.quantization.datafile import Chat, Example
 
 _WINDOW = 512
+_PIECE_CHARACTERS = 2**14  # a long file is tokenized piece by piece, only as far as needed
 
 
 def builtin_texts(tokenizer: Any) -> list[str]:
     """About 1,000 tokens of prose, chat and code, with the chat in the model's own template."""
-    sample = tomllib.loads(resources.files(__package__).joinpath("sample.toml").read_text("utf-8"))
-    chat = "\n\n".join(f"{turn['role'].title()}: {turn['content']}" for turn in sample["chat"])
-    if getattr(tokenizer, "chat_template", None):
-        with contextlib.suppress(TemplateError):  # the plain form serves nearly as well
-            chat = tokenizer.apply_chat_template(sample["chat"], tokenize=False)
-    return [sample["prose"], chat + "\n" + sample["code"]]
+    sample = _resource("sample.toml")
+    return [sample["prose"], _own_chat(tokenizer, sample["chat"]) + "\n" + sample["code"]]
+
+
+def builtin_prompts(tokenizer: Any) -> list[str]:
+    """Prose, chat, code and other languages, mixed so that any run of them has some of each."""
+    placed = []
+    for kind, prompts in _resource("prompts.toml").items():
+        for index, prompt in enumerate(prompts):
+            if kind == "chat":
+                prompt = _own_chat(tokenizer, [{"role": "user", "content": prompt}], is_open=True)
+            placed.append(((index + 0.5) / len(prompts), prompt))
+    return [prompt for _, prompt in sorted(placed)]
 
 
 def reads_text(model: nn.Module) -> bool:
     return getattr(model, "main_input_name", "input_ids") == "input_ids"
 
 
-def text_batches(model: nn.Module, tokenizer: Any, texts: list[str]) -> list[Any]:
+def window_size(model: nn.Module) -> int:
     config = getattr(model, "config", None)
-    positions = getattr(config, "max_position_embeddings", None)
+    text_config = config.get_text_config() if hasattr(config, "get_text_config") else config  # type: ignore[union-attr]
+    positions = getattr(text_config, "max_position_embeddings", None)
+    positions = positions or getattr(text_config, "max_seq_len", None)
     # RoBERTa's first two positions are reserved.
-    window = (
-        min(_WINDOW, positions - 2) if isinstance(positions, int) and positions > 2 else _WINDOW
-    )
-    device = next(model.parameters()).device
+    return min(_WINDOW, positions - 2) if isinstance(positions, int) and positions > 2 else _WINDOW
+
+
+def example_text(example: Example, tokenizer: Any) -> str:
+    if isinstance(example.content, str):
+        return example.content
+    if not getattr(tokenizer, "chat_template", None):
+        return _plain_chat(example.content)
+    try:
+        return str(tokenizer.apply_chat_template(example.content, tokenize=False))
+    except (TemplateError, TypeError, ValueError) as error:
+        raise InputError(
+            f"{example.place}: the model's chat template refuses these messages "
+            f"({first_line(error)}). Change them, or give plain text."
+        ) from error
+
+
+def encode(tokenizer: Any, text: str) -> list[int]:
+    start = getattr(tokenizer, "bos_token", None)
+    has_start = isinstance(start, str) and text.startswith(start)  # from a chat template
+    return list(tokenizer(text, add_special_tokens=not has_start, verbose=False)["input_ids"])
+
+
+def text_windows(
+    model: nn.Module, tokenizer: Any, texts: Sequence[str], limit: int
+) -> list[Tensor]:
+    """About `limit` tokens at most, drawn from all over the texts."""
+    pieces = [
+        text[start : start + _PIECE_CHARACTERS]
+        for text in texts
+        for start in range(0, len(text), _PIECE_CHARACTERS)
+    ]
+    if sum(map(len, pieces)) > limit:
+        random.Random(0).shuffle(pieces)
+    windows: list[Tensor] = []
+    tokens = 0
+    for piece in pieces:
+        ids = torch.tensor(encode(tokenizer, piece), dtype=torch.int64, device="cpu")
+        for window in ids.split(window_size(model)) if len(ids) else ():
+            if tokens >= limit:
+                return windows
+            windows.append(window)
+            tokens += len(window)
+    return windows
+
+
+def as_batches(model: nn.Module, windows: Iterable[Tensor]) -> list[Any]:
     takes = inspect.signature(model.forward).parameters
     batches = []
-    for text in texts:
-        tokens = tokenizer(text, verbose=False)["input_ids"]
-        if not tokens:
-            raise InputError("The tokenizer makes no tokens of the calibration text.")
-        for ids in torch.tensor([tokens], device=device).split(window, dim=1):
-            inputs = {"input_ids": ids, "decoder_input_ids": ids, "use_cache": False}
-            named = {name: value for name, value in inputs.items() if name in takes}
-            batches.append(named if "input_ids" in named else ids)
+    for window in windows:
+        inputs = {"input_ids": window[None], "decoder_input_ids": window[None], "use_cache": False}
+        named = {name: value for name, value in inputs.items() if name in takes}
+        batches.append(named if "input_ids" in named else window[None])
     return batches
+
+
+def _resource(name: str) -> dict[str, Any]:
+    return tomllib.loads(resources.files(__package__).joinpath(name).read_text("utf-8"))
+
+
+def _own_chat(tokenizer: Any, chat: Chat, is_open: bool = False) -> str:
+    if getattr(tokenizer, "chat_template", None):
+        with contextlib.suppress(TemplateError):  # the plain form serves nearly as well
+            return str(
+                tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=is_open)
+            )
+    return _plain_chat(chat) + "\n\nAssistant:" * is_open
+
+
+def _plain_chat(chat: Chat) -> str:
+    return "\n\n".join(f"{turn['role'].title()}: {turn['content']}" for turn in chat)

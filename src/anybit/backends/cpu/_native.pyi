@@ -60,6 +60,16 @@ def fit(
     threads: int,
     /,
 ) -> None: ...
+def search_group(
+    isa: InstructionSet,
+    rows: int,
+    cols: int,
+    bits: int,
+    candidates: int,
+    arrays: Sequence[int],
+    threads: int,
+    /,
+) -> None: ...
 def read_memory(
     isa: InstructionSet, data: int, size: int, streams: int, distance: int, threads: int, /
 ) -> int: ...

@@ -1,0 +1,103 @@
+"""Other libraries' quantized weights, dequantized into a float model so that one scorer serves all.
+
+Each function overwrites the model's matrices, and returns the bytes that the library would store.
+"""
+
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from anybit.checkpoint.locate import model_folder
+
+GGUF_TYPES = ("Q3_K_M", "IQ4_XS", "Q4_0", "Q4_K_M")
+_IMPORTANCE_WINDOWS = 16
+
+
+def run(*command: object) -> str:
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(done.stderr[-2000:])
+    return done.stdout
+
+
+def gguf_file(peer: Path, model: str, kind: str, importance_text: Path | None = None) -> Path:
+    """Made in llama.cpp's folder, unless it is there."""
+    stem = f"{peer / Path(model).name}"
+    half, matrix = Path(f"{stem}-F16.gguf"), Path(f"{stem}-imatrix.gguf")
+    path = Path(f"{stem}-imatrix-{kind}.gguf" if importance_text else f"{stem}-{kind}.gguf")
+    if not half.exists():
+        script = peer / "llama.cpp/convert_hf_to_gguf.py"
+        run(sys.executable, script, model_folder(model), "--outtype", "f16", "--outfile", half)
+    if importance_text and not matrix.exists():
+        sizes = "-c", 512, "--chunks", _IMPORTANCE_WINDOWS, "--no-ppl"
+        run(
+            peer / "build/bin/llama-imatrix",
+            "-m",
+            half,
+            "-f",
+            importance_text,
+            *sizes,
+            "-o",
+            matrix,
+        )
+    if not path.exists():
+        weighting = ("--imatrix", matrix) if importance_text else ()
+        run(peer / "build/bin/llama-quantize", *weighting, half, path, kind)
+    return path
+
+
+def apply_gguf(model: Any, path: Path) -> int:
+    """For the Llama architecture."""
+    import gguf
+
+    config = model.config
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
+    stored = {each.name: each for each in gguf.GGUFReader(path).tensors}
+    for name, weight in model.named_parameters():
+        tensor = stored.pop(names.get_name(name, try_suffixes=(".weight",)))
+        values = torch.tensor(gguf.dequantize(tensor.data, tensor.tensor_type)).view(weight.shape)
+        if name.endswith(("q_proj.weight", "k_proj.weight")):
+            # llama.cpp rotates neighbouring rows; Transformers, rows half a head apart.
+            values = values.view(-1, config.head_dim // 2, 2, values.shape[1]).transpose(1, 2)
+        weight.data = values.reshape(weight.shape)
+    if stored:
+        sys.exit(f"{path} has tensors that the model lacks: {', '.join(stored)}")
+    return path.stat().st_size
+
+
+def apply_bitsandbytes_nf4(model: Any) -> int:
+    from bitsandbytes.functional import dequantize_4bit, quantize_4bit
+
+    def convert(weight: Tensor) -> tuple[Tensor, int]:
+        codes, state = quantize_4bit(weight, quant_type="nf4")
+        return dequantize_4bit(codes, state), codes.nbytes + state.absmax.nbytes
+
+    return _apply_to_blocks(model, convert)
+
+
+def apply_hqq(model: Any) -> int:
+    from hqq.core.quantize import Quantizer
+
+    def convert(weight: Tensor) -> tuple[Tensor, int]:
+        codes, meta = Quantizer.quantize(
+            weight, nbits=4, group_size=64, axis=1, optimize=True, round_zero=True, device="cpu"
+        )
+        size = codes.nbytes + 2 * (meta["scale"].numel() + meta["zero"].numel())
+        return Quantizer.dequantize(codes, meta | {"compute_dtype": torch.float32}), size
+
+    return _apply_to_blocks(model, convert)
+
+
+def _apply_to_blocks(model: Any, convert: Any) -> int:
+    """As Transformers applies these libraries: all else stays in 16 bits."""
+    total = 0
+    for name, weight in model.named_parameters():
+        size = 2 * weight.numel()
+        if weight.dim() == 2 and ".layers." in name:
+            weight.data, size = convert(weight.data)
+        total += size
+    return total

@@ -1,0 +1,233 @@
+"""Measures what quantizing did to each layer, and what other sizes would cost."""
+
+import math
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from anybit.checkpoint.config import quantization_entry
+from anybit.checkpoint.summary import summarize
+from anybit.errors import InputError
+from anybit.hf.models import load_model, load_unfitted
+from anybit.hf.tokenizer import load_tokenizer
+from anybit.measure.accuracy import logits_of, score, split_windows
+from anybit.quantization import text
+from anybit.quantization.budget import Budget
+from anybit.quantization.calibration import read_source, writes_text
+from anybit.quantization.config import QuantConfig
+from anybit.quantization.datafile import read_text
+from anybit.quantization.efforts import measure_costs
+from anybit.quantization.float32 import Float32Run
+from anybit.quantization.importance import measure_importance
+from anybit.quantization.plan import Target
+from anybit.quantization.progress import progress
+from anybit.quantization.rough import RoughCopy
+from anybit.quantization.sampling import sample_windows
+from anybit.quantization.survey import Sensitivity, survey
+from anybit.quantization.workspace import Fingerprint, Workspace
+from anybit.tensor import QuantizedTensor
+from anybit.tensor.quantized import quantize_as
+
+HISTOGRAM_REACH = 5  # times the weights' root mean square, on each side
+_BINS = 50
+_TABLES_SHOWN = 12
+_CURVE_BITS = (3, 4, 5, 6)
+_CURVE_SPACING = 0.1  # bits above the smallest possible size, where that is larger
+
+
+@dataclass(frozen=True)
+class LayerAnalysis:
+    name: str
+    shape: tuple[int, int]
+    format: str
+    bits_per_weight: float
+    root_mean_square: float
+    largest: float  # in size
+    histogram: list[int]  # outliers count in the end bins
+    tables: list[list[float]]  # of a few rows, scaled to reach 1; one list if all rows share it
+    error: float  # relative, in the Frobenius norm
+    sensitivity: float | None  # the KL divergence that noise of 1% would add, estimated
+    kl_divergence: float | None  # that this error adds, estimated without error feedback's gain
+
+
+@dataclass(frozen=True)
+class SizePoint:
+    file_bytes: int
+    bits_per_weight: float  # counting the whole file
+    kl_divergence: float
+
+
+@dataclass(frozen=True)
+class Analysis:
+    model: str
+    reference: str
+    effort: str
+    text: str  # what was scored
+    tokens: int
+    point: SizePoint
+    curve: list[SizePoint]  # of mixed formats at effort "fast"
+    layers: list[LayerAnalysis]
+
+
+def analyze(
+    folder: Path, original: Path, names: tuple[str, str], text_file: Path | None, windows: int
+) -> Analysis:
+    """`folder` holds a quantized copy of `original`. `names` are what to call the two."""
+    given = None if text_file is None else read_text(text_file)
+    if quantization_entry(original):
+        raise InputError(f"The reference {names[1]} is quantized. Give the float original.")
+    model = load_unfitted(original, QuantConfig())
+    if not writes_text(model):
+        raise InputError(
+            f"{type(model).__name__} is not a causal language model. "
+            "`anybit diff` compares any two."
+        )
+    targets, tokenizer = model.hf_quantizer.targets, load_tokenizer(str(original), model.config)
+    quantized = load_model(folder)
+    weights = _matching_weights(quantized, targets, names)
+    batches = read_source(model, tokenizer, None, "fast").batches
+    sensitivities = survey(model, targets, batches)
+    with progress("Reading layers", len(weights)) as bar:
+        layers = []
+        for target in (each for each in targets if each.key in weights):
+            layers.append(_layer(target, weights[target.key], sensitivities[target.key]))
+            bar.update()
+    scored = _windows(model, targets, tokenizer, given, windows)
+    if not scored:
+        raise InputError(
+            f"{text_file} has under two tokens, so nothing can be predicted. Give a longer text."
+        )
+    # Kept, since every point of the curve is compared with them.
+    wanted = {id(ids): _logits(Float32Run(model, targets), ids) for ids in scored}
+
+    def divergence(logits: Any) -> float:
+        return score(scored, logits, lambda ids: wanted[id(ids)]).kl_divergence or 0
+
+    summary = summarize(folder)
+    point = SizePoint(
+        summary.file_bytes,
+        8 * summary.file_bytes / summary.weights,
+        divergence(logits_of(quantized)),
+    )
+    del quantized, weights
+    curve = [
+        SizePoint(
+            size, 8 * size / summary.weights, divergence(lambda ids, run=run: _logits(run, ids))
+        )
+        for size, run in _mixes(model, targets, batches, sensitivities)
+    ]
+    effort = str((quantization_entry(folder) or {}).get("effort", "unknown"))
+    source = "text that the model wrote" if text_file is None else text_file.name
+    return Analysis(
+        *names, effort, source, sum(len(ids) - 1 for ids in scored), point, curve, layers
+    )
+
+
+def _matching_weights(
+    quantized: Any, targets: Sequence[Target], names: tuple[str, str]
+) -> dict[str, QuantizedTensor]:
+    weights = {
+        key: each for key, each in quantized.named_parameters() if isinstance(each, QuantizedTensor)
+    }
+    shapes = {target.key: target.spec().shape for target in targets}
+    for key, weight in weights.items():
+        if shapes.get(key) != weight.shape:
+            raise InputError(
+                f"{names[1]} has no {key} like that of {names[0]}. "
+                "Give its own original as the reference."
+            )
+    return weights
+
+
+def _layer(target: Target, weight: QuantizedTensor, sensitivity: Sensitivity) -> LayerAnalysis:
+    original = target.matrix().float()
+    squares = (weight.dequantize(torch.float32) - original).square_()
+    mean_square = float(original.square().mean())
+    size = math.sqrt(mean_square)
+    places = (original / (size or 1)).clamp_(-HISTOGRAM_REACH, HISTOGRAM_REACH)
+    histogram = torch.histc(places, _BINS, -HISTOGRAM_REACH, HISTOGRAM_REACH)
+    of_noise = added = None
+    if sensitivity.is_known:
+        rows, columns = sensitivity.row_shares, sensitivity.columns
+        of_noise = 1e-4 * float(rows @ original.square().mean(1)) * float(columns.sum()) / 2
+        added = float(rows @ squares @ columns) / 2
+    return LayerAnalysis(
+        target.key.removesuffix(".weight"),
+        weight._spec.shape,
+        weight._spec.label,
+        weight.bits_per_weight,
+        size,
+        float(original.abs().max()),
+        histogram.long().tolist(),
+        _tables(weight),
+        math.sqrt(float(squares.mean()) / (mean_square or 1)),
+        of_noise,
+        added,
+    )
+
+
+def _tables(weight: QuantizedTensor) -> list[list[float]]:
+    half = 2 ** (weight._spec.kind.bits - 1)
+    tables = torch.atleast_2d(weight._parts().get("table", torch.arange(-half, half))).double()
+    shown = tables[:: max(1, len(tables) // _TABLES_SHOWN)][:_TABLES_SHOWN]
+    scaled: Tensor = shown / shown.abs().amax(1, keepdim=True).clamp(min=1e-30)
+    return scaled.round(decimals=3).tolist()
+
+
+def _windows(
+    model: Any, targets: Sequence[Target], tokenizer: Any, given: str | None, count: int
+) -> list[Tensor]:
+    length = text.window_size(model)
+    if given is not None:
+        return split_windows(text.encode(tokenizer, given[: 64 * length * count]), length, count)
+    # Other openings than calibration's, so that the model is not scored on what it was fitted to.
+    openings = [
+        line for each in text.builtin_texts(tokenizer) for line in each.splitlines() if line.strip()
+    ]
+    prompts = [text.encode(tokenizer, each)[: min(16, length // 2)] for each in openings]
+    with Workspace() as workspace:
+        workspace.open(
+            Fingerprint("analyze", *(target.read() for target in targets[:2]), model.name_or_path)
+        )
+        rough = RoughCopy(targets, workspace)
+        rough.make(with_transposes=False)
+        return sample_windows(model, rough, [each for each in prompts if each], length * count)[
+            :count
+        ]
+
+
+def _logits(run: Float32Run, ids: Tensor) -> Tensor:
+    with run.running():
+        logits: Tensor = run.forward(text.as_batches(run.model, [ids])[0]).logits[0]
+    return logits
+
+
+def _mixes(
+    model: Any,
+    targets: Sequence[Target],
+    batches: list[Any],
+    sensitivities: Mapping[str, Sensitivity],
+) -> Iterator[tuple[int, Float32Run]]:
+    """For each size on the curve, the file's bytes and the model."""
+    costs = measure_costs(targets, sensitivities, None)
+    importance = measure_importance(model, targets, batches, lambda: None)
+    limits = Budget(model, targets, QuantConfig(bits=64))
+    least = 8 * limits.smallest / limits.weights + _CURVE_SPACING
+    fitted: dict[str, QuantizedTensor] = {}
+    for bits in sorted({max(each, least) for each in _CURVE_BITS}):
+        budget = Budget(model, targets, QuantConfig(bits=bits))
+        with warnings.catch_warnings(action="ignore"):  # a point need not land on its budget
+            chosen = budget.spend(costs)
+        with progress(f"Fitting {bits:.1f} bits", len(chosen)) as bar:
+            for target in chosen:
+                if target.key not in fitted or fitted[target.key]._spec != target.spec():
+                    fitted[target.key] = quantize_as(
+                        target.matrix(), target.scheme, importance.get(target.key), target.key
+                    )
+                bar.update()
+        yield budget.file_bytes(chosen), Float32Run(model, targets, fitted)

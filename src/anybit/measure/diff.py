@@ -1,0 +1,189 @@
+"""Where two models part: in their weights, in each layer's output, and in each prediction."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from anybit.checkpoint.locate import model_folder
+from anybit.errors import CheckpointError, InputError, check_unicode
+from anybit.hf.models import load_model
+from anybit.hf.tokenizer import load_tokenizer
+from anybit.nn.convert import is_transposed
+from anybit.quantization.calibration import writes_text
+from anybit.quantization.text import builtin_texts, encode, window_size
+from anybit.tensor import QuantizedTensor
+
+MAX_TOKENS = 512
+
+
+@dataclass(frozen=True)
+class LayerDifference:
+    """Errors are the norm of the difference over the larger norm: 0 for equal, and at most 2."""
+
+    name: str
+    formats: tuple[str, str]
+    weight_error: float | None  # None where the shapes differ
+    output_error: float | None  # includes what earlier layers passed on; None if it did not run
+
+
+@dataclass(frozen=True)
+class TokenDifference:
+    """What each model expects after `token`."""
+
+    position: int
+    token: str
+    predictions: tuple[str, str]
+    agree: bool
+    kl_divergence: float  # KL(A || B)
+
+
+@dataclass(frozen=True)
+class Difference:
+    layers: list[LayerDifference]  # in the order that they ran
+    tokens: list[TokenDifference]  # empty unless both are language models of one vocabulary
+    only_in_a: list[str]
+    only_in_b: list[str]
+    first_layer: str | None  # that differs
+    first_position: int | None  # where the predictions differ
+
+
+@torch.no_grad()
+def diff(a: str, b: str, text: str | None = None, max_tokens: int = 128) -> Difference:
+    """Both models read the start of `text`, or of a built-in one."""
+    folders = model_folder(a), model_folder(b)
+    models = [load_model(folder) for folder in folders]
+    ours, theirs = (_layers(model) for model in models)
+    if not ours.keys() & theirs.keys():
+        raise InputError(f"{a} and {b} share no layer. Compare two versions of one model.")
+    errors: dict[str, float | None] = {}
+    tokens: list[TokenDifference] = []
+    if tokenizer := _shared_tokenizer(folders, models, is_needed=text is not None):
+        text = builtin_texts(tokenizer)[0] if text is None else text
+        check_unicode(text)
+        length = min(max_tokens, MAX_TOKENS, *map(window_size, models))
+        ids = encode(tokenizer, text[: 64 * length])[:length]
+        if not ids:
+            raise InputError("The text is empty. Give some, or leave it out.")
+        errors, logits = _run_both(models, (ours, theirs), torch.tensor([ids]))
+        tokens = _token_differences(tokenizer, ids, *logits)
+    layers = [
+        LayerDifference(
+            name,
+            (_format(ours[name]), _format(theirs[name])),
+            _weight_error(ours[name], theirs[name]),
+            errors.get(name),
+        )
+        for name in dict.fromkeys([*errors, *ours])
+        if name in theirs
+    ]
+    return Difference(
+        layers,
+        tokens,
+        [name for name in ours if name not in theirs],
+        [name for name in theirs if name not in ours],
+        next((each.name for each in layers if each.weight_error != 0 or each.output_error), None),
+        next((each.position for each in tokens if not each.agree), None),
+    )
+
+
+def _layers(model: Any) -> dict[str, nn.Module]:
+    """Those with parameters of their own."""
+    return {
+        name or "(model)": module
+        for name, module in model.named_modules()
+        if any(True for _ in module.parameters(recurse=False))
+    }
+
+
+def _shared_tokenizer(folders: tuple[Path, Path], models: list[Any], is_needed: bool) -> Any:
+    problem = "They are not both causal language models"
+    if all(map(writes_text, models)):
+        try:
+            first, second = (
+                load_tokenizer(str(f), m.config) for f, m in zip(folders, models, strict=True)
+            )
+            if first.get_vocab() == second.get_vocab():
+                return first
+            problem = "Their vocabularies differ"
+        except CheckpointError as error:
+            problem = str(error).rstrip(".")
+    if is_needed:
+        raise InputError(f"{problem}, so only weights can be compared. Leave out the text.")
+    return None
+
+
+def _run_both(
+    models: list[Any], layers: tuple[dict[str, nn.Module], ...], ids: Tensor
+) -> tuple[dict[str, float | None], list[Tensor]]:
+    outputs: dict[str, Tensor] = {}
+    errors: dict[str, float | None] = {}
+
+    def see(name: str, is_first: bool, output: Any) -> None:
+        tensor = next((each for each in tree_leaves(output) if isinstance(each, Tensor)), None)
+        if tensor is not None and is_first:
+            outputs.setdefault(name, tensor.clone())
+        elif tensor is not None and name in outputs:
+            errors.setdefault(name, _error([outputs.pop(name)], [tensor]))
+
+    logits = []
+    for model, own, is_first in zip(models, layers, (True, False), strict=True):
+        for name, layer in own.items():
+            layer.register_forward_hook(
+                lambda _, __, y, name=name, first=is_first: see(name, first, y)
+            )
+        logits.append(model(input_ids=ids, use_cache=False).logits[0])
+    return errors, logits
+
+
+def _token_differences(
+    tokenizer: Any, ids: list[int], a: Tensor, b: Tensor
+) -> list[TokenDifference]:
+    shared = min(a.shape[1], b.shape[1])  # one head may be padded
+    p, q = a[:, :shared].log_softmax(-1), b[:, :shared].log_softmax(-1)
+    divergences = torch.where(p.isneginf(), 0, p.exp() * (p - q)).sum(-1).clamp(min=0)
+    rows = zip(ids, p.argmax(-1).tolist(), q.argmax(-1).tolist(), divergences.tolist(), strict=True)
+    return [
+        TokenDifference(
+            position,
+            tokenizer.decode([token]),
+            (tokenizer.decode([first]), tokenizer.decode([second])),
+            first == second,
+            divergence,
+        )
+        for position, (token, first, second, divergence) in enumerate(rows)
+    ]
+
+
+def _format(layer: nn.Module) -> str:
+    weight = layer._parameters.get("weight")
+    if not isinstance(weight, QuantizedTensor):
+        return "float"
+    return weight._spec.label
+
+
+def _weight_error(a: nn.Module, b: nn.Module) -> float | None:
+    def values(layer: nn.Module) -> list[Tensor]:
+        found = []
+        for name, each in sorted(layer.named_parameters(recurse=False)):
+            plain = each.dequantize() if isinstance(each, QuantizedTensor) else each
+            found.append(plain.T if name == "weight" and is_transposed(layer) else plain)
+        return found
+
+    return _error(values(a), values(b))
+
+
+def _error(a: list[Tensor], b: list[Tensor]) -> float | None:
+    if [each.shape for each in a] != [each.shape for each in b]:
+        return None
+
+    def norm(tensors: list[Tensor]) -> float:
+        norms = [torch.linalg.vector_norm(each, dtype=torch.float64) for each in tensors]
+        return float(torch.stack(norms).norm())
+
+    a, b = [each.float() for each in a], [each.float() for each in b]
+    missed = norm([x - y for x, y in zip(a, b, strict=True)])
+    return missed and missed / max(norm(a), norm(b))

@@ -1,0 +1,135 @@
+"""Chooses a format for each weight, for the least estimated loss within a size of file."""
+
+import heapq
+import json
+import math
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from itertools import combinations
+
+from torch import nn
+
+from anybit.errors import InputError
+from anybit.formats import Scheme
+from anybit.formats.state import SPEC_SUFFIX, part_key
+from anybit.quantization.config import QuantConfig
+from anybit.quantization.costs import CHOICES
+from anybit.quantization.plan import Target, other_tensors
+
+_TOLERANCE = 0.008  # below the budget; the header's estimate takes up the rest of 1%
+_FILE_OVERHEAD = 64
+_MAX_PAIRED_MOVES = 1500
+
+Option = tuple[int, float]  # bytes, and cost
+
+
+class Budget:
+    """Counts all of model.safetensors: every tensor, and the header."""
+
+    def __init__(self, model: nn.Module, targets: Sequence[Target], config: QuantConfig) -> None:
+        """Refuses a budget that no choice can meet."""
+        self.targets, others = targets, other_tensors(model, targets)
+        self.weights = sum(each.numel() for each in others.values())
+        self.weights += sum(target.parameter.numel() for target in targets)
+        self.bytes = int(config.size or (config.bits or 0) * self.weights / 8)
+        self._fixed = _FILE_OVERHEAD + sum(
+            self._entry(key, each.shape, each.nbytes) for key, each in others.items()
+        )
+        self.sizes = [[self._size(target, each) for each in _choices(target)] for target in targets]
+        self.smallest = self._fixed + sum(map(min, self.sizes))
+        self.largest = self._fixed + sum(map(max, self.sizes))
+        if self.bytes < self.smallest:
+            megabytes = math.ceil(self.smallest / 1e4) / 100
+            bits = math.ceil(800 * self.smallest / self.weights) / 100
+            raise InputError(
+                f"The budget is {self.bytes / 1e6:,.2f} MB, and the smallest possible size is "
+                f"{megabytes:,.2f} MB ({self.smallest:,} bytes, {bits:.2f} bits a weight). Raise it"
+                + (
+                    ", or skip and override fewer layers."
+                    if config.skip or config.overrides
+                    else "."
+                )
+            )
+
+    def spend(self, costs: Mapping[str, Sequence[float]]) -> list[Target]:
+        """`costs` has one for each of CHOICES, for every target that is not pinned."""
+        options = [
+            list(zip(sizes, [0.0] if target.is_pinned else costs[target.key], strict=True))
+            for target, sizes in zip(self.targets, self.sizes, strict=True)
+        ]
+        choices = choose(options, self.bytes - self._fixed, int(_TOLERANCE * self.bytes))
+        chosen = [
+            replace(target, scheme=_choices(target)[at])
+            for target, at in zip(self.targets, choices, strict=True)
+        ]
+        if (spare := self.bytes - self.file_bytes(chosen)) > 0.01 * self.bytes:
+            reason = "8 bits need no more" if self.bytes > self.largest else "there are few layers"
+            warnings.warn(
+                f"The file will be {spare / self.bytes:.1%} below the budget, since {reason}.",
+                stacklevel=2,
+            )
+        return chosen
+
+    def file_bytes(self, targets: Sequence[Target]) -> int:
+        return self._fixed + sum(self._size(target, target.scheme) for target in targets)
+
+    def _size(self, target: Target, scheme: Scheme) -> int:
+        spec = target.spec(scheme)
+        key = max((f"{name}.weight" for name in target.layers), key=len)
+        size = self._entry(key + SPEC_SUFFIX, [len(spec.json)], len(spec.json))
+        for name, (shape, dtype) in spec.parts.items():
+            size += self._entry(part_key(key, name), shape, math.prod(shape) * dtype.itemsize)
+        return size
+
+    def _entry(self, key: str, shape: Iterable[int], size: int) -> int:
+        """At least what safetensors takes for one tensor."""
+        end = 10 ** len(str(self.bytes)) - 1
+        entry = {key: {"dtype": "BF16", "shape": list(shape), "data_offsets": [end, end]}}
+        return size + len(json.dumps(entry, separators=(",", ":"))) - 1
+
+
+def _choices(target: Target) -> Sequence[Scheme]:
+    return [target.scheme] if target.is_pinned else CHOICES
+
+
+def choose(options: Sequence[Sequence[Option]], room: int, tolerance: int) -> list[int]:
+    """One option for each item, that together fill `room` to within `tolerance` if they can."""
+    chosen = [min(range(len(own)), key=own.__getitem__) for own in options]
+    room -= sum(min(own)[0] for own in options)
+
+    def moves(item: int) -> list[tuple[int, float, int, int]]:
+        """The bytes and the cost that each adds, its item and its option."""
+        size, cost = options[item][chosen[item]]
+        return [(s - size, c - cost, item, at) for at, (s, c) in enumerate(options[item])]
+
+    def push_best_upgrade(item: int) -> None:
+        rates = [(c / s, s, item, at) for s, c, _, at in moves(item) if 0 < s <= room and c < 0]
+        if rates:
+            heapq.heappush(upgrades, min(rates))
+
+    upgrades: list[tuple[float, int, int, int]] = []
+    for item in range(len(options)):
+        push_best_upgrade(item)
+    while upgrades:
+        _, size, item, at = heapq.heappop(upgrades)
+        if size <= room:
+            chosen[item], room = at, room - size
+        push_best_upgrade(item)
+
+    # Steps are coarse in a model of few layers, where an exchange may be needed to land.
+    while room > tolerance:
+        singles = [move for item in range(len(options)) for move in moves(item) if move[0]]
+        plans = [(move,) for move in singles]
+        cheapest = heapq.nsmallest(_MAX_PAIRED_MOVES, singles, key=lambda move: abs(move[1]))
+        pairs = (pair for pair in combinations(cheapest, 2) if pair[0][2] != pair[1][2])
+        best, best_rank = None, (math.inf, math.inf)
+        for plan in (*plans, *pairs):
+            size, cost = sum(move[0] for move in plan), sum(move[1] for move in plan)
+            if 0 < size <= room and (rank := (max(0, room - size - tolerance), cost)) < best_rank:
+                best, best_rank = plan, rank
+        if best is None:
+            break
+        for size, _, item, at in best:
+            chosen[item], room = at, room - size
+    return chosen

@@ -1,0 +1,217 @@
+"""Runs any model in fp32 without changing it, while its matrices are read from elsewhere."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from anybit.errors import AnybitError, InputError, OutOfRangeError, first_line
+from anybit.quantization.plan import Target
+from anybit.tensor import QuantizedTensor, linear
+
+Fetch = Callable[[], Tensor]
+
+_CHUNK_WEIGHTS = 2**24
+_DESCRIBE = {Tensor.size, Tensor.dim, Tensor.numel, Tensor.is_floating_point}
+_DESCRIBE |= {
+    getattr(Tensor, name).__get__ for name in ("shape", "ndim", "device", "requires_grad")
+}
+_PRODUCTS = {torch.matmul, Tensor.matmul, Tensor.__matmul__}
+_TRANSPOSE = Tensor.T.__get__  # type: ignore[attr-defined]
+
+
+class BatchError(InputError):
+    """The model's own code refused its input."""
+
+
+class _Product(torch.autograd.Function):
+    """Keeps no matrix for the gradient: each direction fetches its own when it runs."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, matrix: Fetch, transposed: Fetch) -> Tensor:
+        ctx.transposed = transposed
+        return _multiply(x, matrix())
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return _multiply(gradient, ctx.transposed()), None, None
+
+
+def _multiply(x: Tensor, weight: Tensor) -> Tensor:
+    if isinstance(weight, QuantizedTensor):
+        return linear(x, weight)
+    step = max(1, _CHUNK_WEIGHTS // x.shape[-1])
+    if len(weight) <= step:
+        return x @ weight.float().T
+    y = x.new_empty(*x.shape[:-1], len(weight))
+    for row in range(0, len(weight), step):
+        y[..., row : row + step] = x @ weight[row : row + step].float().T
+    return y
+
+
+class Float32Run(TorchFunctionMode):
+    """Widens one weight at a time. Half precision is less exact and, on most CPUs, far slower.
+
+    `stand_ins` replace targets' weights, by key. Subclasses watch `multiply` and `look_up`.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        targets: Sequence[Target],
+        stand_ins: Mapping[str, QuantizedTensor] | None = None,
+    ) -> None:
+        super().__init__()
+        self.model = model
+        self.stand_ins = stand_ins or {}
+        self.device = targets[0].parameter.device
+        self._targets = {id(target.parameter): target for target in targets}
+        self._state = {
+            id(each)
+            for each in chain(model.parameters(), model.buffers())
+            if each.is_floating_point()
+        }
+
+    def multiply(self, target: Target, x: Tensor) -> Tensor:
+        """x: [..., cols] in fp32, to [..., rows], without the bias."""
+        return _multiply(x, self.matrix(target))
+
+    def matrix(self, target: Target) -> Tensor:
+        return self.stand_ins[target.key] if target.key in self.stand_ins else target.matrix()
+
+    def look_up(self, target: Target, indices: Tensor) -> Tensor:
+        weight = self.stand_ins[target.key] if target.key in self.stand_ins else target.read()
+        return functional.embedding(indices, weight).float()
+
+    @contextmanager
+    def running(self, gradients: bool = False) -> Iterator[None]:
+        modes = [(module, module.training) for module in self.model.modules()]
+        self.model.eval()
+        try:
+            with torch.set_grad_enabled(gradients), torch.autocast("cpu", enabled=False), self:
+                yield
+        finally:
+            for module, training in modes:
+                module.training = training
+
+    def forward(self, batch: Any) -> Any:
+        """A batch is a tensor, a tuple or a dict. Call it while `running`."""
+        inputs = dict(batch) if isinstance(batch, Mapping) else batch
+        inputs = tree_map_only(Tensor, self._input, inputs)
+        try:
+            if isinstance(inputs, dict):
+                return self.model(**inputs)
+            return self.model(*inputs) if isinstance(inputs, tuple | list) else self.model(inputs)
+        except (TypeError, ValueError, LookupError, RuntimeError, AttributeError) as error:
+            if isinstance(error, torch.OutOfMemoryError) or (
+                isinstance(error, AnybitError) and not isinstance(error, OutOfRangeError)
+            ):
+                raise
+            raise BatchError(
+                f"The model cannot run a batch of the calibration ({first_line(error)}). Pass "
+                "`calibration` a list of what its forward takes: tensors, tuples or dicts."
+            ) from error
+
+    def _input(self, tensor: Tensor) -> Tensor:
+        dtype = torch.float32 if tensor.is_floating_point() else tensor.dtype
+        return tensor.detach().to(self.device, dtype, copy=True)  # a model may write to its input
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Any,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func in _DESCRIBE:
+            return func(*args, **kwargs)
+        if func == Tensor.dtype.__get__:  # type: ignore[attr-defined]
+            return torch.float32 if id(args[0]) in self._state else func(*args)
+        if len(args) > 1 and (target := self._targets.get(id(args[1]))):
+            if func is functional.embedding:
+                return self.look_up(target, args[0])
+            if func is functional.linear:
+                return self._layer(target, args[0], args[2] if args[2:] else kwargs.get("bias"))
+        if (
+            func is torch.addmm
+            and (target := self._targets.get(id(args[-1])))
+            and target.transposed
+        ):
+            return self._layer(target, args[1], args[0])
+        # Falcon's layers compute `x @ weight.T`.
+        if func in _PRODUCTS and (target := getattr(args[-1], "_transpose_of", None)):
+            return self._layer(target, args[0], None)
+        result = func(
+            *tree_map_only(Tensor, self._widened, args),
+            **tree_map_only(Tensor, self._widened, kwargs),
+        )
+        if func == _TRANSPOSE and (target := self._targets.get(id(args[0]))):
+            vars(result)["_transpose_of"] = None if target.transposed else target
+        return result
+
+    def _layer(self, target: Target, x: Tensor, bias: Tensor | None) -> Tensor:
+        y = self.multiply(target, x.float())
+        return y if bias is None else y + self._widened(bias)
+
+    def _widened(self, tensor: Tensor) -> Tensor:
+        if target := self._targets.get(id(tensor)):
+            return target.read().float()
+        return tensor.detach().float() if id(tensor) in self._state else tensor
+
+
+class GradientRun(Float32Run):
+    """Shows a subclass what each target was given, and the loss's gradient at its output.
+
+    `transposed` gives the [cols, rows] matrix that gradients go back through.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        targets: Sequence[Target],
+        stand_ins: Mapping[str, QuantizedTensor],
+        transposed: Callable[[Target], Tensor],
+    ) -> None:
+        super().__init__(model, targets, stand_ins)
+        self._transposed = transposed
+        # Added to every output, so that gradients flow though all the weights are frozen.
+        self._anchor = torch.zeros((), dtype=torch.float32, device=self.device, requires_grad=True)
+
+    def multiply(self, target: Target, x: Tensor) -> Tensor:
+        fetchers = partial(self.matrix, target), partial(self._transposed, target)
+        y = _Product.apply(x, *fetchers)  # type: ignore[no-untyped-call]
+        return self._watched(target, x.detach().reshape(-1, x.shape[-1]), y)
+
+    def look_up(self, target: Target, indices: Tensor) -> Tensor:
+        return self._watched(target, indices.flatten().long(), super().look_up(target, indices))
+
+    def on_call(self, target: Target, given: Tensor) -> Callable[[Tensor], None]:
+        """given: [tokens, cols], or [tokens] of indices. Returns what takes the gradient."""
+        raise NotImplementedError
+
+    def backward(self, output: Tensor, gradient: Tensor) -> None:
+        if output.requires_grad:
+            torch.autograd.grad(output, self._anchor, gradient, allow_unused=True)
+
+    def _watched(self, target: Target, given: Tensor, output: Tensor) -> Tensor:
+        on_gradient = self.on_call(target, given)
+        output = output + self._anchor
+        if output.requires_grad:
+            output.register_hook(lambda each: on_gradient(each.reshape(-1, each.shape[-1])))
+        return output
+
+
+def prediction(output: Any) -> tuple[Tensor | None, bool]:
+    """A model's logits and True, or else its first float output and False."""
+    if isinstance(logits := getattr(output, "logits", None), Tensor) and logits.shape[-1] > 1:
+        return logits, True
+    leaves = (each for each in tree_leaves(output) if isinstance(each, Tensor))
+    return next((each for each in leaves if each.is_floating_point()), None), False

@@ -1,0 +1,121 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import settings as hypothesis_settings
+from hypothesis import strategies as st
+from oracle import decode
+
+from anybit.backends.cpu import feedback as native
+from anybit.formats import FORMATS
+from anybit.formats.spec import Spec
+from anybit.formats.state import from_state, to_state
+from anybit.quantization.rounding import Objective, round_matrix
+from anybit.quantization.search import search_in_torch
+from anybit.tensor.fit import fit
+
+
+def correlated_hessian(cols, tokens=2000):
+    mixing = torch.randn(cols, cols) * torch.arange(1, cols + 1)[:, None] ** -0.7
+    x = torch.randn(tokens, cols) @ mixing * (0.5 * torch.randn(cols)).exp()
+    return x.T @ x
+
+
+def stored_values(spec, parts):
+    state = to_state("weight", spec, parts)
+    from_state("weight", state)  # checks every range
+    return decode(state)
+
+
+def rounded(spec, weight, hessian, **options):
+    parts = round_matrix(spec, weight, Objective(hessian, spec.group_cols), **options)
+    return stored_values(spec, parts)
+
+
+def loss(weight, values, hessian):
+    errors = weight.double() - values
+    return (errors @ hessian.double() * errors).sum().item()
+
+
+@pytest.mark.parametrize(
+    ("format", "group_size", "offsets"),
+    [(name, 32, False) for name in FORMATS]
+    + [("any4", 128, True), ("int4", 32, True), ("int3", 64, True), ("any3", None, False)]
+    + [("int4", None, True), ("nf4", None, False)],
+)
+def test_feedback_lowers_the_output_error_of_every_format(format, group_size, offsets):
+    weight, hessian = torch.randn(48, 200), correlated_hessian(200)
+    spec = Spec(format, group_size, offsets, 48, 200)
+    plain = stored_values(spec, fit(spec, weight, hessian.diagonal()))
+    assert loss(weight, rounded(spec, weight, hessian), hessian) < 0.7 * loss(
+        weight, plain, hessian
+    )
+
+
+@pytest.mark.parametrize("format", ["any2", "any4", "int4"])
+def test_refitting_never_raises_a_rows_loss(format):
+    weight, hessian = torch.randn(32, 96), correlated_hessian(96)
+    spec, objective = Spec(format, 32, False, 32, 96), Objective(hessian, 32)
+    losses = []
+    for refit in (False, True):
+        errors = (weight - rounded(spec, weight, hessian, refit=refit))[:, objective.order]
+        losses.append((errors @ objective.hessian.double() * errors).sum(1))
+    assert (losses[1] <= losses[0] * 1.0001).all() and losses[1].sum() < losses[0].sum()
+
+
+def test_damping_rises_until_the_factorisation_succeeds():
+    indefinite = torch.eye(40)
+    indefinite[0, 1] = indefinite[1, 0] = 9
+    objective = Objective(indefinite, 32)
+    feedback, importance = objective.feedback, objective.importance
+    assert (importance > 0).all()
+    torch.testing.assert_close(feedback.T * importance @ feedback, objective.hessian)
+
+
+def test_a_channel_that_was_never_reached_keeps_its_weights():
+    weight, hessian = torch.randn(64, 64), correlated_hessian(64)
+    hessian[20:] = hessian[:, 20:] = 0
+    errors = weight - rounded(Spec("int6", 32, False, 64, 64), weight, hessian)
+    assert errors[:, 20:].norm() < 0.08 * weight[:, 20:].norm()
+
+
+@hypothesis_settings(max_examples=60)
+@given(
+    st.sampled_from(list(FORMATS)),
+    st.sampled_from([32, 64, None]),
+    st.booleans(),
+    st.integers(1, 140),
+    st.sampled_from([1e-25, 1e-3, 1, 1e20]),
+)
+def test_any_shape_and_magnitude_gives_a_valid_close_matrix(format, group, offsets, cols, size):
+    torch.manual_seed(cols)
+    spec = Spec(format, group, offsets and FORMATS[format].table != "fixed", 5, cols)
+    weight = torch.randn(5, cols) * size
+    weight[0], weight[1] = 0, size
+    values = rounded(spec, weight, torch.eye(cols))
+    assert values[0].abs().max() <= 1e-6 * size
+    assert (
+        (weight - values)[1:].norm(dim=1)
+        <= 4 / 2 ** min(spec.kind.bits, 7) * weight[1:].double().norm(dim=1)
+    ).all()
+
+
+@pytest.mark.parametrize(
+    ("bits", "has_table", "cols"), [(4, True, 32), (2, True, 7), (6, False, 128)]
+)
+def test_the_kernel_chooses_as_plain_torch_does_in_float64(bits, has_table, cols):
+    values, importance = torch.randn(200, cols), torch.rand(cols) + 0.1
+    feedback = torch.randn(cols, cols).tril(-1) / cols
+    tables = (torch.randn(200, 2**bits) * 2**bits / 4).sort().values if has_table else None
+    scales, offsets = torch.randn(200, 40) * 4 / 2**bits, torch.randn(200, 40) / 10
+    choices, codes = native.search_group(
+        values, feedback, importance, bits, tables, scales, offsets
+    )
+    expected_choices, expected_codes = search_in_torch(
+        *(each.double() for each in (values, feedback, importance)),
+        bits,
+        tables.double() if has_table else None,
+        scales.double(),
+        offsets.double(),
+    )
+    same = (choices == expected_choices) & (codes == expected_codes).all(1)
+    assert same.float().mean() > 0.98  # a value can fall on a boundary
