@@ -16,8 +16,8 @@ import torch
 
 from anybit import Engine, EngineConfig, QuantConfig, SamplingParams
 from anybit.apps.cache import quantized_folder
-from anybit.backends.cpu.program import PAGE_TOKENS, Capacity
 from anybit.backends.cpu.threads import limit_torch_threads
+from anybit.backends.step import PAGE_TOKENS, Capacity
 from anybit.checkpoint.locate import model_folder
 from anybit.cli.reports import table
 from anybit.quantization.datafile import read_text

@@ -49,7 +49,7 @@ def relative_error(actual, expected):
 
 def engine_logits(engine, ids, steps):
     """Every position's logits, computed in steps of these sizes and then the rest."""
-    from anybit.backends.cpu.program import Capacity
+    from anybit.backends.step import Capacity
 
     pages = list(range(len(ids) // 16 + 1))[::-1]
     capacity = Capacity(len(ids), len(ids), len(ids), len(pages))

@@ -80,7 +80,8 @@ def linear_transposed(y: Tensor, packed: Tensor, spec: str) -> Tensor:
 def dequantize(rows: Tensor, packed: Tensor, spec: str, dtype: torch.dtype) -> Tensor:
     """rows: [...] of indices, to [..., cols]. Values saturate at the dtype's limits."""
     matrix, flat = parse_spec(spec), rows.reshape(-1).long()
-    if len(flat):
+    # Nothing can be read back while a CUDA graph is captured; the kernel then clamps each index.
+    if len(flat) and not (flat.is_cuda and torch.cuda.is_current_stream_capturing()):
         least, most = (int(end) for end in flat.aminmax())
         if least < 0 or most >= matrix.rows:
             raise OutOfRangeError(

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Protocol
 
+from anybit.accelerator import requested_accelerator
 from anybit.engine.config import EngineConfig
 from anybit.engine.engine import Engine
 from anybit.engine.params import SamplingParams
@@ -25,9 +26,12 @@ def load_engine(folder: Path, config: EngineConfig) -> Engine | None:
     try:
         return Engine(folder, config)
     except UnsupportedModelError as error:
-        if config != EngineConfig():  # Transformers could not honour it
-            raise
-        warnings.warn(f"Running on Transformers, which is slower. {error}", stacklevel=3)
+        device = config.device or requested_accelerator() or "cpu"
+        if device != "cpu" or config != EngineConfig(device=config.device):
+            raise  # since Transformers would not honour what was asked for
+        warnings.warn(
+            f"Running on Transformers, which is slower, on the CPU. {error}", stacklevel=3
+        )
         return None
 
 
@@ -53,7 +57,9 @@ class Chat:
     def __init__(
         self, folder: Path, config: EngineConfig, params: SamplingParams, system: str | None
     ) -> None:
-        if engine := load_engine(folder, config):
+        engine = load_engine(folder, config)
+        self.device_reason = engine.device_reason if engine else None
+        if engine:
             self._writer: _Writer = _EngineWriter(engine, params)
         else:
             from anybit.hf.writer import Writer

@@ -2,12 +2,14 @@
 
 import os
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from anybit.accelerator import get_accelerator
 from anybit.apps.cache import quantized_folder
 from anybit.apps.chat import load_engine
 from anybit.checkpoint.locate import model_folder
@@ -86,9 +88,7 @@ def pipeline(
     if not isinstance(engine_config, EngineConfig | None):
         raise InputError(f"engine_config must be an anybit.EngineConfig, not {engine_config!r}.")
     name = os.fspath(model)
-    for key in ("device", "device_map"):
-        if str(place := options.pop(key, None)) not in ("None", "cpu", "-1", "auto"):
-            raise InputError(f"The engine runs on the CPU, not on {place!r}. Drop {key}.")
+    engine_config = _with_device(engine_config or EngineConfig(), options)
     if options.pop("tokenizer", name) not in (name, model, None):
         raise InputError("The engine uses the model's own tokenizer. Drop `tokenizer`.")
     folder = (
@@ -96,7 +96,7 @@ def pipeline(
         if config
         else model_folder(name)
     )
-    if engine := load_engine(folder, engine_config or EngineConfig()):
+    if engine := load_engine(folder, engine_config):
         return _TextGeneration(engine, folder, _checked(options))
 
     import transformers
@@ -112,6 +112,24 @@ def pipeline(
     return transformers.pipeline(
         "text-generation", loaded, tokenizer=load_tokenizer(str(folder), loaded.config), **options
     )
+
+
+def _with_device(config: EngineConfig, options: dict[str, Any]) -> EngineConfig:
+    """Takes Transformers' two ways to name a device out of the options."""
+    for key in ("device", "device_map"):
+        device = options.pop(key, None)
+        if isinstance(device, Mapping) and list(device) == [""]:
+            device = device[""]
+        if isinstance(device, int):
+            device = "cpu" if device < 0 else f"{get_accelerator().device.type}:{device}"
+            if device.startswith("cpu:"):
+                raise InputError(f"{key} is the index of a GPU, but none can be used. Drop it.")
+        if device is not None and device != "auto":
+            placed = replace(config, device=device)
+            if config.device not in (None, placed.device):
+                raise InputError(f"{key} is {device}, but {config.device} was asked for too.")
+            config = placed
+    return config
 
 
 def _checked(options: Mapping[str, Any]) -> dict[str, Any]:

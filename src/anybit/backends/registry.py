@@ -1,6 +1,7 @@
 """The backends that exist, ours and plug-ins, and whether each one loads. It needs no torch."""
 
 import importlib
+import os
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cache
@@ -72,6 +73,9 @@ class _Entry:
     problem: str | None = None
 
 
+# Triton's interpreter runs the GPU kernels on the CPU, and computes bf16 wrongly.
+_INTERPRETED = os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
+
 _BUILT_IN: Mapping[str, _Entry] = MappingProxyType(
     {
         "cpu": _Entry(
@@ -79,6 +83,16 @@ _BUILT_IN: Mapping[str, _Entry] = MappingProxyType(
             "anybit.backends.cpu._native",
             "Build it for this Python and machine: "
             "pip install --force-reinstall --no-deps --no-binary anybit anybit",
+        ),
+        "triton": _Entry(
+            Backend(
+                kernels="anybit.backends.triton.kernels",
+                devices={"cuda", "xpu", "cpu"} if _INTERPRETED else {"cuda", "xpu"},
+                dtypes=DTYPES[:2] if _INTERPRETED else DTYPES,
+                tuned=True,
+            ),
+            "triton",
+            "Install a GPU build of torch, which brings its own Triton on Linux, and a C compiler.",
         ),
         "reference": _Entry(
             Backend(kernels="anybit.backends.reference", devices={ANY_DEVICE}),

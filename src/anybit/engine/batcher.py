@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
-from anybit.backends.cpu.program import Chunk, Program
+from anybit.backends.step import Chunk, Program
 from anybit.engine.request import Request
 from anybit.engine.sampler import Logits
 from anybit.engine.scheduler import Scheduler, Sequence, Work

@@ -44,6 +44,7 @@ def check_number(
 class EngineConfig:
     """docs/running.md describes each setting. None means the model's own, or as much as fits."""
 
+    device: str | None = None
     max_input_len: int | None = None
     max_seq_len: int | None = None
     max_batch_size: int = 32
@@ -60,6 +61,8 @@ class EngineConfig:
         return super().__new__(cls)
 
     def __post_init__(self) -> None:
+        if self.device is not None:  # which may be a torch.device
+            object.__setattr__(self, "device", str(self.device).strip().lower())
         for name in ("max_input_len", "max_seq_len", "kv_cache_bytes"):
             if getattr(self, name) is not None:
                 check_number(name, getattr(self, name), 1, whole=True)

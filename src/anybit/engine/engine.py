@@ -7,8 +7,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from anybit.backends.cpu.memory import memory_limit
-from anybit.backends.cpu.program import PAGE_TOKENS, Capacity
+import torch
+
+from anybit.backends.step import PAGE_TOKENS, Capacity
 from anybit.checkpoint.locate import model_folder
 from anybit.engine.batcher import Batcher
 from anybit.engine.blocks import BlockAllocator
@@ -19,7 +20,7 @@ from anybit.engine.request import Request
 from anybit.engine.scheduler import Scheduler
 from anybit.engine.speculation import Speculator
 from anybit.engine.tokenizer import Chat, Tokenizer
-from anybit.errors import AnybitError, InputError
+from anybit.errors import AnybitError, InputError, first_line
 
 Prompt = str | Sequence[int] | Chat
 
@@ -34,13 +35,25 @@ class Engine:
 
     def __init__(self, folder: Path, config: EngineConfig) -> None:
         """Use `from_pretrained`."""
+        try:
+            self._load(folder, config)
+        except torch.OutOfMemoryError as error:
+            raise InputError(
+                "The model and its KV cache do not fit in the device's memory. Lower "
+                "kv_cache_bytes, use a smaller format, or set ANYBIT_ACCELERATOR=cpu. "
+                f"{first_line(error)}"
+            ) from error
+
+    def _load(self, folder: Path, config: EngineConfig) -> None:
         self._defaults = ModelDefaults.read(folder)
-        self._model = Model(folder)
+        self._model = Model(folder, config.device)
         self._tokenizer = Tokenizer(folder)
         draft = self._load_draft(config.draft_model) if config.draft_model else None
         models = [self._model, draft] if draft else [self._model]
         self._config, capacity = _fit_to_memory(config, models)
         idle_limit = (config.kv_cache_bytes or _IDLE_BYTES) // self._model.page_bytes(config)
+        if self.device.type != "cpu":  # where the whole cache is committed from the start
+            idle_limit = capacity.pages
 
         def new_scheduler() -> Scheduler:
             allocator = BlockAllocator(capacity.pages, idle_limit)
@@ -77,6 +90,15 @@ class Engine:
     def config(self) -> EngineConfig:
         """With the limits that were left open filled in."""
         return self._config
+
+    @property
+    def device(self) -> torch.device:
+        return self._model.placement.device
+
+    @property
+    def device_reason(self) -> str:
+        """Which device and kernels it runs on, and why."""
+        return str(self._model.placement)
 
     def generate(
         self,
@@ -197,7 +219,7 @@ class Engine:
             raise InputError(
                 f"The draft model {name} has another vocabulary. Choose one of the same family."
             )
-        return Model(folder)
+        return Model(folder, self._model.placement)
 
 
 def _as_batch(prompts: Any) -> list[Any]:
@@ -221,7 +243,7 @@ def _fit_to_memory(config: EngineConfig, models: list[Model]) -> tuple[EngineCon
                 "engine runs this model at."
             )
     page = sum(each.page_bytes(config) for each in models)
-    spare = max(memory_limit() - sum(each.weight_bytes for each in models), memory_limit() // 8)
+    spare = models[0].placement.spare_memory(sum(each.weight_bytes for each in models))
     length = config.max_seq_len or context
     pages = min(
         (config.kv_cache_bytes or spare // 2) // page,

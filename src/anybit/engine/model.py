@@ -3,22 +3,27 @@
 from pathlib import Path
 
 from anybit.backends.cpu.memory import release_freed_memory
-from anybit.backends.cpu.program import Capacity, Program, page_bytes
 from anybit.backends.graph import Graph
+from anybit.backends.placement import Placement, place
+from anybit.backends.step import Capacity, Program, page_bytes
 from anybit.checkpoint.config import quantization_entry, read_json
 from anybit.checkpoint.tensors import TensorFiles, weight_files
 from anybit.engine.config import EngineConfig
+from anybit.formats.state import SPEC_SUFFIX, read_spec
 from anybit.models import read_architecture
 from anybit.models.weights import Weights
 
 
 class Model:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, device: Placement | str | None = None) -> None:
         architecture = read_architecture(read_json(folder / "config.json"))
         entry, files = quantization_entry(folder), TensorFiles(weight_files(folder))
         if entry:
             files.quantized_keys(entry.get("quantized_tensors"))
-        weights, self._graph = Weights(files), Graph()
+        self.placement = (
+            device if isinstance(device, Placement) else place(device, lambda: _formats(files))
+        )
+        weights, self._graph = Weights(files, self.placement), Graph()
         architecture.forward(self._graph, weights)
         release_freed_memory()
         self._activations = entry.get("activations") if entry else None
@@ -40,8 +45,14 @@ class Model:
         return total
 
     def page_bytes(self, config: EngineConfig) -> int:
-        return page_bytes(self._graph, config.kv_cache_dtype)
+        return page_bytes(self.placement.program, self._graph, config.kv_cache_dtype)
 
     def capture(self, config: EngineConfig, capacity: Capacity) -> Program:
         exact = (config.activations or self._activations) == "float"
-        return Program(self._graph, capacity, config.kv_cache_dtype, exact)
+        program, device = self.placement.program, self.placement.device
+        return program(self._graph, capacity, config.kv_cache_dtype, exact, device)
+
+
+def _formats(files: TensorFiles) -> set[str]:
+    keys = [key.removesuffix(SPEC_SUFFIX) for key in files if key.endswith("weight" + SPEC_SUFFIX)]
+    return {read_spec(key, files).format for key in keys}

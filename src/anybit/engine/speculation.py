@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from anybit.backends.cpu.program import PAGE_TOKENS, Program
+from anybit.backends.step import PAGE_TOKENS, Program
 from anybit.engine.scheduler import Sequence, Work
 
 _LONGEST_MATCH = 16

@@ -7,7 +7,6 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from anybit.backends.cpu.isa import instruction_set
 from anybit.backends.cpu.threads import thread_count
 from anybit.engine.engine import Engine
 from anybit.engine.params import SamplingParams
@@ -21,7 +20,8 @@ _random = random.Random(0)
 class ModelReport:
     """Rates are medians over the rounds. A split is each section's share of the model's time."""
 
-    instruction_set: str
+    device: str
+    instruction_set: str  # or the backend's name, where that is not the CPU's
     threads: int
     prompt_tokens: int
     prefill_tokens_per_second: float
@@ -86,9 +86,10 @@ def bench_model(
     prefill = statistics.median(prefill_rate(engine, prompt_tokens) for _ in range(rounds))
     decode = statistics.median(decode_rate(engine, new_tokens) for _ in range(rounds))
     peak = peak_memory()  # before the bandwidth's own buffer
-    bandwidth, weight_bytes = read_bandwidth(), engine._model.weight_bytes
+    bandwidth, weight_bytes = read_bandwidth(engine.device), engine._model.weight_bytes
     return ModelReport(
-        instruction_set=instruction_set().name,
+        device=str(engine.device),
+        instruction_set=engine._model.placement.kernels,
         threads=thread_count(),
         prompt_tokens=prompt_tokens,
         prefill_tokens_per_second=prefill,

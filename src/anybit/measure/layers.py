@@ -15,10 +15,10 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from anybit.backends.cpu import kernels as cpu
-from anybit.backends.cpu.isa import instruction_set
+from anybit.backends import registry
 from anybit.backends.cpu.memory import allocate
 from anybit.backends.cpu.threads import thread_count
+from anybit.backends.placement import Placement
 from anybit.errors import InputError
 from anybit.formats import Scheme
 from anybit.tensor.quantized import linear, quantize_as
@@ -27,6 +27,7 @@ from anybit.tensor.quantized import linear, quantize_as
 DEFAULT_SHAPES = ((2048, 2048), (8192, 2048), (2048, 8192))
 MAX_ELEMENTS = 2**30
 
+_CPU = torch.device("cpu")
 _ROTATION_BYTES = 2**29
 _MAX_COPIES = 4096
 _TURN_SECONDS = 0.02
@@ -101,7 +102,8 @@ def bench_layers(
         for tokens in token_counts:
             x = torch.randn(tokens, cols, generator=generator)
             layers.append(_race(rotations, memory, x, rows, rounds))
-    return LayerReport(scheme.format, activations, instruction_set().name, thread_count(), layers)
+    kernels = Placement(_CPU, "").kernels
+    return LayerReport(scheme.format, activations, kernels, thread_count(), layers)
 
 
 def _ours(weight: Tensor, scheme: Scheme, activations: str) -> Contestant:
@@ -132,14 +134,21 @@ class _Rotation:
 
 
 def _read_bandwidth(memory: Tensor, way: tuple[int, int]) -> float:
+    native = registry.load("cpu").kernels if memory.is_cpu else None
     start = time.perf_counter()
-    cpu.read_memory(memory, *way)
+    if native:
+        native.read_memory(memory, *way)
+    else:
+        passes = 1 if memory.is_cpu else 16  # so that a GPU's reads outlast the wait for them
+        sums = [memory.view(torch.float32).sum() for _ in range(passes)]
+        sums[-1].item()
+        return passes * len(memory) / (time.perf_counter() - start)
     return len(memory) / (time.perf_counter() - start)
 
 
-def read_bandwidth(rounds: int = 5) -> float:
+def read_bandwidth(device: torch.device = _CPU, rounds: int = 5) -> float:
     """Bytes a second: the median of the fastest way to read."""
-    memory = allocate(_ROTATION_BYTES).fill_(1)
+    memory = allocate(_ROTATION_BYTES).fill_(1).to(device)
     return max(
         statistics.median(_read_bandwidth(memory, way) for _ in range(rounds))
         for way in _WAYS_TO_READ

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from anybit.backends.cpu.program import MAX_HEAD_DIM
 from anybit.backends.graph import Graph, Value
+from anybit.backends.step import MAX_HEAD_DIM
 from anybit.models.settings import MAX_LAYERS, Settings
 from anybit.models.weights import Weights
 

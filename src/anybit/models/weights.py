@@ -5,9 +5,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from anybit.backends.cpu import kernels as cpu
-from anybit.backends.cpu.program import dense_matrix
+from anybit.backends import backend_for
 from anybit.backends.graph import Matrix
+from anybit.backends.placement import Placement
 from anybit.checkpoint.tensors import TensorFiles, check_shape
 from anybit.formats.state import SPEC_SUFFIX, damaged, from_state, part_key
 
@@ -15,8 +15,9 @@ from anybit.formats.state import SPEC_SUFFIX, damaged, from_state, part_key
 class Weights:
     """Names leave out the base model's prefix, which checkpoints may or may not have."""
 
-    def __init__(self, files: TensorFiles) -> None:
+    def __init__(self, files: TensorFiles, placement: Placement) -> None:
         self._files = files
+        self._device, self._program = placement.device, placement.program
         self._keys = {key.removeprefix("model.").removeprefix("transformer."): key for key in files}
         self.bytes = 0  # held in memory
 
@@ -36,7 +37,7 @@ class Weights:
         return vector
 
     def dense(self, weight: Tensor) -> Matrix:
-        return self._counted(dense_matrix(weight))
+        return self._counted(self._program.dense_matrix(weight, self._device))
 
     def matrix(
         self, layer: str, rows: int, cols: int, bias: bool = False, transposed: bool = False
@@ -46,12 +47,17 @@ class Weights:
         if name + SPEC_SUFFIX in self or part_key(name, "scales") in self:
             spec, parts = from_state(self._key(name), self._files)
             check_shape(self._key(name), spec.shape, (rows, cols))
-            matrix = self._counted(Matrix(rows, cols, cpu.pack(spec, parts), spec))
+            if self._device.type != "cpu":
+                parts = {name: part.to(self._device) for name, part in parts.items()}
+            packed = backend_for(self._device).pack(spec, parts)
+            matrix = self._counted(Matrix(rows, cols, packed, spec))
         else:
             matrix = self.dense(
                 self.floats(name, cols, rows).T if transposed else self.floats(name, rows, cols)
             )
-        return replace(matrix, bias=self.vector(f"{layer}.bias", rows)) if bias else matrix
+        if bias:
+            return replace(matrix, bias=self.vector(f"{layer}.bias", rows).to(self._device))
+        return matrix
 
     def head(self, embedding_layer: str, embedding: Matrix, tied: bool) -> Matrix:
         """As in Transformers, a stored head that differs from the embedding is not tied to it."""

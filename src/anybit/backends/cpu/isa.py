@@ -1,30 +1,53 @@
 """Chooses the instruction set."""
 
+from __future__ import annotations
+
 import os
 from functools import cache
+from typing import TYPE_CHECKING
 
-from anybit.backends.cpu import _native
+from anybit.backends import registry
 from anybit.errors import InputError
+
+if TYPE_CHECKING:
+    from anybit.backends.cpu._native import InstructionSet
 
 
 @cache
-def instruction_set() -> _native.InstructionSet:
+def instruction_set() -> InstructionSet:
     """The fastest set that this CPU runs, unless ANYBIT_CPU_ISA names another."""
-    built = {each.name: each for each in _native.instruction_sets()}
+    built = _built()
     usable = [name for name, each in built.items() if each.supported]
-    asked = os.environ.get("ANYBIT_CPU_ISA", "").strip()
-    name = asked.lower().replace("-", "_") or usable[-1]
+    name = _asked().lower().replace("-", "_") or usable[-1]
     if name not in usable:
         reason = "this CPU lacks it" if name in built else "this build has no such kernels"
         raise InputError(
-            f"ANYBIT_CPU_ISA is {asked!r}, but {reason}. "
+            f"ANYBIT_CPU_ISA is {_asked()!r}, but {reason}. "
             f"Unset it, or use one of {', '.join(usable)}."
         )
     return built[name]
 
 
-def usable_set(name: str) -> _native.InstructionSet:
-    for each in _native.instruction_sets():
-        if each.name == name and each.supported:
-            return each
-    raise InputError(f"This CPU or this build lacks the instruction set {name!r}.")
+def check_variable() -> None:
+    """Raises if ANYBIT_CPU_ISA cannot be honoured. While it is unset, no extension is needed."""
+    if _asked():
+        instruction_set()
+
+
+def usable_set(name: str) -> InstructionSet:
+    if (found := _built().get(name)) is None or not found.supported:
+        raise InputError(f"This CPU or this build lacks the instruction set {name!r}.")
+    return found
+
+
+def _asked() -> str:
+    return os.environ.get("ANYBIT_CPU_ISA", "").strip()
+
+
+def _built() -> dict[str, InstructionSet]:
+    try:
+        from anybit.backends.cpu import _native
+    except ImportError as error:
+        status, needs = registry.load("cpu"), "ANYBIT_CPU_ISA needs" if _asked() else "This needs"
+        raise InputError(f"{needs} the C++ extension: {status.problem}. {status.fix}") from error
+    return {each.name: each for each in _native.instruction_sets()}

@@ -8,11 +8,9 @@ pin the gaps that each float weight leaves behind, which doubles the peak of qua
 import contextlib
 import ctypes
 import mmap
-import os
 import sys
 import threading
 import weakref
-from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -67,15 +65,6 @@ def allocate(size: int) -> Tensor:
 def reserve(size: int) -> Tensor:
     """Zeros that take no memory until they are written."""
     return torch.frombuffer(_mapping(size), dtype=torch.uint8)
-
-
-def memory_limit() -> int:
-    """The machine's memory, or the container's where that is less."""
-    limits = [os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE if hasattr(os, "sysconf") else 2**33]
-    for name in ("memory.max", "memory/memory.limit_in_bytes"):
-        with contextlib.suppress(OSError, ValueError):
-            limits.append(int(Path("/sys/fs/cgroup", name).read_text()))
-    return min(limits)
 
 
 def release_freed_memory() -> None:

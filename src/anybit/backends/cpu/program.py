@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -15,88 +14,60 @@ from anybit.backends.cpu.kernels import _address, _matrix
 from anybit.backends.cpu.memory import allocate, reserve
 from anybit.backends.cpu.threads import thread_count
 from anybit.backends.graph import SECTIONS, Graph, Matrix, Node, Value
-
-PAGE_TOKENS = _native.PAGE_TOKENS
-MAX_HEAD_DIM = _native.MAX_HEAD_DIM
+from anybit.backends.step import Capacity, Chunk, page_bytes, table_limits
 
 _TILE_ROWS = 16
 
-# Token ids, the first one's position, the sequence's pages, and how many last tokens need logits.
-Chunk = tuple[list[int], int, list[int], int]
 
-
-def dense_matrix(weight: Tensor) -> Matrix:
-    """Keeps a float weight in its own dtype, as [tile][column][16 rows]."""
-    rows, cols = weight.shape
-    if weight.dtype not in (torch.float16, torch.bfloat16):
-        weight = weight.float()
-    whole, tiles = rows // _TILE_ROWS, -(-rows // _TILE_ROWS)
-    data = allocate(tiles * cols * _TILE_ROWS * weight.element_size()).view(weight.dtype)
-    by_row = data.view(tiles, cols, _TILE_ROWS).transpose(1, 2)
-    by_row[:whole] = weight[: whole * _TILE_ROWS].unflatten(0, (whole, _TILE_ROWS))
-    if whole < tiles:
-        by_row[whole] = 0
-        by_row[whole, : rows % _TILE_ROWS] = weight[whole * _TILE_ROWS :]
-    return Matrix(rows, cols, data, None)
-
-
-def page_bytes(graph: Graph, kv_cache_dtype: str) -> int:
-    return sum(
-        _layer_page_bytes(node, kv_cache_dtype)
-        for node in graph.nodes
-        if node.operation == "attention"
-    )
-
-
-def _layer_page_bytes(node: Node, kv_cache_dtype: str) -> int:
-    head_dim: int = node.settings["head_dim"]
-    return (
-        node.inputs[1].width
-        // head_dim
-        * _native.head_page_bytes(head_dim, _native.Element[kv_cache_dtype])
-    )
-
-
-@dataclass(frozen=True)
-class Capacity:
-    tokens: int  # in one step
-    outputs: int
-    positions: int
-    pages: int
-
-
-class Program:
-    """The graph's last value is its logits."""
-
-    def __init__(self, graph: Graph, capacity: Capacity, kv_cache_dtype: str, exact: bool) -> None:
+class NativeProgram:
+    def __init__(
+        self,
+        graph: Graph,
+        capacity: Capacity,
+        kv_cache_dtype: str,
+        exact: bool,
+        device: torch.device,
+    ) -> None:
         self._graph = graph  # owns the weights that the program points at
         self._capacity = capacity
         self._kv_cache_dtype = kv_cache_dtype
         self._exact = exact
-        self._page_bytes = page_bytes(graph, kv_cache_dtype)
+        self._page_bytes = page_bytes(NativeProgram, graph, kv_cache_dtype)
         self._cache = reserve(capacity.pages * self._page_bytes)
         self._cache_used = 0
         self._buffers = _assign_buffers(graph, capacity)
-
-        limits: dict[bool, list[int]] = {False: [], True: [capacity.positions]}
-        for node in graph.nodes:
-            if node.operation == "embed":
-                limits[node.settings["by_position"]].append(node.settings["table"].rows)
         self._native = _native.Program(
             instruction_set(),
             capacity.tokens,
             capacity.outputs,
-            min(limits[False]),
-            min(limits[True]),
+            *table_limits(graph, capacity),
             capacity.pages,
         )
         for node in graph.nodes:
             self._native.append(self._lower(node), SECTIONS.index(node.section))
         self._logits = self._buffers[graph.nodes[-1].outputs[0]].numpy()
-        self.section_seconds: dict[str, float] | None = None  # set it to {} to time each section
+        self.section_seconds: dict[str, float] | None = None
+
+    @staticmethod
+    def dense_matrix(weight: Tensor, device: torch.device) -> Matrix:
+        """Keeps a float weight in its own dtype, as [tile][column][16 rows]."""
+        rows, cols = weight.shape
+        if weight.dtype not in (torch.float16, torch.bfloat16):
+            weight = weight.float()
+        whole, tiles = rows // _TILE_ROWS, -(-rows // _TILE_ROWS)
+        data = allocate(tiles * cols * _TILE_ROWS * weight.element_size()).view(weight.dtype)
+        by_row = data.view(tiles, cols, _TILE_ROWS).transpose(1, 2)
+        by_row[:whole] = weight[: whole * _TILE_ROWS].unflatten(0, (whole, _TILE_ROWS))
+        if whole < tiles:
+            by_row[whole] = 0
+            by_row[whole, : rows % _TILE_ROWS] = weight[whole * _TILE_ROWS :]
+        return Matrix(rows, cols, data, None)
+
+    @staticmethod
+    def head_page_bytes(head_dim: int, kv_cache_dtype: str) -> int:
+        return _native.head_page_bytes(head_dim, _native.Element[kv_cache_dtype])
 
     def run(self, chunks: Sequence[Chunk]) -> NDArray[np.float32]:
-        """Returns [outputs, vocabulary] logits, which the next run overwrites."""
         totals = self.section_seconds
         seconds = self._native.run(chunks, thread_count(), totals is not None)
         if totals is not None:
@@ -141,7 +112,10 @@ class Program:
                 return _native.select_outputs(inputs[0], out)
             case "attention":
                 cache = self._cache.data_ptr() + self._cache_used
-                self._cache_used += _layer_page_bytes(node, self._kv_cache_dtype)
+                heads = node.inputs[1].width // s["head_dim"]
+                self._cache_used += heads * self.head_page_bytes(
+                    s["head_dim"], self._kv_cache_dtype
+                )
                 window = min(s["window"] or self._capacity.positions, self._capacity.positions)
                 element = _native.Element[self._kv_cache_dtype]
                 q, k, v = inputs

@@ -1,0 +1,73 @@
+"""What the engine asks of a program, whichever backend runs it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from anybit.backends.graph import Graph, Matrix
+
+# The C++ engine is compiled with the same two numbers.
+PAGE_TOKENS = 16
+MAX_HEAD_DIM = 512
+
+# Token ids, the first one's position, the sequence's pages, and how many last tokens need logits.
+Chunk = tuple[list[int], int, list[int], int]
+
+
+@dataclass(frozen=True)
+class Capacity:
+    tokens: int  # in one step
+    outputs: int
+    positions: int
+    pages: int
+
+
+class Program(Protocol):
+    """A graph, with a KV cache of its own. The graph's last value is its logits."""
+
+    section_seconds: dict[str, float] | None  # set it to {} to time each section
+
+    def __init__(
+        self,
+        graph: Graph,
+        capacity: Capacity,
+        kv_cache_dtype: str,
+        exact: bool,
+        device: torch.device,
+    ) -> None: ...
+
+    @staticmethod
+    def dense_matrix(weight: Tensor, device: torch.device) -> Matrix:
+        """A float weight, in the layout that this program reads."""
+
+    @staticmethod
+    def head_page_bytes(head_dim: int, kv_cache_dtype: str) -> int:
+        """Of one head's keys and values."""
+
+    def run(self, chunks: Sequence[Chunk]) -> NDArray[np.float32]:
+        """Returns [outputs, vocabulary] logits, which the next run may overwrite."""
+
+
+def page_bytes(program: type[Program], graph: Graph, kv_cache_dtype: str) -> int:
+    """Over all layers."""
+    total = 0
+    for node in graph.nodes:
+        if node.operation == "attention":
+            head_dim = node.settings["head_dim"]
+            heads = node.inputs[1].width // head_dim
+            total += heads * program.head_page_bytes(head_dim, kv_cache_dtype)
+    return total
+
+
+def table_limits(graph: Graph, capacity: Capacity) -> tuple[int, int]:
+    """How many token ids and positions the graph's embeddings have rows for."""
+    limits: dict[bool, list[int]] = {False: [], True: [capacity.positions]}
+    for node in graph.nodes:
+        if node.operation == "embed":
+            limits[node.settings["by_position"]].append(node.settings["table"].rows)
+    return min(limits[False]), min(limits[True])

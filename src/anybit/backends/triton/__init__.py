@@ -1,0 +1,1 @@
+"""The GPU backend: one source in Triton, for CUDA, ROCm and XPU."""

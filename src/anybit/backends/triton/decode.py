@@ -1,0 +1,208 @@
+"""Turns packed words into weights, inside a kernel. L is a `Layout`.
+
+`rows` is [R, 1, 1] and `blocks` is [1, B, 1]. Words are [R, B, 4], so that a thread holds whole
+blocks: one load of 16 bytes, one scale, and its rows' tables in registers.
+"""
+
+import triton
+import triton.language as tl
+
+from anybit.backends.triton.permute import perm, prmt
+
+
+@triton.jit
+def _section(packed, AT: tl.constexpr, DTYPE: tl.constexpr):
+    return (packed + AT).to(tl.pointer_type(DTYPE))
+
+
+@triton.jit
+def row_indices(first, R: tl.constexpr, L: tl.constexpr):
+    """Rows past the end repeat the last, so that no load needs a mask."""
+    rows = first + tl.arange(0, R)[:, None, None]
+    if L.rows % R != 0:
+        rows = tl.minimum(rows, L.rows - 1)
+    if L.huge:
+        rows = rows.to(tl.int64)
+    return rows
+
+
+@triton.jit
+def block_indices(first, B: tl.constexpr, L: tl.constexpr):
+    """Blocks past the end repeat the last too; the input is zero there."""
+    return tl.minimum(first + tl.arange(0, B)[None, :, None], L.blocks - 1)
+
+
+@triton.jit
+def unit(packed, L: tl.constexpr):
+    return tl.load(_section(packed, L.at_unit, tl.float32))
+
+
+@triton.jit
+def row_terms(packed, rows, L: tl.constexpr):
+    """What holds for a whole row: its table as four words and a word of zeros, its scale and its
+    offset."""
+    t0 = tl.zeros(rows.shape, tl.uint32)
+    t1, t2, t3, zeros = t0, t0, t0, t0
+    if L.table == "learned":
+        table = _section(packed, L.at_table, tl.uint32) + rows * (2**L.bits // 4)
+        t0 = tl.load(table)
+        if L.bits > 2:
+            t1 = tl.load(table + 1)
+        if L.bits > 3:
+            t2, t3 = tl.load(table + 2), tl.load(table + 3)
+    row_scale = tl.full(rows.shape, 1, tl.float32)
+    row_offset = tl.zeros(rows.shape, tl.float32)
+    if L.scale != "exponent":
+        row_scale = tl.load(_section(packed, L.at_row_scales, tl.float32) + rows)
+    if L.offsets:
+        row_offset = tl.load(_section(packed, L.at_row_offsets, tl.float32) + rows)
+    return (t0, t1, t2, t3, zeros), row_scale, row_offset
+
+
+@triton.jit
+def in_each_thread(packed, table, B: tl.constexpr, L: tl.constexpr):
+    """The same words, in a form that ptxas cannot prove equal across a warp. It would keep them in
+    uniform registers, which `prmt` cannot read, and copy them out at each use."""
+    lanes = tl.arange(0, B)[None, :, None].to(tl.uint32)
+    zeros = unit(packed, L).to(tl.uint32, bitcast=True) & lanes  # a power of two has no mantissa
+    return table[0] | zeros, table[1] | zeros, table[2] | zeros, table[3] | zeros, zeros
+
+
+@triton.jit
+def _load(packed, AT: tl.constexpr, DTYPE: tl.constexpr, rows, STRIDE: tl.constexpr, within):
+    # The pointer moves in two steps, so that a thread's rows differ by constants.
+    return tl.load(_section(packed, AT, DTYPE) + rows * STRIDE + within)
+
+
+@triton.jit
+def group_terms(packed, rows, blocks, L: tl.constexpr):
+    """Each block's scale and offset, [R, B, 1], before the row's own multiply them."""
+    groups = blocks // L.group_blocks
+    if L.scale == "int8":
+        scale = _load(packed, L.at_scales, tl.int8, rows, L.groups, groups).to(tl.float32)
+    elif L.scale == "float16":
+        scale = _load(packed, L.at_scales, tl.float16, rows, L.groups, groups).to(tl.float32)
+    else:
+        exponent = _load(packed, L.at_scales, tl.uint8, rows, L.groups, groups).to(tl.uint32)
+        scale = (exponent << 23).to(tl.float32, bitcast=True)
+    offset = tl.full(scale.shape, 0, tl.float32)
+    if L.offsets:
+        offset = _load(packed, L.at_offsets, tl.int8, rows, L.groups, groups).to(tl.float32)
+    return scale, offset
+
+
+@triton.jit
+def _plane(packed, AT: tl.constexpr, BITS: tl.constexpr, rows, blocks, L: tl.constexpr):
+    words = blocks * BITS + tl.arange(0, BITS)[None, None, :]
+    return _load(packed, AT, tl.uint32, rows, L.blocks * BITS, words)
+
+
+@triton.jit
+def planes(packed, rows, blocks, L: tl.constexpr):
+    low = _plane(packed, 0, L.low_bits, rows, blocks, L)
+    high = _plane(packed, L.at_high, L.high_bits, rows, blocks, L) if L.high_bits != 0 else 0
+    return low, high
+
+
+@triton.jit
+def _nibbles(words, BITS: tl.constexpr):
+    """A plane's fields, one to a nibble."""
+    if BITS == 2:
+        words = tl.join(words, words >> 2).reshape(words.shape[0], words.shape[1], 4) & 0x33333333
+    elif BITS == 1:
+        words = (words >> tl.arange(0, 4)[None, None, :].to(tl.uint32)) & 0x11111111
+    return words
+
+
+@triton.jit
+def entry_bytes(low, high, table, L: tl.constexpr):
+    """Each word's eight columns as eight bytes, in two words: entries of a learned table, or else
+    the codes. `entry` knows their order."""
+    codes = _nibbles(low, L.low_bits)
+    if L.high_bits != 0:
+        high = _nibbles(high, L.high_bits)
+        if L.bits == 3:
+            codes |= high << 2
+    if L.table != "learned":
+        a, b = codes & 0x0F0F0F0F, (codes >> 4) & 0x0F0F0F0F
+        if L.bits > 4:
+            a, b = a | (high & 0x0F0F0F0F) << 4, b | ((high >> 4) & 0x0F0F0F0F) << 4
+    elif L.permute == "prmt":
+        a = prmt(table[0], table[1], codes, L.native)
+        b = prmt(table[0], table[1], codes >> 16, L.native)
+        if L.bits == 4:
+            # A code past 7 copied its byte's top bit, which is 0. So the halves need no select.
+            flipped = codes ^ 0x88888888
+            a |= prmt(table[2], table[3], flipped, L.native)
+            b |= prmt(table[2], table[3], flipped >> 16, L.native)
+    else:
+        a, b = _look_up(table, codes, L), _look_up(table, codes >> 4, L)
+    return a, b
+
+
+@triton.jit
+def _look_up(table, codes, L: tl.constexpr):
+    """The entries of the codes in each byte's low nibble."""
+    entries = perm(table[0], table[1], codes & 0x07070707, L.native)
+    if L.bits == 4:
+        upper = perm(table[2], table[3], codes & 0x07070707, L.native)
+        entries = perm(entries, upper, (codes >> 1) & 0x04040404 | 0x03020100, L.native)
+    return entries
+
+
+@triton.jit
+def entry(packed, a, b, table, N: tl.constexpr, L: tl.constexpr):
+    """Column N of each word's eight, in fp32, plus `L.bias`."""
+    IN_ORDER: tl.constexpr = L.table == "learned" and L.permute == "prmt"
+    BYTE: tl.constexpr = N % 4 if IN_ORDER else N // 2
+    word = b if (N // 4 if IN_ORDER else N % 2) else a
+    if L.table == "fixed":
+        # Sixteen floats fit no byte shuffle, so they come from the L1 cache.
+        code = _byte_into(table[4], word, BYTE, 0, L)
+        value = tl.load(_section(packed, L.at_table, tl.float32) + code.to(tl.int32))
+    elif L.permute == "perm":
+        value = ((word >> 8 * BYTE) & 0xFF).to(tl.float32)  # one instruction, on AMD
+    elif IN_ORDER:
+        # NVIDIA converts integers at a quarter of the rate of `prmt`, which can place the byte in
+        # the mantissa of 128 or of 2^23 instead.
+        value = _byte_into(table[4] | 0x43000000, word, BYTE, 2, L).to(tl.float32, bitcast=True)
+    else:
+        value = _byte_into(table[4] | 0x4B000000, word, BYTE, 0, L).to(tl.float32, bitcast=True)
+        value -= 2**23 + 2 ** (L.bits - 1)
+    return value
+
+
+@triton.jit
+def _byte_into(top, word, BYTE: tl.constexpr, PLACE: tl.constexpr, L: tl.constexpr):
+    """`top`, whose three low bytes are zero, with one of `word`'s bytes in that place."""
+    if L.native and L.permute == "prmt":
+        result = prmt(
+            top, word, tl.full([1, 1, 1], 0x3000 | (4 + BYTE) << 4 * PLACE, tl.uint32), True
+        )
+    else:
+        result = top | ((word >> 8 * BYTE) & 0xFF) << 8 * PLACE
+    return result
+
+
+@triton.jit
+def weights(packed, rows, blocks, terms, factor, L: tl.constexpr, EXACT: tl.constexpr):
+    """[R, B * 32] in fp32, times `factor`. EXACT rounds each step as docs/format.md says."""
+    table, row_scale, row_offset = terms
+    low, high = planes(packed, rows, blocks, L)
+    a, b = entry_bytes(low, high, table, L)
+    scale, offset = group_terms(packed, rows, blocks, L)
+    scale, offset = scale * (row_scale * factor), offset * (row_offset * factor)
+    shift = offset - L.bias * scale
+    c = ()  # type: tuple[tl.tensor, ...]
+    for n in tl.static_range(8):
+        value = entry(packed, a, b, table, n, L)
+        if not EXACT:
+            value = tl.fma(value, scale, shift)
+        elif L.offsets:
+            value = (value - L.bias) * scale + offset
+        else:
+            value = (value - L.bias) * scale
+        c += (value,)
+    even = tl.join(tl.join(c[0], c[4]), tl.join(c[2], c[6]))
+    odd = tl.join(tl.join(c[1], c[5]), tl.join(c[3], c[7]))
+    return tl.join(even, odd).reshape(rows.shape[0], blocks.shape[1] * 32)

@@ -1,0 +1,42 @@
+"""A few tokens through their experts, with no word to the host about which were chosen."""
+
+from collections.abc import Sequence
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from anybit.backends.graph import Matrix
+from anybit.backends.triton import launch, one_token, tilings
+from anybit.backends.triton.layout import layout_of
+
+
+class Bank:
+    """The same projection of every expert, as a table of addresses on the GPU."""
+
+    def __init__(self, matrices: Sequence[Matrix]) -> None:
+        self._matrices = matrices  # own the memory
+        addresses = [each.data.data_ptr() for each in matrices]
+        self._addresses = torch.tensor(addresses, device=matrices[0].data.device)
+
+    @staticmethod
+    def holds(matrices: Sequence[Matrix]) -> bool:
+        """One compiled kernel must be able to read them all."""
+        alike = len({(each.spec, each.data.dtype) for each in matrices}) == 1
+        return alike and all(each.bias is None for each in matrices)
+
+    def multiply(self, x: Tensor, choices: Tensor) -> Tensor:
+        """A row for each choice. Each row of x serves an equal run of the choices."""
+        first, count = self._matrices[0], choices.numel()
+        y = x.new_empty(count, first.rows)
+        arguments = x.contiguous(), self._addresses, choices.contiguous(), y, count // len(x)
+        if first.spec is None:
+            dtype = getattr(tl, str(first.data.dtype).removeprefix("torch."))
+            grid, shape = (-(-first.rows // 8), count), (first.rows, first.cols)
+            launch.launch(one_token.chosen_dense, grid, *arguments, dtype, *shape, 8, 512)
+        else:
+            layout = layout_of(first.spec, launch.vendor())
+            t = tilings.one_token(layout)[0]
+            grid, sizes = (-(-first.rows // t.rows), count), (layout, t.rows, t.blocks)
+            launch.launch(one_token.chosen_quantized, grid, *arguments, *sizes, num_warps=t.warps)
+        return y

@@ -1,0 +1,37 @@
+"""Which GPU Triton compiles for, and how a kernel is started on it."""
+
+from functools import cache
+from typing import Any
+
+import torch
+import triton
+
+INTERPRETED = bool(triton.knobs.runtime.interpret)
+
+
+@cache
+def vendor() -> str:
+    """One of cuda, hip and xpu. The interpreter takes NVIDIA's paths, with `prmt` emulated."""
+    return "cuda" if INTERPRETED else triton.runtime.driver.active.get_current_target().backend
+
+
+@cache
+def lanes() -> int:
+    """The threads in a warp."""
+    return 32 if INTERPRETED else triton.runtime.driver.active.get_current_target().warp_size
+
+
+def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **settings: Any) -> None:
+    """On the device of the first argument. Triton itself would use the current one."""
+    settings.setdefault("enable_fp_fusion", True)  # whose default differs between releases
+    device = args[0].device
+    if device.index is None or device.index == torch.accelerator.current_device_index():
+        kernel[grid](*args, **settings)
+    else:
+        with torch.accelerator.device_index(device.index):
+            kernel[grid](*args, **settings)
+
+
+def power_of_two(count: int) -> int:
+    """The least that is not below `count`. Triton's own costs microseconds."""
+    return 1 << max(count - 1, 0).bit_length()

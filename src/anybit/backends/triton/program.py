@@ -1,0 +1,96 @@
+"""Runs a Graph on a GPU: Triton's kernels where they matter, and a captured graph for decoding."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from anybit.backends.batch import Batch, batch_of, flatten
+from anybit.backends.graph import Graph
+from anybit.backends.step import PAGE_TOKENS, Capacity, Chunk
+from anybit.backends.torch_program import ACTIVATIONS, Expert, LayerCache, TorchProgram
+from anybit.backends.triton import attention, capture
+from anybit.backends.triton.experts import Bank
+from anybit.backends.triton.launch import power_of_two
+
+# Past this many tokens a step lasts long enough to hide its launches.
+_MOST_CAPTURED = 64
+# Past this many choices for each expert, sorting them to read each expert once is worth a sync.
+_CHOICES_FOR_EACH_EXPERT = 2
+
+
+class TritonProgram(TorchProgram):
+    def __init__(
+        self,
+        graph: Graph,
+        capacity: Capacity,
+        kv_cache_dtype: str,
+        exact: bool,
+        device: torch.device,
+    ) -> None:
+        super().__init__(graph, capacity, kv_cache_dtype, exact, device)
+        self._recorder = capture.recorder_for(device)
+        self._replays: dict[int, Callable[[], Tensor]] = {}  # by the number of tokens
+        self._most_captured = min(_MOST_CAPTURED, power_of_two(capacity.outputs))
+        self._banks: dict[int, tuple[list[Bank], int]] = {}  # and the most tokens to use them for
+        for settings in (node.settings for node in graph.nodes if node.operation == "experts"):
+            experts, most = settings["experts"], 0
+            if all(Bank.holds(each) for each in zip(*experts, strict=True)):
+                most = _CHOICES_FOR_EACH_EXPERT * len(experts) // settings["top_k"]
+                self._banks[id(experts)] = [Bank(each) for each in zip(*experts, strict=True)], most
+            self._most_captured = min(self._most_captured, most)
+        # A captured step reads its Batch from here: six entries for each token, and its pages.
+        size = (self._most_captured + 1) * (8 + -(-capacity.positions // PAGE_TOKENS))
+        self._inputs = torch.zeros(size, dtype=torch.int64, device=device)
+
+    def _logits(self, chunks: Sequence[Chunk]) -> Tensor:
+        """A step in which every token needs logits is padded to a power of two, and replayed."""
+        count = sum(len(chunk[0]) for chunk in chunks)
+        size = power_of_two(count)
+        if (
+            self._recorder is None
+            or self.section_seconds is not None
+            or size > self._most_captured
+            or sum(chunk[3] for chunk in chunks) < count
+        ):
+            return super()._logits(chunks)
+        padding: Chunk = [0], 0, [self._capacity.pages], 1
+        values, lengths, longest = flatten([*chunks, *[padding] * (size - count)], token_spans=True)
+        self._inputs[: len(values)].copy_(values)
+        if size not in self._replays:
+            step = partial(self._forward, batch_of(self._inputs, lengths, longest))
+            self._replays[size] = self._recorder.record(step)
+        return self._replays[size]()[:count]
+
+    def _dense_product(self, x: Tensor, weight: Tensor) -> Tensor:
+        if self._exact:
+            return super()._dense_product(x, weight)
+        return (x.to(weight.dtype) @ weight.T).float()
+
+    def _rope(self, batch: Batch, x: Tensor, angles: Tensor, head_dim: int) -> Tensor:
+        return attention.rope(x, angles, head_dim)
+
+    def _attention(
+        self,
+        batch: Batch,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        head_dim: int,
+        scale: float,
+        window: int,
+        softcap: float | None,
+        cache: LayerCache,
+    ) -> Tensor:
+        return attention.attention(batch, q, k, v, scale, window, softcap, cache)
+
+    def _chosen_experts(
+        self, x: Tensor, choices: Tensor, experts: Sequence[Expert], kind: str
+    ) -> Tensor:
+        banks, most = self._banks.get(id(experts), ([], 0))
+        if len(x) > most:
+            return super()._chosen_experts(x, choices, experts, kind)
+        gate, up, down = banks
+        inner = ACTIVATIONS[kind](gate.multiply(x, choices)) * up.multiply(x, choices)
+        return down.multiply(inner, choices)

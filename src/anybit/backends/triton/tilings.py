@@ -1,0 +1,96 @@
+"""The tilings worth trying for each kernel. The first is the default: it is chosen to fit the
+registers and the 64 KB of shared memory of the smallest supported GPU, and to fill a large one."""
+
+from typing import NamedTuple
+
+from anybit.backends.triton.launch import lanes, power_of_two, vendor
+from anybit.backends.triton.layout import Layout
+from anybit.backends.triton.tuning import Tiling
+
+SMALL_BATCH = 32
+_PROGRAMS = 512  # about four for each multiprocessor of a large GPU
+_SMALLEST_TUNED = 2**22  # weights; below this, a product takes little longer than its launch
+
+
+def _is_rdna() -> bool:
+    """Its matrix cores hold each operand twice, which leaves room for small tiles only."""
+    return vendor() == "hip" and lanes() == 32
+
+
+def _for_matrix(layout: Layout, tilings: list[Tiling]) -> list[Tiling]:
+    return tilings if layout.rows * layout.cols >= _SMALLEST_TUNED else tilings[:1]
+
+
+def one_token(layout: Layout) -> list[Tiling]:
+    def across(threads: int, rows: int) -> Tiling:
+        """A block for each thread: as many as leave under a fifth of the last pass idle."""
+        while threads > lanes() and -layout.blocks % threads * 5 > layout.blocks:
+            threads //= 2
+        return Tiling(rows, threads, warps=threads // lanes())
+
+    return _for_matrix(layout, [across(128, 4), across(64, 8), across(256, 4), across(128, 2)])
+
+
+def small_batch(layout: Layout, tokens: int, wide: bool) -> list[Tiling]:
+    """Memory bounds these too, and rows alone give too few programs, so K is split among more.
+
+    `wide` says that the operands are fp32.
+    """
+
+    def split(rows: int, blocks: int, programs: int, stages: int) -> Tiling:
+        wanted = power_of_two(programs // -(-layout.rows // rows))
+        most = max(1, layout.blocks // (2 * blocks))
+        return Tiling(rows, blocks, tokens, 4, stages, min(wanted, most, 16))
+
+    if wide:
+        return [split(32, 1, _PROGRAMS, 1)]
+    return _for_matrix(
+        layout,
+        [
+            split(64, 2, _PROGRAMS, 2),
+            split(64, 4, _PROGRAMS, 3),
+            split(64, 4, 2 * _PROGRAMS, 2),
+            split(32, 8, _PROGRAMS // 2, 3),
+        ],
+    )
+
+
+def many_tokens(layout: Layout, tokens: int, wide: bool) -> list[Tiling]:
+    if wide:
+        return [Tiling(32, 1, 32)]
+    return _for_matrix(
+        layout,
+        [
+            Tiling(64, 2, min(tokens, 128), 8 if _is_rdna() else 4, 2),
+            Tiling(128, 2, min(tokens, 128), 8, 3),
+            Tiling(128, 2, min(tokens, 256), 8, 3),
+            Tiling(64, 4, 64, 4, 3),
+        ],
+    )
+
+
+def transposed(layout: Layout, wide: bool) -> list[Tiling]:
+    if wide:
+        return [Tiling(32, 1, 32)]
+    return _for_matrix(
+        layout, [Tiling(32, 4, 64, 4, 2), Tiling(64, 4, 128, 8, 3), Tiling(32, 4, 128, 4, 3)]
+    )
+
+
+class AttentionTiling(NamedTuple):
+    queries: int
+    positions: int
+    dims: int
+    warps: int
+    stages: int
+
+
+def attention(padded_head_dim: int, queries: int) -> AttentionTiling:
+    """Its work differs at every step, so it is not timed."""
+    if _is_rdna():
+        return AttentionTiling(16 if queries <= 16 else 64, 16, min(padded_head_dim, 64), 4, 1)
+    dims = min(padded_head_dim, 256)
+    positions, warps, stages = (32, 4, 2) if dims <= 128 else (16, 8, 1)
+    if queries <= 16 or dims > 128:
+        return AttentionTiling(16, positions, dims, warps, stages)
+    return AttentionTiling(64, positions, dims, 8 if dims > 64 else 4, stages)

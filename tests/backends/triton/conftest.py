@@ -1,0 +1,40 @@
+"""Tests marked `gpu` run on a GPU, or on the CPU in the process that test_interpreter.py starts."""
+
+import os
+from dataclasses import replace
+from importlib.util import find_spec
+
+import pytest
+import torch
+
+import anybit
+
+INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+
+collect_ignore_glob = [] if find_spec("triton") else ["test_*.py"]
+
+
+@pytest.fixture
+def device(use_backend):
+    device = torch.device("cpu") if INTERPRETED else anybit.get_accelerator().device
+    if not INTERPRETED and device.type not in ("cuda", "xpu"):
+        pytest.skip("needs a GPU; test_interpreter.py runs it without one")
+    use_backend("triton")
+    return device
+
+
+@pytest.fixture
+def quick(device, monkeypatch):
+    """The interpreter takes a tenth of a second for each program, so there it gets larger tiles."""
+    from anybit.backends.triton import kernels, tilings
+
+    def enlarged(tiling):
+        return replace(
+            tiling, rows=128, blocks=max(tiling.blocks, 8), tokens=max(tiling.tokens, 128)
+        )
+
+    if INTERPRETED:
+        one_token = tilings.one_token
+        monkeypatch.setattr(tilings, "one_token", lambda layout: [enlarged(one_token(layout)[0])])
+        monkeypatch.setattr(kernels, "choose", lambda key, device, each, run: enlarged(each()[0]))
+    return device

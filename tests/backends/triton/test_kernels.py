@@ -1,0 +1,109 @@
+from dataclasses import replace
+
+import pytest
+import torch
+from oracle import FORMATS, decode, relative_error
+
+import anybit
+from anybit.backends import conformance, registry
+from anybit.backends.triton import kernels, launch, tilings
+from anybit.formats.spec import Spec
+
+pytestmark = pytest.mark.gpu
+on_hardware = pytest.mark.skipif(launch.INTERPRETED, reason="too large for the interpreter")
+
+
+def conforms(format, device):
+    """The shipped suite. The interpreter has time for one dtype of each format."""
+    backend = registry.load("triton").backend
+    dtype = ("float16", "float32")[FORMATS.index(format) % 2]
+    for label, test in conformance._tests(replace(backend, formats=[format]), kernels, device):
+        if not launch.INTERPRETED or "float" not in label or dtype in label:
+            test()
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_every_format_conforms(format, quick):
+    conforms(format, quick)
+
+
+@pytest.mark.parametrize("format", ["any4", "any3", "any2", "int6", "mx4"])
+def test_the_lookups_of_amd_and_intel_give_the_same_values(format, quick, monkeypatch):
+    monkeypatch.setattr(launch, "vendor", lambda: "xpu")
+    sample = conformance._Sample(kernels, Spec(format, 32, False, 40, 200), quick)
+    sample.dequantize()
+    for tokens in (1, 5):
+        sample.linear("float16", (tokens,), exact=True)
+
+
+@pytest.mark.parametrize("tokens", [1, 3, 40, "transposed"])
+def test_every_tiling_that_tuning_may_choose_is_right(tokens, device, monkeypatch):
+    shape = {1: (9, 8300), 3: (33, 550), 40: (130, 100), "transposed": (70, 140)}[tokens]
+    sample, tried = conformance._Sample(kernels, Spec("any4", 32, False, *shape), device), []
+
+    def choose(key, device, candidates, run):
+        tried.append(candidates())
+        return tried[0][len(tried) - 1]
+
+    monkeypatch.setattr(tilings, "_SMALLEST_TUNED", 0)
+    monkeypatch.setattr(kernels, "choose", choose)
+    while not tried or len(tried) < len(tried[0]):
+        if tokens == "transposed":
+            sample.transposed("float16", 66)
+        else:
+            sample.linear("float16", (tokens,), exact=True)
+    assert len(set(tried[0])) > 2
+
+
+@pytest.mark.parametrize("format", ["any4", "int8", "nf4", "mx4"])
+def test_a_layer_looks_up_multiplies_and_passes_gradients(format, quick):
+    weight = anybit.quantize_tensor(torch.randn(50, 100, device=quick), format)
+    state = {key: each.cpu() for key, each in weight._state("weight").items()}
+    matrix, ids = decode(state), torch.tensor([[3, 49, 0]])
+    rows = torch.nn.functional.embedding(ids.to(quick), weight)
+    assert torch.equal(rows.cpu(), weight.cpu().dequantize()[ids])
+    assert relative_error(rows.cpu(), matrix[ids]) < 1e-7
+    x, grad = torch.randn(2, 3, 100, device=quick, requires_grad=True), torch.randn(2, 3, 50)
+    y = anybit.linear(x, weight, activations="float")
+    y.backward(grad.to(quick))
+    assert relative_error(y.detach().cpu(), x.detach().cpu().double() @ matrix.T) < 1e-5
+    assert relative_error(x.grad.cpu(), grad.double() @ matrix) < 1e-5
+
+
+@pytest.mark.parametrize("format", ["int4", "fp4", "mx4"])
+@pytest.mark.parametrize("size", [2.0**-22, 2.0**18])
+def test_weights_outside_the_range_of_fp16_multiply_fp16_inputs(format, size, quick):
+    weight = anybit.quantize_tensor(torch.randn(16, 64, device=quick) * size, format)
+    x = (torch.randn(2, 64, device=quick) * (2**12 if size < 1 else 2**-10)).half()
+    expected = x.cpu().double() @ weight.dequantize().cpu().double().T
+    assert relative_error(anybit.linear(x, weight).cpu(), expected) < 1e-3
+
+
+def test_bytes_of_another_matrix_never_reach_a_kernel(device):
+    small, large = (anybit.quantize_tensor(torch.ones(n, 64, device=device)) for n in (16, 64))
+    for cols, packed in ((64, small._packed), (32, large._packed)):
+        with pytest.raises(anybit.AnybitError, match="GPU kernels need"):
+            x = torch.ones(1, cols, device=device)
+            torch.ops.anybit.linear(x, packed, large._spec_json, None, False)
+
+
+@on_hardware
+@pytest.mark.parametrize("format", FORMATS)
+def test_quantizing_on_the_gpu_is_as_accurate_as_on_the_cpu(format, device):
+    weight, importance = torch.randn(256, 2048), torch.randn(2048).exp()
+    ours, native = (
+        anybit.quantize_tensor(each, format, importance=importance)
+        for each in (weight.to(device), weight)
+    )
+    assert ours.device == device
+    errors = [((q.dequantize().cpu() - weight) * importance.sqrt()).norm() for q in (ours, native)]
+    assert errors[0] < 1.002 * errors[1]
+
+
+@on_hardware
+@pytest.mark.parametrize("tokens", [1, 8, 512])
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
+def test_a_large_layer_is_right_after_tuning(tokens, dtype, device):
+    sample = conformance._Sample(kernels, Spec("any4", 32, False, 2048, 8192), device)
+    sample.linear(dtype, (tokens,), exact=True)
+    sample.transposed(dtype, tokens)

@@ -1,0 +1,142 @@
+import math
+
+import pytest
+import torch
+from architectures import IDS, MODELS, error_of, random_model, with_quantized_experts
+from oracle import relative_error
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import anybit
+from anybit import Engine, EngineConfig, SamplingParams
+from anybit.backends.batch import batch_of, flatten
+from anybit.backends.torch_program import LayerCache
+from anybit.backends.triton import attention, capture, launch
+from anybit.backends.triton.program import TritonProgram
+
+pytestmark = pytest.mark.gpu
+
+# Past the sliding window, in a step too long to capture and two that are captured.
+STEPS = {"ids": IDS[:68], "steps": (65, 1)} if launch.INTERPRETED else {}
+# The others differ from these only in their rotary frequencies, biases or routing.
+DISTINCT = ["llama-one-kv-head", "mistral", "qwen2", "qwen3", "gemma2", "gemma3", "phi3-longrope"]
+DISTINCT += ["gpt2", "mixtral"]
+
+
+class NoReadsOrWritesByTheHost(TorchDispatchMode):
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        name = func.overloadpacket.__name__
+        assert name not in ("_local_scalar_dense", "nonzero", "unique_consecutive", "lift_fresh")
+        return func(*args, **kwargs or {})
+
+
+@pytest.fixture(autouse=True)
+def recorder(monkeypatch):
+    """The interpreter has no graphs. Like one, this stand-in repeats a step on the same inputs,
+    into the same result, and refuses a step that waits for the host."""
+
+    class Repeater:
+        def record(self, step):
+            result = None
+
+            def replay():
+                nonlocal result
+                with monkeypatch.context() as patch, NoReadsOrWritesByTheHost():
+                    patch.setattr(torch.Tensor, "tolist", None)
+                    result = step() if result is None else result.copy_(step())
+                return result
+
+            return replay
+
+    if launch.INTERPRETED:
+        monkeypatch.setattr(capture, "recorder_for", lambda device: Repeater())
+
+
+@pytest.mark.parametrize("name", DISTINCT if launch.INTERPRETED else MODELS)
+def test_each_architecture_matches_transformers(name, device, tmp_path):
+    model = random_model(name)
+    model.save_pretrained(tmp_path)
+    assert error_of(tmp_path, model, **STEPS) < 0.005
+
+
+def test_a_quantized_model_with_either_activations_and_cache(quick, tmp_path, use_backend):
+    use_backend("reference")
+    config = anybit.QuantConfig(activations="float", overrides={"*.c_fc": "int5"})
+    model = anybit.quantize(random_model("gpt2"), config)
+    model.save_pretrained(tmp_path)
+    theirs = model(torch.tensor([IDS]))
+
+    def cut(ids):
+        return type(theirs)(logits=theirs.logits[:, : ids.shape[1]])
+
+    cut.config = model.config
+    use_backend("triton")
+    assert error_of(tmp_path, cut, **STEPS) < 0.005
+    rounded = {"activations": "int8", "kv_cache_dtype": "int8"}
+    assert error_of(tmp_path, cut, IDS[:66], [], **rounded) < 0.06
+
+
+def test_quantized_experts(quick, tmp_path):
+    folder, model = with_quantized_experts("qwen3-moe", tmp_path)
+    steps = {"ids": IDS[:10], "steps": (9,)} if launch.INTERPRETED else {}
+    assert error_of(folder, model, **steps, activations="float") < 0.005
+
+
+def test_captured_batches_give_the_native_engines_tokens(device, tiny_llama, use_backend):
+    prompts, texts = [IDS[:15], IDS[20:23], [5]], []
+    params = [SamplingParams(max_tokens=count, temperature=0) for count in (5, 3, 3)]
+    for name in ("cpu", "triton"):
+        use_backend(name)
+        engine = Engine.from_pretrained(tiny_llama, EngineConfig(max_seq_len=64))
+        texts.append([each.token_ids for each in engine.generate(prompts, params)])
+    assert texts[0] == texts[1]
+    program = engine._batcher.program
+    assert type(program) is TritonProgram and set(program._replays) == {1, 4}
+
+
+@pytest.mark.parametrize(
+    ("heads", "group", "head_dim", "window", "softcap", "dtype", "spans"),
+    [
+        (1, 4, 128, 4096, None, torch.float16, [(150, 1), (0, 1)]),
+        (2, 3, 18, 70, 2.0, torch.int8, [(130, 30), (7, 1), (0, 5)]),
+        (1, 1, 272, 40, None, torch.float16, [(45, 18)]),
+        (1, 2, 272, 300, None, torch.int8, [(200, 2)]),
+    ],
+)
+def test_attention_matches_float64_over_scattered_pages(
+    heads, group, head_dim, window, softcap, dtype, spans, device
+):
+    slots, free = 32 * 16, torch.randperm(32).tolist()
+    entries = torch.full((2, slots, heads, head_dim), math.nan).to(dtype)  # as if never written
+    scales = torch.full((2, slots, heads), math.nan, device=device) if dtype is torch.int8 else None
+    cache, chunks, inputs, expected = LayerCache(entries.to(device), scales), [], [], []
+    for first, count in spans:
+        length = first + count
+        pages = [free.pop() for _ in range(-(-length // 16))]
+        q, k, v = (torch.randn(length, heads * each, head_dim) for each in (group, 1, 1))
+        flat = [each.flatten(1).to(device) for each in (q, k, v)]
+        if first:
+            store(cache, [([0] * first, 0, pages, 0)], *(each[:first] for each in flat[1:]))
+        chunks.append(([0] * count, first, pages, count))
+        inputs.append([each[first:] for each in flat])
+        k, v = (each.double().repeat_interleave(group, 1) for each in (k, v))
+        scores = torch.einsum("qhd,khd->hqk", q[first:].double(), k) * head_dim**-0.5
+        scores = softcap * (scores / softcap).tanh() if softcap else scores
+        ages = torch.arange(first, length)[:, None] - torch.arange(length)
+        shares = scores.masked_fill((ages < 0) | (ages >= window), -math.inf).softmax(-1)
+        expected.append(torch.einsum("hqk,khd->qhd", shares, v).flatten(1))
+    values, lengths, longest = flatten(chunks)
+    batch = batch_of(values.to(device), lengths, longest)
+    q, k, v = map(torch.cat, zip(*inputs, strict=True))
+    ours = attention.attention(batch, q, k, v, head_dim**-0.5, window, softcap, cache).cpu()
+    for row, wanted in zip(ours, torch.cat(expected), strict=True):
+        assert relative_error(row, wanted) < (0.02 if dtype is torch.int8 else 0.002)
+
+
+def store(cache, chunks, k, v):
+    """Earlier tokens, written as the cache's layout is documented."""
+    slots = batch_of(*flatten(chunks)).slots.to(k.device)
+    new = torch.stack([k, v]).view(2, len(k), *cache.entries.shape[2:])
+    if cache.scales is not None:
+        cache.scales[:, slots] = new.abs().amax(-1) / 127
+        new = (new / cache.scales[:, slots, :, None]).round()
+    cache.entries[:, slots] = new.to(cache.entries.dtype)
