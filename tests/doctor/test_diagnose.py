@@ -148,10 +148,24 @@ def test_an_amd_card_that_torch_cannot_use_gets_an_install_command(site, tmp_pat
     assert "AMD GPU [1002:744c]" in amd.cause
     assert f"{sys.executable} -m pip install --force-reinstall torch --index-url " in amd.fix
     assert "/whl/rocm" in amd.fix
+    [triton] = [row for row in report.backends if row.backend == "triton"]
+    assert (triton.hardware, triton.verified) == (True, None)
     assert len(others) == (build == "cuda")
     for nvidia in others:
         assert "too old" in nvidia.cause
         assert "nvidia-smi" in nvidia.fix
+
+
+def test_a_mac_runs_on_its_cpu_and_variables_that_clash_are_an_error(site, tmp_path, monkeypatch):
+    at_start(site, "import vendors; vendors.install('mps')")
+    report = diagnose(tmp_path)
+    assert (report.accelerator.name, report.problems) == ("mps", [])
+    assert report.engine.startswith("Running on cpu")
+    monkeypatch.setenv("ANYBIT_ACCELERATOR", "mps")
+    monkeypatch.setenv("ANYBIT_BACKEND", "cpu")
+    [problem] = diagnose(tmp_path).problems
+    assert problem.severity == "error"
+    assert "runs on cpu, but the device is mps" in problem.cause
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs signals")

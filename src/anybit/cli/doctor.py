@@ -40,6 +40,8 @@ def _sections(report: Report) -> Iterator[str]:
 def _summary(report: Report) -> Iterator[list[str]]:
     if chosen := report.accelerator:
         yield ["accelerator", f"{chosen.name}. {chosen.reason}"]
+        if report.engine:
+            yield ["engine", report.engine.removesuffix(chosen.reason)]
     if report.instruction_set:
         yield ["instruction set", report.instruction_set]
     yield from (["card", name] for name in report.cards)

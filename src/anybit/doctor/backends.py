@@ -151,3 +151,9 @@ def _examine_request(worker: Worker, report: Report) -> None:
         return
     if asked and not any(row.verified for row in report.backends if row.backend == asked):
         report.add(True, f"ANYBIT_BACKEND is {asked!r}, which works on no device here", fix)
+    elif report.accelerator:
+        try:
+            report.engine = worker.ask("placement")
+        except CheckError as error:
+            fix = fix if asked else "Set ANYBIT_ACCELERATOR=cpu."
+            report.add(True, f"The engine has no device: {error}", fix)

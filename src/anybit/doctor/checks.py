@@ -83,6 +83,12 @@ def asked_backend() -> str | None:
     return status.name if status else None
 
 
+def placement() -> str:
+    from anybit.backends.placement import place
+
+    return str(place())
+
+
 def backend(name: str) -> tuple[bool, str | None, str | None]:
     status = registry.load(name)
     return status.installed, status.problem, status.fix

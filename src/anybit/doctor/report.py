@@ -57,6 +57,7 @@ class Report:
     versions: dict[str, str | None] = field(default_factory=dict)
     variables: dict[str, str] = field(default_factory=dict)
     accelerator: Choice | None = None
+    engine: str | None = None  # where a model would run, and why
     instruction_set: str | None = None
     cards: list[str] = field(default_factory=list)
     devices: list[Device] = field(default_factory=list)
