@@ -8,6 +8,7 @@ from anybit.backends import reference
 from anybit.backends.cpu import kernels as cpu
 from anybit.formats.spec import Spec
 from anybit.formats.state import from_state, to_state
+from anybit.tensor.fit import fit
 
 FITTED = [name for name in FORMATS if name.startswith(("any", "int"))]
 
@@ -30,6 +31,15 @@ def test_it_is_as_accurate_as_the_native_fit(format, group_size, offsets):
         for each in (reference, cpu)
     )
     assert ours < 1.002 * native
+
+
+@pytest.mark.parametrize("format", ["any4", "int6", "nf4", "mx4"])
+def test_fitting_stays_on_the_weights_device_and_never_waits_for_it(format):
+    """A meta tensor can neither be read nor be mixed with the CPU's."""
+    spec = Spec(format, 64, format in FITTED, 20, 100)
+    parts = fit(spec, torch.empty(spec.shape, device="meta"), torch.ones(100))
+    assert {name: (tuple(each.shape), each.dtype) for name, each in parts.items()} == spec.parts
+    assert all(each.is_meta for each in parts.values())
 
 
 @settings(max_examples=25)

@@ -1,20 +1,34 @@
+"""Runs the GPU tests in other processes, since Triton reads TRITON_INTERPRET as it is imported."""
+
 import os
 import re
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
+FILES = ["test_kernels.py", "test_program.py"]
 
-@pytest.mark.parametrize("file", ["test_kernels.py", "test_program.py"])
-def test_the_gpu_tests_pass_in_the_interpreter(file):
-    """In another process, since Triton reads the variable as it is imported."""
-    done = subprocess.run(
+
+def interpret(file):
+    return subprocess.run(
         [sys.executable, "-m", "pytest", "-q", "-x", "-m", "gpu", Path(__file__).with_name(file)],
         capture_output=True,
         text=True,
-        env=os.environ | {"TRITON_INTERPRET": "1"},
+        env=os.environ | {"TRITON_INTERPRET": "1", "OMP_NUM_THREADS": "1"},
     )
+
+
+@pytest.fixture(scope="module")
+def runs():
+    with ThreadPoolExecutor(len(FILES)) as pool:
+        yield {file: pool.submit(interpret, file) for file in FILES}
+
+
+@pytest.mark.parametrize("file", FILES)
+def test_the_gpu_tests_pass_in_the_interpreter(file, runs):
+    done = runs[file].result()
     assert done.returncode == 0, done.stdout[-6000:] + done.stderr[-2000:]
     assert re.search(r"\d+ passed", done.stdout) and "needs a GPU;" not in done.stdout

@@ -1,4 +1,8 @@
+import re
+import runpy
+import sys
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -107,3 +111,10 @@ def test_a_large_layer_is_right_after_tuning(tokens, dtype, device):
     sample = conformance._Sample(kernels, Spec("any4", 32, False, 2048, 8192), device)
     sample.linear(dtype, (tokens,), exact=True)
     sample.transposed(dtype, tokens)
+
+
+def test_the_benchmark_runs(quick, monkeypatch, capsys):
+    options = "--formats int4 --shape 16 64 --tokens 1 2 --rotation-bytes 1000 --rounds 1"
+    monkeypatch.setattr(sys, "argv", ["gpu.py", *options.split()])
+    runpy.run_path(str(Path(__file__).parents[3] / "benchmarks/gpu.py"), run_name="__main__")
+    assert re.search(r"^int4 +2 .* \d+\.\d\dx$", capsys.readouterr().out, re.MULTILINE)

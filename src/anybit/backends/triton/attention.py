@@ -13,7 +13,7 @@ from anybit.backends.batch import Batch
 from anybit.backends.step import PAGE_TOKENS
 from anybit.backends.torch_program import LARGEST_HALF, LayerCache
 from anybit.backends.triton import tilings
-from anybit.backends.triton.launch import launch, power_of_two
+from anybit.backends.triton.launch import launch, power_of_two, vendor
 
 _TOKENS = 8  # for each program of the kernels that treat tokens alone
 _PROGRAMS = 256
@@ -242,6 +242,8 @@ def attention(
         *(t.dims, t.queries, t.positions, splits),
         num_warps=t.warps,
         num_stages=t.stages,
+        # Left alone, ptxas spills a few registers to reach a round number of them.
+        **{"maxnreg": 255} if vendor() == "cuda" else {},
     )
     if splits > 1:
         launch(_merge, (count * heads * group,), partials, weights, out, head_dim, padded, splits)

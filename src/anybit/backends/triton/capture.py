@@ -13,13 +13,13 @@ class Recorder:
         self._device = device
         self._module = torch.get_device_module(device)
         self._pool = self._module.graph_pool_handle()
+        self._stream = self._module.Stream(device)
 
     def record(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
         """`step` is run once first, so it must be safe to repeat."""
-        module, index = self._module, self._device.index
+        module, index, stream = self._module, self._device.index, self._stream
         with torch.accelerator.device_index(index):
             # Compiling, tuning and cuBLAS's start cannot be captured, so they are done here.
-            stream = module.Stream()
             stream.wait_stream(module.current_stream())
             with module.stream(stream):
                 step()

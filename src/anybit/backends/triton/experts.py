@@ -17,7 +17,8 @@ class Bank:
     def __init__(self, matrices: Sequence[Matrix]) -> None:
         self._matrices = matrices  # own the memory
         addresses = [each.data.data_ptr() for each in matrices]
-        self._addresses = torch.tensor(addresses, device=matrices[0].data.device)
+        unsigned = torch.tensor(addresses, dtype=torch.uint64, device="cpu")  # XPU's use 64 bits
+        self._addresses = unsigned.view(torch.int64).to(matrices[0].data.device)
 
     @staticmethod
     def holds(matrices: Sequence[Matrix]) -> bool:

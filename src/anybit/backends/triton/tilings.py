@@ -61,7 +61,7 @@ def many_tokens(layout: Layout, tokens: int, wide: bool) -> list[Tiling]:
     return _for_matrix(
         layout,
         [
-            Tiling(64, 2, min(tokens, 128), 8 if _is_rdna() else 4, 2),
+            Tiling(64, 2, min(tokens, 128), *(8, 1) if _is_rdna() else (4, 2)),
             Tiling(128, 2, min(tokens, 128), 8, 3),
             Tiling(128, 2, min(tokens, 256), 8, 3),
             Tiling(64, 4, 64, 4, 3),
@@ -91,6 +91,7 @@ def attention(padded_head_dim: int, queries: int) -> AttentionTiling:
         return AttentionTiling(16 if queries <= 16 else 64, 16, min(padded_head_dim, 64), 4, 1)
     dims = min(padded_head_dim, 256)
     positions, warps, stages = (32, 4, 2) if dims <= 128 else (16, 8, 1)
+    stages = 1 if vendor() == "hip" else stages
     if queries <= 16 or dims > 128:
         return AttentionTiling(16, positions, dims, warps, stages)
     return AttentionTiling(64, positions, dims, 8 if dims > 64 else 4, stages)

@@ -1,0 +1,151 @@
+"""Compiles the kernels for a GPU that need not be present: `compile_for.py TARGET [--all]`.
+
+The backend's own functions choose the tilings and the arguments; only the launch is replaced.
+Without --all, the targets share the formats between them. It prints a JSON line for each kernel.
+"""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from types import SimpleNamespace
+
+# Each target's warp size, and the most shared memory that a program may have.
+TARGETS = {
+    "sm_80": (32, 163 * 1024),
+    "sm_86": (32, 99 * 1024),
+    "sm_89": (32, 99 * 1024),
+    "sm_90": (32, 227 * 1024),
+    "gfx942": (64, 64 * 1024),
+    "gfx1100": (32, 64 * 1024),
+}
+
+
+def pretend(name):
+    """Makes every launch a compilation for that target."""
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    os.environ["ANYBIT_AUTOTUNE"] = "0"
+    nvidia, (warp, limit) = name.startswith("sm_"), TARGETS[name]
+    target = GPUTarget("cuda", int(name[3:]), warp) if nvidia else GPUTarget("hip", name, warp)
+    driver = SimpleNamespace(
+        get_current_target=lambda: target,
+        get_current_device=lambda: 0,
+        get_current_stream=lambda device: 0,
+    )
+    triton.runtime.driver.set_active(driver)
+
+    def compile_only(kernel, grid):
+        def report(*args, **settings):
+            compiled = kernel.warmup(*args, grid=grid, **settings)
+            usage = (nvidia_usage if nvidia else amd_usage)(compiled.asm)
+            facts = {"kernel": compiled.name, "shared": compiled.metadata.shared, "limit": limit}
+            print(json.dumps(facts | usage | {"case": pretend.case}), flush=True)
+
+        return report
+
+    triton.JITFunction.__getitem__ = compile_only
+
+
+def nvidia_usage(asm):
+    import triton
+
+    with tempfile.TemporaryDirectory() as folder:
+        (binary := Path(folder, "kernel.cubin")).write_bytes(asm["cubin"])
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", binary]
+        text = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    registers, stack = re.search(r"REG:(\d+) STACK:(\d+)", text).groups()
+    return {"registers": int(registers), "spilled": int(stack)}
+
+
+def amd_usage(asm):
+    def count(name):
+        return int(re.search(rf"\.{name}:\s+(\d+)", asm["amdgcn"])[1])
+
+    spills = ("vgpr_spill_count", "sgpr_spill_count", "private_segment_fixed_size")
+    return {"registers": count("vgpr_count"), "spilled": sum(map(count, spills))}
+
+
+def products(spec, dtype, token_counts=(1, 8, 512), others=True):
+    import torch
+
+    from anybit.backends.triton import kernels
+
+    pretend.case = f"{spec.json} {dtype}"
+    packed = torch.empty(kernels.packed_bytes(spec), dtype=torch.uint8)
+    bias = torch.empty(spec.rows, dtype=dtype) if spec.offsets else None
+    for tokens in token_counts:
+        kernels.linear(spec, packed, torch.empty(tokens, spec.cols, dtype=dtype), bias, True)
+    if others:
+        kernels.linear_transposed(spec, packed, torch.empty(512, spec.rows, dtype=dtype))
+        kernels.dequantize(spec, packed, torch.empty(5, dtype=torch.int64))
+
+
+def attend(heads, group, head_dim, dtype, softcap):
+    import torch
+
+    from anybit.backends.batch import batch_of, flatten
+    from anybit.backends.torch_program import LayerCache
+    from anybit.backends.triton import attention
+
+    pretend.case = f"{heads} heads of {head_dim}, {group} queries each, {dtype}"
+    scales = torch.empty(2, 1024, heads) if dtype is torch.int8 else None
+    cache = LayerCache(torch.empty(2, 1024, heads, head_dim, dtype=dtype), scales)
+    for tokens in (1, 512):
+        batch = batch_of(*flatten([([0] * tokens, 0, list(range(64)), 1)]))
+        q, k = (torch.empty(tokens, heads * each * head_dim) for each in (group, 1))
+        attention.attention(batch, q, k, k, 0.1, 8192, softcap, cache)
+    attention.rope(q, torch.empty(tokens, head_dim), head_dim)
+
+
+def experts(spec):
+    import torch
+
+    from anybit.backends.graph import Matrix
+    from anybit.backends.triton import experts, kernels
+
+    pretend.case = f"experts, {spec.json}"
+    packed = torch.empty(kernels.packed_bytes(spec), dtype=torch.uint8)
+    for data, kind in ((packed, spec), (torch.empty(spec.shape, dtype=torch.bfloat16), None)):
+        bank = experts.Bank([Matrix(*spec.shape, data, kind)])
+        bank.multiply(torch.empty(1, spec.cols), torch.zeros(1, 2, dtype=torch.int64))
+
+
+def main(name, everything):
+    import torch
+
+    from anybit.backends.triton import kernels
+    from anybit.formats import FORMATS
+    from anybit.formats.spec import Spec
+
+    pretend(name)
+    turn, dtypes = list(TARGETS).index(name), (torch.float16, torch.bfloat16, torch.float32)
+
+    def share(items):
+        return items if everything else [items[turn % len(items)]]
+
+    pretend.case = "the trial"
+    kernels._count[(1,)](torch.empty(4, dtype=torch.int32), enable_fp_fusion=True)
+    products(Spec("any4", 32, False, 8192, 8192), torch.float16)
+    formats = list(FORMATS.values())
+    for index, format in enumerate(formats):
+        if everything or index % len(TARGETS) == turn:
+            for dtype in dtypes if everything else [dtypes[(index + index // 6 + 1) % 3]]:
+                # Sides that no tile divides, and offsets, cost the most registers.
+                spec = Spec(format.name, 64, format.table != "fixed", 4100, 5000)
+                products(spec, dtype, (1, 32, 512), others=everything or index < len(TARGETS))
+    for case in share([(8, 4, 128, torch.float16, None), (8, 4, 128, torch.int8, None)]):
+        attend(*case)
+    rarer = [(3, 3, 64, torch.int8, None), (4, 2, 256, torch.float16, 50.0)]
+    rarer += [(32, 1, 96, torch.float16, None), (2, 8, 512, torch.int8, None)]
+    for case in share(rarer):
+        attend(*case)
+    experts(Spec("any4", 32, False, 768, 2048))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], "--all" in sys.argv)

@@ -1,0 +1,83 @@
+"""Set ANYBIT_COMPILE_ALL=1 to compile every format in every dtype for every target."""
+
+import importlib
+import json
+import os
+import pkgutil
+import re
+import runpy
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import triton
+
+from anybit.backends import triton as backend
+
+SCRIPT = Path(__file__).with_name("compile_for.py")
+TARGETS = runpy.run_path(SCRIPT)["TARGETS"]
+
+
+def reports(*arguments):
+    done = subprocess.run(
+        [sys.executable, *arguments], capture_output=True, text=True, cwd=SCRIPT.parent
+    )
+    assert done.returncode == 0, done.stderr[-4000:]
+    return [json.loads(line) for line in done.stdout.splitlines()]
+
+
+def too_large(kernels):
+    return [each for each in kernels if each["spilled"] or each["shared"] > each["limit"]]
+
+
+def kernel_names():
+    """The functions of Triton's that no other one calls."""
+    functions = {
+        each
+        for module in pkgutil.iter_modules(backend.__path__, f"{backend.__name__}.")
+        for each in vars(importlib.import_module(module.name)).values()
+        if isinstance(each, triton.JITFunction)
+    }
+    source = "".join(each.src for each in functions)
+    names = {each.__name__ for each in functions}
+    return {name for name in names if len(re.findall(rf"\b{name}\(", source)) == 1}
+
+
+@pytest.fixture(scope="module")
+def compiled():
+    flags = ["--all"] if os.environ.get("ANYBIT_COMPILE_ALL") == "1" else []
+    with ThreadPoolExecutor(2) as pool:
+        yield {name: pool.submit(reports, SCRIPT, name, *flags) for name in TARGETS}
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_every_kernel_compiles_without_spills_or_excess_shared_memory(target, compiled):
+    kernels = compiled[target].result()
+    assert {each["kernel"] for each in kernels} == kernel_names()
+    assert too_large(kernels) == []
+
+
+@pytest.mark.skipif(triton.__version__.startswith("3.6."), reason="3.6 lays threads out otherwise")
+@pytest.mark.parametrize("target", TARGETS)
+def test_one_token_passes_only_its_sums_through_shared_memory(target, compiled):
+    """More would mean that weights or inputs move between threads, inside the loop."""
+    first = next(each for each in compiled[target].result() if each["kernel"] == "one_token")
+    assert first["shared"] <= 64
+
+
+@pytest.mark.parametrize("target", ["sm_86", "gfx1100"])
+def test_the_check_notices_tilings_that_are_too_large(target):
+    code = f"""
+import torch, compile_for
+from anybit.backends.triton import kernels
+from anybit.backends.triton.tuning import Tiling
+from anybit.formats.spec import Spec
+compile_for.pretend({target!r})
+for rows, tiling in ((256, Tiling(64, 1, 128, warps=1)), (512, Tiling(16, 16, 128, 16, stages=3))):
+    kernels.choose = lambda *arguments: tiling
+    compile_for.products(Spec("int4", 32, False, rows, 2048), torch.float16, [512], others=False)
+"""
+    spills, crowds = too_large(reports("-c", code))
+    assert spills["spilled"] and crowds["shared"] > crowds["limit"]
