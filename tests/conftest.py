@@ -19,6 +19,16 @@ def isolated(tmp_path, monkeypatch):
 
 
 @pytest.fixture
+def little_calibration(monkeypatch):
+    """Fewer and shorter windows, for tests that need the stages and not their full accuracy."""
+    from anybit.quantization import calibration, text
+
+    monkeypatch.setattr(text, "_WINDOW", 64)
+    monkeypatch.setitem(calibration.TOKENS, "balanced", (1024, 2048))
+    monkeypatch.setitem(calibration.TOKENS, "best", (2048, 6144))
+
+
+@pytest.fixture
 def python():
     """Runs code in a new interpreter."""
 

@@ -10,26 +10,6 @@ import sys
 import pytest
 
 from anybit.apps import chat
-from anybit.cli import main
-
-
-@pytest.fixture
-def anybit(capsys):
-    """Runs a command in this process. Returns stdout, or stderr if it must fail."""
-    from transformers.utils import logging
-
-    def run(*arguments, fails=False):
-        capsys.readouterr()
-        assert main([str(each) for each in arguments]) == fails
-        out, err = capsys.readouterr()
-        assert not (fails and out)
-        return err if fails else out
-
-    verbosity, handler = logging.get_verbosity(), signal.getsignal(signal.SIGTERM)
-    logging.set_verbosity_error()  # the command does this once in a process
-    yield run
-    logging.set_verbosity(verbosity)
-    signal.signal(signal.SIGTERM, handler)
 
 
 def test_the_main_job_answers_and_then_starts_from_the_cache(hub):
@@ -76,6 +56,7 @@ def test_quantize_inspect_and_eval(anybit, tiny_llama, tmp_path):
     anybit(
         "quantize",
         tiny_llama,
+        "--effort=fast",
         "-o",
         out,
         "--format",
@@ -113,7 +94,17 @@ def test_an_existing_output_needs_force(anybit, tiny_llama, quantized_llama):
         "quantize", tiny_llama, "-o", quantized_llama, "--format", "int2", fails=True
     )
     assert (quantized_llama / "model.safetensors").read_bytes() == before
-    anybit("quantize", tiny_llama, "-o", quantized_llama, "--format", "int2", "--force")
+    anybit(
+        "quantize",
+        tiny_llama,
+        "-o",
+        quantized_llama,
+        "--format",
+        "int2",
+        "--force",
+        "--effort",
+        "fast",
+    )
     assert (quantized_llama / "model.safetensors").stat().st_size < len(before)
 
 
@@ -126,7 +117,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 from anybit.hf import models
 # By now the weights are written.
 models.copy_side_files = lambda *paths: os.kill(os.getpid(), signal.{name})
-sys.exit(main(["quantize", {str(tiny_llama)!r}, "-o", {str(tmp_path / "out")!r}]))
+sys.exit(main(["quantize", {str(tiny_llama)!r}, "-o", {str(tmp_path / "out")!r}, "--effort=fast"]))
 """
     done = python(code, check=False)
     assert abs(done.returncode) % 128 == getattr(signal, name) and "Traceback" not in done.stderr
@@ -181,7 +172,7 @@ def test_files_with_a_byte_order_mark_read_like_clean_ones(
     (source / "generation_config.json").write_text('{"eos_token_id": [7, 8]}')
     for path in (*source.glob("*.json"), *source.glob("*.jinja")):
         path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n"))
-    anybit("quantize", source, "-o", tmp_path / "out")
+    anybit("quantize", source, "-o", tmp_path / "out", "--effort", "fast")
     ours, clean = (
         (each / "model.safetensors").read_bytes() for each in (tmp_path / "out", quantized_llama)
     )

@@ -11,6 +11,7 @@
 
 #include "check.h"
 #include "dispatch.h"
+#include "feedback.h"
 #include "fit.h"
 #include "linear.h"
 #include "pack.h"
@@ -245,6 +246,50 @@ void check_fit(const Kernels& kernels, Spec spec, Random& random) {
     }
 }
 
+void check_search(const Kernels& kernels, const Spec& spec, Random& random) {
+    const int64_t rows = 1 + random.below(18);
+    const int cols = 1 + int(random.below(rows < 3 ? kMaxGroupCols : 32)), entries = 1 << spec.bits;
+    const int candidates = kCandidates * (1 + spec.has_offsets);
+    const auto drawn = [&](int64_t count, float centre, float spread) {
+        Floats values(count);
+        for (float& value : values) value = centre + spread * random.unit();
+        return values;
+    };
+    const Floats values = drawn(rows * cols, 0, 1), feedback = drawn(cols * cols, 0, 0.01f),
+                 importance = drawn(cols, 1, 0.5f), offsets = drawn(rows * candidates, 0, 0.1f),
+                 scales = drawn(rows * candidates, 0, 4.0f / float(entries));
+    const bool has_table = spec.table_type != TableType::kEven;
+    Floats tables = drawn(rows * entries, 0, has_table ? 0.2f : 0);
+    for (size_t at = 0; at < tables.size(); ++at)
+        tables[at] += float(int(at % entries) - entries / 2);
+
+    std::vector<int64_t> choices[2];
+    std::vector<uint8_t> codes[2];
+    for (const int own : {0, 1}) {
+        choices[own].resize(rows), codes[own].resize(rows * cols);
+        search_group(
+            own ? kernels : *instruction_sets()[0].kernels,
+            {rows, cols, spec.bits, candidates, values.data(), feedback.data(), importance.data(),
+             has_table ? tables.data() : nullptr, scales.data(),
+             spec.has_offsets ? offsets.data() : nullptr, choices[own].data(), codes[own].data()},
+            1 + own);
+    }
+    require(choices[0] == choices[1] && codes[0] == codes[1],
+            "every instruction set searches alike");
+    // The first column gets no feedback, so its code must be the nearest.
+    for (int64_t row = 0; row < rows; ++row) {
+        const int64_t at = row * candidates + choices[1][row];
+        const auto miss = [&](int code) {
+            const double offset = spec.has_offsets ? offsets[at] : 0;
+            return std::fabs(values[row * cols] - offset -
+                             double(scales[at]) * tables[row * entries + code]);
+        };
+        for (int code = 0; code < entries; ++code)
+            require(miss(codes[1][row * cols]) <= miss(code) + 1e-6,
+                    "the search rounds to nearest");
+    }
+}
+
 }  // namespace
 
 int main(int argc, char** argv) {
@@ -266,6 +311,7 @@ int main(int argc, char** argv) {
             check_products(*set.kernels, stored, random,
                            (past_one_slice ? kMaxSliceTokens : 9) + random.below(30));
             check_fit(*set.kernels, spec, random);
+            check_search(*set.kernels, spec, random);
             if (index % 3 == 0) check_layers(*set.kernels, random);
         }
         std::printf("%s ok\n", set.name);

@@ -30,6 +30,8 @@ def quantized_folder(
             entry["embedding_format"] = (
                 QuantConfig(entry.get("format", "any4"))._scheme(is_embedding=True).format
             )
+        if entry.get("bits") or entry.get("size"):
+            entry["format"] = "mixed"
         settings["embedding_format"] = config._scheme(is_embedding=True).format
         for name in asked:
             if entry.get(name) != settings[name]:

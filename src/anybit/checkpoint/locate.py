@@ -73,7 +73,8 @@ def cache_folder(model: str, settings: Mapping[str, Any]) -> Path:
             *((path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files),
         ]
     digest = hashlib.sha256(json.dumps([identity, settings, FORMAT_VERSION]).encode()).hexdigest()
-    return cache_root() / f"{source.name[:40]}-{settings['format']}-{digest[:16]}"
+    kind = "mixed" if settings.get("bits") or settings.get("size") else settings["format"]
+    return cache_root() / f"{source.name[:40]}-{kind}-{digest[:16]}"
 
 
 def cache_root() -> Path:

@@ -1,4 +1,4 @@
-"""Writes a model's folder beside its target, then renames it, so that none is ever half-written."""
+"""Writes a folder or a file beside its target, then renames it, so that none is half-written."""
 
 import os
 import shutil
@@ -43,6 +43,28 @@ def staged_folder(target: Path, force: bool) -> Iterator[Path]:
         finally:
             if old.exists() and not target.exists():
                 old.rename(target)
+            shutil.rmtree(workspace, ignore_errors=True)
+
+
+def check_output_file(target: Path, force: bool) -> None:
+    with _explained(target):
+        if target.exists() and not target.is_file():
+            raise CheckpointError(f"{target} is not a file. Choose another output.")
+        if target.exists() and not force:
+            raise OutputExistsError(
+                f"{target} already exists. Choose another file, or replace it with --force."
+            )
+        _workspace(target).rmdir()
+
+
+def write_output_file(target: Path, text: str, force: bool) -> None:
+    check_output_file(target, force)
+    with _explained(target):
+        workspace = _workspace(target)
+        try:
+            (workspace / "new").write_text(text, "utf-8", errors="replace")
+            (workspace / "new").replace(os.path.realpath(target))
+        finally:
             shutil.rmtree(workspace, ignore_errors=True)
 
 

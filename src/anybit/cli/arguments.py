@@ -71,21 +71,34 @@ def _parser() -> argparse.ArgumentParser:
     quantize.add_argument("model", metavar="MODEL", help=_MODEL_HELP)
     quantize.add_argument("-o", "--output", type=Path, required=True, metavar="DIR")
     quantize.add_argument("--force", action="store_true", help="replace DIR and all that is in it")
-    _add_quantization(quantize)
+    _add_quantization(quantize, effort="balanced")
+    source = quantize.add_argument_group("calibration").add_mutually_exclusive_group()
+    source.add_argument(
+        "--calibration",
+        type=Path,
+        metavar="FILE",
+        help="text or JSON Lines (default: the model writes its own)",
+    )
+    source.add_argument(
+        "--calibration-prompt", metavar="TEXT", help="an opening for the model to continue"
+    )
 
     inspect = command("inspect", "List a model's tensors, formats and sizes, and check them.")
     inspect.add_argument("model", metavar="MODEL", help=_MODEL_HELP)
 
-    evaluate = command("eval", "Measure perplexity, and divergence from a reference model.")
+    evaluate = command("eval", "Measure perplexity and divergence on a text, or scores on tasks.")
     evaluate.add_argument("model", metavar="MODEL", help=_MODEL_HELP)
-    evaluate.add_argument("--text", type=Path, required=True, metavar="FILE")
+    subject = evaluate.add_mutually_exclusive_group(required=True)
+    subject.add_argument("--text", type=Path, metavar="FILE")
+    subject.add_argument(
+        "--tasks", nargs="+", metavar="TASK", help="lm-eval's names, or its YAML files"
+    )
     evaluate.add_argument(
-        "--reference", metavar="MODEL", help="adds KL divergence and top-1 agreement"
+        "--reference", metavar="MODEL", help="adds KL divergence and top-1 agreement, or its scores"
     )
     evaluate.add_argument(
         "--window",
         type=_at_least(2),
-        default=512,
         metavar="N",
         help="tokens in each window (default: 512)",
     )
@@ -93,6 +106,51 @@ def _parser() -> argparse.ArgumentParser:
         "--max-windows", type=_at_least(1), metavar="N", help="score only the first N"
     )
     evaluate.add_argument("--activations", choices=ACTIVATIONS, help="(default: the model's own)")
+
+    evaluate.add_argument("--limit", type=_at_least(1), metavar="N", help="examples of each task")
+    evaluate.add_argument(
+        "--fewshot", type=_at_least(0), metavar="N", help="solved examples in each prompt"
+    )
+
+    analyze = command("analyze", "Write a page on what quantizing does to each layer.")
+    analyze.add_argument("model", metavar="MODEL", help="quantized and cached as by `run`")
+    analyze.add_argument(
+        "-o",
+        "--output",
+        type=Path,
+        default=Path("analysis.html"),
+        metavar="FILE",
+        help="(default: analysis.html)",
+    )
+    analyze.add_argument("--force", action="store_true", help="replace FILE")
+    analyze.add_argument("--reference", metavar="MODEL", help="the original, if MODEL is quantized")
+    analyze.add_argument(
+        "--text", type=Path, metavar="FILE", help="to score (default: the model writes one)"
+    )
+    analyze.add_argument(
+        "--max-windows",
+        type=_at_least(1),
+        default=4,
+        metavar="N",
+        help="of 512 tokens (default: 4)",
+    )
+    _add_quantization(analyze)
+
+    diff = command("diff", "Show where two models part, layer by layer and token by token.")
+    diff.add_argument("a", metavar="A", help=_MODEL_HELP)
+    diff.add_argument("b", metavar="B", help=_MODEL_HELP)
+    read = diff.add_mutually_exclusive_group()
+    read.add_argument(
+        "--text", type=Path, metavar="FILE", help="for both to read (default: a built-in one)"
+    )
+    read.add_argument("--prompt", metavar="TEXT", help="in place of a file")
+    diff.add_argument(
+        "--max-tokens",
+        type=_at_least(1),
+        default=128,
+        metavar="N",
+        help="of that text (default: 128)",
+    )
 
     bench = command("bench", "Time a model on the engine, or without one, single layers.")
     bench.add_argument("model", metavar="MODEL", nargs="?", help="quantized and cached as by `run`")
@@ -123,7 +181,7 @@ def _add_engine(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _add_quantization(parser: argparse.ArgumentParser) -> None:
+def _add_quantization(parser: argparse.ArgumentParser, effort: str | None = None) -> None:
     # These default to absent, so that QuantConfig alone holds the defaults.
     group = parser.add_argument_group("quantization", argument_default=argparse.SUPPRESS)
     group.add_argument(
@@ -140,7 +198,17 @@ def _add_quantization(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--activations", choices=ACTIVATIONS, help="float is exact and slower (default: int8)"
     )
-    group.add_argument("--effort", choices=EFFORTS, help="(default: fast)")
+    group.add_argument(
+        "--effort",
+        type=str.lower,
+        choices=EFFORTS,
+        default=effort or argparse.SUPPRESS,
+        help=f"(default: {effort or 'fast'})",
+    )
+    group.add_argument(
+        "--bits", type=float, metavar="N", help="mix formats, for N bits a weight in the whole file"
+    )
+    group.add_argument("--size", metavar="SIZE", help="the same, for a size such as 600MB")
     group.add_argument(
         "--embedding-format",
         type=str.lower,

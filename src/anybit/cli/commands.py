@@ -14,7 +14,9 @@ from anybit.apps.cache import quantized_folder
 from anybit.apps.chat import Chat
 from anybit.backends.cpu.isa import instruction_set
 from anybit.backends.cpu.threads import limit_torch_threads
+from anybit.checkpoint.config import quantization_entry
 from anybit.checkpoint.locate import model_folder
+from anybit.checkpoint.staging import check_output_file, write_output_file
 from anybit.checkpoint.summary import summarize
 from anybit.cli import reports
 from anybit.engine.config import EngineConfig
@@ -37,6 +39,8 @@ def execute(arguments: Namespace) -> None:
         "quantize": _quantize,
         "inspect": _inspect,
         "eval": _eval,
+        "analyze": _analyze,
+        "diff": _diff,
         "bench": _bench,
     }
     commands[arguments.command](arguments)
@@ -45,6 +49,8 @@ def execute(arguments: Namespace) -> None:
 def _given_settings(arguments: Namespace) -> dict[str, Any]:
     names = {each.name for each in fields(QuantConfig)}
     given = {name: value for name, value in vars(arguments).items() if name in names}
+    if given.keys() & {"bits", "size"} and given.keys() & {"format", "group_size"}:
+        raise InputError("--bits and --size choose the formats. Drop --format and --group-size.")
     return {name: dict(value) if name == "overrides" else value for name, value in given.items()}
 
 
@@ -57,7 +63,8 @@ def _model_to_run(arguments: Namespace) -> Path:
     config = QuantConfig(**settings)
 
     def announce(cached: Path) -> None:
-        print(f"Quantizing {arguments.model} to {config.format}, into {cached}", file=sys.stderr)
+        aim = "a mix of formats" if config._has_budget else config.format
+        print(f"Quantizing {arguments.model} to {aim}, into {cached}", file=sys.stderr)
 
     return quantized_folder(arguments.model, config, settings.keys(), announce)
 
@@ -105,9 +112,12 @@ def _messages(interactive: bool) -> Iterator[str]:
 def _quantize(arguments: Namespace) -> None:
     config = QuantConfig(**_given_settings(arguments))
     from anybit.hf.models import quantize_to_folder
+    from anybit.quantization.calibration import Prompt
 
+    prompt = arguments.calibration_prompt
+    calibration = arguments.calibration if prompt is None else Prompt(prompt)
     output = Path(os.path.expanduser(arguments.output))
-    summary = quantize_to_folder(arguments.model, output, config, arguments.force)
+    summary = quantize_to_folder(arguments.model, output, config, arguments.force, calibration)
     _report(arguments, summary, reports.totals)
 
 
@@ -116,17 +126,63 @@ def _inspect(arguments: Namespace) -> None:
 
 
 def _eval(arguments: Namespace) -> None:
+    strays = ("window", "max_windows") if arguments.tasks else ("limit", "fewshot")
+    for name in (each for each in strays if getattr(arguments, each) is not None):
+        needed = "--text" if arguments.tasks else "--tasks"
+        raise InputError(f"--{name.replace('_', '-')} goes with {needed}. Drop it.")
+    if arguments.tasks:
+        return _eval_tasks(arguments)
     from anybit.measure.accuracy import evaluate
 
     scores = evaluate(
         arguments.model,
         arguments.text,
         arguments.reference,
-        arguments.window,
+        arguments.window or 512,
         arguments.max_windows,
         arguments.activations,
     )
     _report(arguments, scores, reports.scores)
+
+
+def _eval_tasks(arguments: Namespace) -> None:
+    from anybit.measure.tasks import evaluate_tasks
+
+    tasks = [name.strip() for each in arguments.tasks for name in each.split(",")]
+    results = evaluate_tasks(
+        arguments.model,
+        tasks,
+        arguments.reference,
+        arguments.limit,
+        arguments.fewshot,
+        arguments.activations,
+    )
+    _report(arguments, results, reports.task_scores)
+
+
+def _analyze(arguments: Namespace) -> None:
+    from anybit.measure.analysis import analyze
+    from anybit.measure.page import render_page
+
+    output = Path(os.path.expanduser(arguments.output))
+    check_output_file(output, arguments.force)
+    text = None if arguments.text is None else (arguments.text.name, read_text(arguments.text))
+    names = arguments.model, arguments.reference or arguments.model
+    original = model_folder(names[1])
+    if quantization_entry(original):
+        raise InputError(f"{names[1]} is quantized. Name its float original with --reference.")
+    analysis = analyze(_model_to_run(arguments), original, names, text, arguments.max_windows)
+    write_output_file(output, render_page(analysis), arguments.force)
+    _report(arguments, analysis, lambda each: reports.analysis(each, output))
+
+
+def _diff(arguments: Namespace) -> None:
+    from anybit.measure.diff import diff
+
+    text = arguments.prompt if arguments.text is None else read_text(arguments.text)
+    _report(
+        arguments, diff(arguments.a, arguments.b, text, arguments.max_tokens), reports.difference
+    )
 
 
 def _bench(arguments: Namespace) -> None:

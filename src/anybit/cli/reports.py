@@ -1,6 +1,7 @@
 """Results as text for people."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from anybit.checkpoint.summary import Summary
@@ -9,6 +10,11 @@ from anybit.measure.layers import LayerReport
 
 if TYPE_CHECKING:
     from anybit.measure.accuracy import Scores
+    from anybit.measure.analysis import Analysis
+    from anybit.measure.diff import Difference
+    from anybit.measure.tasks import TaskScores
+
+_TOKENS_SHOWN = 20
 
 
 def table(rows: Sequence[Sequence[str]]) -> str:
@@ -36,7 +42,7 @@ def tensors(summary: Summary) -> str:
     for each in summary.tensors:
         rows.append(
             [
-                each.name if each.name.isprintable() else ascii(each.name),
+                _printable(each.name),
                 "x".join(map(str, each.shape)),
                 each.format + "+offsets" * each.offsets,
                 str(each.group_size or "row") if each.quantized else "",
@@ -60,6 +66,72 @@ def scores(result: "Scores") -> str:
             ["top-1 agreement", f"{result.top1_agreement:.1%}"],
         ]
     return table(rows)
+
+
+def task_scores(result: "TaskScores") -> str:
+    rows = [["task", "metric", "value", "standard error", "reference"]]
+    for each in result.scores:
+        numbers = each.value, each.standard_error, each.reference_value
+        rows.append([_printable(each.task), each.metric, *(_number(n, ".4f") for n in numbers)])
+    has_reference = any(each.reference_value is not None for each in result.scores)
+    return table([row[: 4 + has_reference] for row in rows])
+
+
+def analysis(result: "Analysis", page: Path) -> str:
+    rows = [["", "MB", "bits", "KL divergence"]]
+    for name, each in [("this model", result.point), *(("fast mix", p) for p in result.curve)]:
+        rows.append(
+            [
+                name,
+                f"{each.file_bytes / 1e6:,.1f}",
+                f"{each.bits_per_weight:.2f}",
+                f"{each.kl_divergence:.4f}",
+            ]
+        )
+    return f"{table(rows)}\n\nWrote {page}"
+
+
+def difference(result: "Difference") -> str:
+    sections = []
+    parted = [each for each in result.layers if each.weight_error != 0 or each.output_error]
+    if parted:
+        rows = [["layer", "A", "B", "weights differ", "outputs differ"]]
+        for each in parted:
+            weights = "in shape" if each.weight_error is None else f"{each.weight_error:.3%}"
+            rows.append(
+                [_printable(each.name), *each.formats, weights, _number(each.output_error, ".3%")]
+            )
+        sections.append(table(rows))
+    for side, names in (("A", result.only_in_a), ("B", result.only_in_b)):
+        if names:
+            sections.append(f"Only in {side}: {', '.join(map(_printable, names))}")
+    ranked = sorted(result.tokens, key=lambda each: (each.agree, -each.kl_divergence))
+    if shown := [each for each in ranked[:_TOKENS_SHOWN] if each.kl_divergence or not each.agree]:
+        rows = [["position", "after", "A expects", "B expects", "KL divergence"]]
+        for token in sorted(shown, key=lambda each: each.position):
+            words = map(repr, (token.token, *token.predictions))
+            rows.append([str(token.position), *words, f"{token.kl_divergence:.4f}"])
+        sections.append(f"The {len(shown)} positions that differ most:\n{table(rows)}")
+    lines = [f"{len(parted)} of {len(result.layers)} layers differ"]
+    lines[0] += f", first {_printable(result.first_layer)}." if result.first_layer else "."
+    if tokens := result.tokens:
+        first = "" if result.first_position is None else f", first at {result.first_position}"
+        lines.append(
+            f"{sum(not each.agree for each in tokens)} of {len(tokens)} predictions differ{first}. "
+            "The mean KL divergence is "
+            f"{sum(each.kl_divergence for each in tokens) / len(tokens):.4f}."
+        )
+    else:
+        lines.append("Only weights were compared: no text suits both models.")
+    return "\n\n".join([*sections, "\n".join(lines)])
+
+
+def _printable(name: str) -> str:
+    return name if name.isprintable() else ascii(name)
+
+
+def _number(value: float | None, layout: str) -> str:
+    return "" if value is None else format(value, layout)
 
 
 def layer_speeds(report: LayerReport) -> str:

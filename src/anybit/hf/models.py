@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import transformers
 
+from anybit.backends.placement import place
 from anybit.checkpoint.config import quantization_entry, read_json
 from anybit.checkpoint.locate import copy_side_files, model_folder
 from anybit.checkpoint.staging import check_output, staged_folder
@@ -98,9 +99,9 @@ def load_model(
     return model
 
 
-def load_unfitted(folder: Path, config: QuantConfig) -> Any:
+def load_unfitted(folder: Path, config: QuantConfig, device: torch.device | None = None) -> Any:
     """The weights to quantize stay on disk; `model.hf_quantizer.targets` reads them."""
-    return load_model(folder, "auto", Postponed(**config.to_dict()))
+    return load_model(folder, "auto", Postponed(**config.to_dict()), device)
 
 
 def quantize_to_folder(
@@ -118,7 +119,7 @@ def quantize_to_folder(
         raise InputError(
             f"The output {output} would replace the model itself. Choose another folder."
         )
-    quantized = load_unfitted(source, config)
+    quantized = load_unfitted(source, config, place().device)
     # The workspace outlives a failed save, so that a full disk does not cost the whole run.
     with nullcontext(workspace) if workspace else Workspace() as own:
         quantized.hf_quantizer.fit(quantized, calibration, own)

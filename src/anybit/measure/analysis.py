@@ -20,7 +20,6 @@ from anybit.quantization import text
 from anybit.quantization.budget import Budget
 from anybit.quantization.calibration import read_source, writes_text
 from anybit.quantization.config import QuantConfig
-from anybit.quantization.datafile import read_text
 from anybit.quantization.efforts import measure_costs
 from anybit.quantization.float32 import Float32Run
 from anybit.quantization.importance import measure_importance
@@ -75,12 +74,17 @@ class Analysis:
 
 
 def analyze(
-    folder: Path, original: Path, names: tuple[str, str], text_file: Path | None, windows: int
+    folder: Path,
+    original: Path,
+    names: tuple[str, str],
+    given: tuple[str, str] | None,
+    windows: int,
 ) -> Analysis:
-    """`folder` holds a quantized copy of `original`. `names` are what to call the two."""
-    given = None if text_file is None else read_text(text_file)
-    if quantization_entry(original):
-        raise InputError(f"The reference {names[1]} is quantized. Give the float original.")
+    """`folder` holds a quantized copy of `original`. `names` are what to call the two.
+
+    `given` is the name of a text to score, and the text.
+    """
+    source, words = given or ("text that the model wrote", None)
     model = load_unfitted(original, QuantConfig())
     if not writes_text(model):
         raise InputError(
@@ -97,10 +101,10 @@ def analyze(
         for target in (each for each in targets if each.key in weights):
             layers.append(_layer(target, weights[target.key], sensitivities[target.key]))
             bar.update()
-    scored = _windows(model, targets, tokenizer, given, windows)
+    scored = _windows(model, targets, tokenizer, words, windows)
     if not scored:
         raise InputError(
-            f"{text_file} has under two tokens, so nothing can be predicted. Give a longer text."
+            f"{source} has under two tokens, so nothing can be predicted. Give a longer text."
         )
     # Kept, since every point of the curve is compared with them.
     wanted = {id(ids): _logits(Float32Run(model, targets), ids) for ids in scored}
@@ -122,7 +126,6 @@ def analyze(
         for size, run in _mixes(model, targets, batches, sensitivities)
     ]
     effort = str((quantization_entry(folder) or {}).get("effort", "unknown"))
-    source = "text that the model wrote" if text_file is None else text_file.name
     return Analysis(
         *names, effort, source, sum(len(ids) - 1 for ids in scored), point, curve, layers
     )

@@ -54,6 +54,8 @@ class Difference:
 @torch.no_grad()
 def diff(a: str, b: str, text: str | None = None, max_tokens: int = 128) -> Difference:
     """Both models read the start of `text`, or of a built-in one."""
+    if max_tokens > MAX_TOKENS:
+        raise InputError(f"A diff reads at most {MAX_TOKENS} tokens, not {max_tokens}.")
     folders = model_folder(a), model_folder(b)
     models = [load_model(folder) for folder in folders]
     ours, theirs = (_layers(model) for model in models)
@@ -64,7 +66,7 @@ def diff(a: str, b: str, text: str | None = None, max_tokens: int = 128) -> Diff
     if tokenizer := _shared_tokenizer(folders, models, is_needed=text is not None):
         text = builtin_texts(tokenizer)[0] if text is None else text
         check_unicode(text)
-        length = min(max_tokens, MAX_TOKENS, *map(window_size, models))
+        length = min(max_tokens, *map(window_size, models))
         ids = encode(tokenizer, text[: 64 * length])[:length]
         if not ids:
             raise InputError("The text is empty. Give some, or leave it out.")

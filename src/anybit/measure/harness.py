@@ -2,10 +2,9 @@
 
 from typing import Any
 
-import torch
 from lm_eval.models.huggingface import HFLM
 
-from anybit.accelerator import get_accelerator
+from anybit.backends.placement import place
 from anybit.checkpoint.locate import model_folder
 from anybit.errors import InputError
 from anybit.hf.models import check_writes_text, load_model
@@ -31,8 +30,7 @@ class HarnessModel(HFLM):  # type: ignore[misc]
             raise InputError(f"The model 'anybit' does not take {unread[0]}. Use 'hf' for that.")
         folder = model_folder(str(pretrained))
         check_writes_text(folder)
-        place = torch.device(device) if device else get_accelerator().device
-        model = load_model(folder, dtype, device=place)
+        model = load_model(folder, dtype, device=place(device).device)
         if activations is not None:
             set_activations(model, QuantConfig(activations=activations).activations)
         super().__init__(model, tokenizer=load_tokenizer(str(folder), model.config), **settings)

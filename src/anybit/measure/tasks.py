@@ -22,6 +22,11 @@ class TaskScore:
     reference_value: float | None = None
 
 
+@dataclass(frozen=True)
+class TaskScores:
+    scores: list[TaskScore]
+
+
 def evaluate_tasks(
     model: str,
     tasks: Sequence[str],
@@ -29,7 +34,7 @@ def evaluate_tasks(
     limit: int | None = None,
     fewshot: int | None = None,
     activations: str | None = None,
-) -> list[TaskScore]:
+) -> TaskScores:
     """A task is one of lm-eval's names, or the path of a YAML file."""
     if importlib.util.find_spec("lm_eval") is None:
         raise AnybitError("Tasks need lm-eval. Install it with: pip install 'anybit[eval]'")
@@ -61,7 +66,7 @@ def evaluate_tasks(
                 error, other = results.get(f"{metric}_stderr,{kept}"), theirs.get(task, {}).get(key)
                 name = metric if kept == "none" else f"{metric} ({kept})"
                 scores.append(TaskScore(task, name, *map(_finite, (value, error, other))))
-    return scores
+    return TaskScores(scores)
 
 
 def _run(

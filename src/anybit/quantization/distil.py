@@ -2,15 +2,15 @@
 
 import math
 import random
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from anybit.errors import InputError
-from anybit.quantization.float32 import Float32Run, GradientRun, prediction
+from anybit.quantization.float32 import Float32Run, prediction
+from anybit.quantization.gradients import GradientRun, OnGradient
 from anybit.quantization.plan import Target
 from anybit.quantization.progress import progress
 from anybit.quantization.rough import RoughCopy
@@ -39,10 +39,11 @@ class _Student(GradientRun):
             for name, latent in matrix.latents.items()
         }
 
-    def on_call(self, target: Target, given: Tensor) -> Callable[[Tensor], None]:
-        matrix = self.matrices[target.key]
-        add = matrix.add_product_gradient if given.dim() == 2 else matrix.add_lookup_gradient
-        return partial(add, given)
+    def on_lookup(self, target: Target) -> OnGradient:
+        return self.matrices[target.key].add_lookup_gradient
+
+    def on_product(self, target: Target, tokens: int) -> OnGradient:
+        return self.matrices[target.key].add_product_gradient
 
     def repack(self) -> None:
         self.stand_ins = {key: matrix.weight() for key, matrix in self.matrices.items()}

@@ -1,8 +1,8 @@
 """Runs any model in fp32 without changing it, while its matrices are read from elsewhere."""
 
+import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -15,8 +15,6 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from anybit.errors import AnybitError, InputError, OutOfRangeError, first_line
 from anybit.quantization.plan import Target
 from anybit.tensor import QuantizedTensor, linear
-
-Fetch = Callable[[], Tensor]
 
 _CHUNK_WEIGHTS = 2**24
 _DESCRIBE = {Tensor.size, Tensor.dim, Tensor.numel, Tensor.is_floating_point}
@@ -31,20 +29,8 @@ class BatchError(InputError):
     """The model's own code refused its input."""
 
 
-class _Product(torch.autograd.Function):
-    """Keeps no matrix for the gradient: each direction fetches its own when it runs."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, matrix: Fetch, transposed: Fetch) -> Tensor:
-        ctx.transposed = transposed
-        return _multiply(x, matrix())
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return _multiply(gradient, ctx.transposed()), None, None
-
-
-def _multiply(x: Tensor, weight: Tensor) -> Tensor:
+def product(x: Tensor, weight: Tensor) -> Tensor:
+    """`x @ weight.T` in fp32, widening a few rows at a time."""
     if isinstance(weight, QuantizedTensor):
         return linear(x, weight)
     step = max(1, _CHUNK_WEIGHTS // x.shape[-1])
@@ -72,6 +58,8 @@ class Float32Run(TorchFunctionMode):
         self.model = model
         self.stand_ins = stand_ins or {}
         self.device = targets[0].parameter.device
+        takes = inspect.signature(model.forward).parameters
+        self._options = {"use_cache": False} if "use_cache" in takes else {}
         self._targets = {id(target.parameter): target for target in targets}
         self._state = {
             id(each)
@@ -81,7 +69,7 @@ class Float32Run(TorchFunctionMode):
 
     def multiply(self, target: Target, x: Tensor) -> Tensor:
         """x: [..., cols] in fp32, to [..., rows], without the bias."""
-        return _multiply(x, self.matrix(target))
+        return product(x, self.matrix(target))
 
     def matrix(self, target: Target) -> Tensor:
         return self.stand_ins[target.key] if target.key in self.stand_ins else target.matrix()
@@ -107,8 +95,10 @@ class Float32Run(TorchFunctionMode):
         inputs = tree_map_only(Tensor, self._input, inputs)
         try:
             if isinstance(inputs, dict):
-                return self.model(**inputs)
-            return self.model(*inputs) if isinstance(inputs, tuple | list) else self.model(inputs)
+                return self.model(**inputs | self._options)
+            if isinstance(inputs, tuple | list):
+                return self.model(*inputs)
+            return self.model(inputs, **self._options)
         except (TypeError, ValueError, LookupError, RuntimeError, AttributeError) as error:
             if isinstance(error, torch.OutOfMemoryError) or (
                 isinstance(error, AnybitError) and not isinstance(error, OutOfRangeError)
@@ -158,6 +148,8 @@ class Float32Run(TorchFunctionMode):
         return result
 
     def _layer(self, target: Target, x: Tensor, bias: Tensor | None) -> Tensor:
+        if x.shape[-1:] != (cols := target.spec().cols,):
+            raise ValueError(f"{target.key} takes {cols} columns, not shape {list(x.shape)}")
         y = self.multiply(target, x.float())
         return y if bias is None else y + self._widened(bias)
 
@@ -165,48 +157,6 @@ class Float32Run(TorchFunctionMode):
         if target := self._targets.get(id(tensor)):
             return target.read().float()
         return tensor.detach().float() if id(tensor) in self._state else tensor
-
-
-class GradientRun(Float32Run):
-    """Shows a subclass what each target was given, and the loss's gradient at its output.
-
-    `transposed` gives the [cols, rows] matrix that gradients go back through.
-    """
-
-    def __init__(
-        self,
-        model: nn.Module,
-        targets: Sequence[Target],
-        stand_ins: Mapping[str, QuantizedTensor],
-        transposed: Callable[[Target], Tensor],
-    ) -> None:
-        super().__init__(model, targets, stand_ins)
-        self._transposed = transposed
-        # Added to every output, so that gradients flow though all the weights are frozen.
-        self._anchor = torch.zeros((), dtype=torch.float32, device=self.device, requires_grad=True)
-
-    def multiply(self, target: Target, x: Tensor) -> Tensor:
-        fetchers = partial(self.matrix, target), partial(self._transposed, target)
-        y = _Product.apply(x, *fetchers)  # type: ignore[no-untyped-call]
-        return self._watched(target, x.detach().reshape(-1, x.shape[-1]), y)
-
-    def look_up(self, target: Target, indices: Tensor) -> Tensor:
-        return self._watched(target, indices.flatten().long(), super().look_up(target, indices))
-
-    def on_call(self, target: Target, given: Tensor) -> Callable[[Tensor], None]:
-        """given: [tokens, cols], or [tokens] of indices. Returns what takes the gradient."""
-        raise NotImplementedError
-
-    def backward(self, output: Tensor, gradient: Tensor) -> None:
-        if output.requires_grad:
-            torch.autograd.grad(output, self._anchor, gradient, allow_unused=True)
-
-    def _watched(self, target: Target, given: Tensor, output: Tensor) -> Tensor:
-        on_gradient = self.on_call(target, given)
-        output = output + self._anchor
-        if output.requires_grad:
-            output.register_hook(lambda each: on_gradient(each.reshape(-1, each.shape[-1])))
-        return output
 
 
 def prediction(output: Any) -> tuple[Tensor | None, bool]:

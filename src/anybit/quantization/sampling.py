@@ -1,5 +1,6 @@
 """Has the model's rough copy write calibration text."""
 
+import gc
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -50,6 +51,7 @@ def sample_windows(
                 workspace.store(steps[index], {"ids": write(chosen, length, first)})
                 bar.update()
         del write
+        gc.collect()  # the engine's parts refer to each other
         release_freed_memory()
     return [window for step in steps for window in workspace.require(step)["ids"]]
 
@@ -58,7 +60,12 @@ def _engine_writer(model: Any, rough: RoughCopy, length: int) -> _Writer | None:
     if model.config.model_type not in ARCHITECTURES:
         return None
     folder = rough.as_checkpoint(model)
-    config = EngineConfig(max_seq_len=length, max_batch_size=_BATCH, kv_cache_dtype="int8")
+    config = EngineConfig(
+        device=str(rough.targets[0].parameter.device),
+        max_seq_len=length,
+        max_batch_size=_BATCH,
+        kv_cache_dtype="int8",
+    )
     try:
         return partial(_write_with_engine, Engine(folder, config))
     except (UnsupportedModelError, CheckpointError):  # a variant, or a model that was rearranged

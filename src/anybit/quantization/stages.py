@@ -29,7 +29,7 @@ def run_in_stages(
         if getcurrent() in pausable:
             home.switch()
 
-    hooks = [block.register_forward_pre_hook(pause) for block in _blocks(run.model)]
+    hooks = [block.register_forward_pre_hook(pause) for block in find_blocks(run.model)]
     try:
         while live:
             with run.running():
@@ -50,7 +50,7 @@ def _forward(run: Float32Run, batch: Any) -> None:
     run.forward(batch)
 
 
-def _blocks(model: nn.Module) -> list[nn.Module]:
+def find_blocks(model: nn.Module) -> list[nn.Module]:
     """The items of the outermost lists, such as "model.layers.3"."""
     return [
         module

@@ -9,7 +9,7 @@ where the Hessian sums each token's `outer(x, x)`, weighted by the size of the g
 layer's output (GuidedQuant; Kim et al., 2025). For a lookup it sums `outer(gradient, gradient)`.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -17,7 +17,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from anybit.quantization.float32 import GradientRun, prediction
+from anybit.backends.cpu.memory import release_freed_memory
+from anybit.quantization.float32 import prediction
+from anybit.quantization.gradients import GradientRun, OnGradient
 from anybit.quantization.plan import Target
 from anybit.quantization.progress import progress
 from anybit.quantization.rough import RoughCopy
@@ -62,12 +64,13 @@ class _Surveyor(GradientRun):
             self.backward(output, gradient)
             self._add("predictions", torch.tensor(float(output[..., :1].numel())))
 
-    def on_call(self, target: Target, given: Tensor) -> Callable[[Tensor], None]:
-        if given.dim() == 1:
-            return partial(self._add_lookup, target, given)
-        weights = torch.zeros(len(given), dtype=torch.float32, device="cpu")
+    def on_lookup(self, target: Target) -> OnGradient:
+        return partial(self._add_lookup, target)
+
+    def on_product(self, target: Target, tokens: int) -> OnGradient:
+        weights = torch.zeros(tokens, dtype=torch.float32, device="cpu")
         self.calls[target.key].append((self._index, weights))
-        return partial(self._add_product, target.key, given, weights)
+        return partial(self._add_product, target.key, weights)
 
     def state(self) -> Tensors:
         state = dict(self.sums)
@@ -103,7 +106,7 @@ class _Surveyor(GradientRun):
             None if lookups is None else lookups / count,
         )
 
-    def _add_product(self, key: str, x: Tensor, weights: Tensor, gradient: Tensor) -> None:
+    def _add_product(self, key: str, weights: Tensor, x: Tensor, gradient: Tensor) -> None:
         squares, inputs = gradient.square(), x.square()
         sizes = squares.sum(1)
         weights.copy_(sizes)
@@ -137,6 +140,7 @@ def survey(
             surveyor.survey(batch, count - 1)
             if workspace and (count % _BATCHES_BETWEEN_SAVES == 0 or count == len(batches)):
                 workspace.store("survey", surveyor.state() | {"batches": torch.tensor(count)})
+            release_freed_memory()
             bar.update()
     return {target.key: surveyor.result(target) for target in targets}
 

@@ -96,7 +96,7 @@ def as_batches(model: nn.Module, windows: Iterable[Tensor]) -> list[Any]:
     takes = inspect.signature(model.forward).parameters
     batches = []
     for window in windows:
-        inputs = {"input_ids": window[None], "decoder_input_ids": window[None], "use_cache": False}
+        inputs = {"input_ids": window[None], "decoder_input_ids": window[None]}
         named = {name: value for name, value in inputs.items() if name in takes}
         batches.append(named if "input_ids" in named else window[None])
     return batches

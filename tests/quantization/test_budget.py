@@ -1,0 +1,86 @@
+import json
+import re
+from itertools import product
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+import anybit
+from anybit import QuantConfig
+from anybit.hf.models import quantize_to_folder
+from anybit.quantization.budget import choose
+
+
+@pytest.mark.parametrize("settings", [{"bits": 4.4}, {"bits": 6}, {"size": "111 kB"}])
+def test_the_file_lands_within_a_hundredth_below_the_budget(tiny_llama, tmp_path, settings):
+    summary = quantize_to_folder(str(tiny_llama), tmp_path / "out", QuantConfig(**settings))
+    budget = settings["bits"] * summary.weights / 8 if "bits" in settings else 111_000
+    assert 0.99 * budget <= (tmp_path / "out/model.safetensors").stat().st_size <= budget
+    assert len({each.format for each in summary.tensors if each.quantized}) > 1
+
+
+def test_too_small_a_budget_states_the_smallest_size_which_then_works(tiny_llama, tmp_path):
+    with pytest.raises(anybit.AnybitError, match="smallest possible size") as caught:
+        quantize_to_folder(str(tiny_llama), tmp_path / "out", QuantConfig(bits=1))
+    size = int(re.search(r"\(([\d,]+) bytes", str(caught.value))[1].replace(",", ""))
+    summary = quantize_to_folder(str(tiny_llama), tmp_path / "out", QuantConfig(size=size))
+    assert 0.99 * size <= summary.file_bytes <= size
+
+
+class Uneven(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(256, 128) for _ in range(4))
+
+    def forward(self, x):
+        return sum(
+            gain * layer(x) for gain, layer in zip((1, 4, 0.25, 1), self.layers, strict=True)
+        )
+
+
+@pytest.mark.filterwarnings("ignore:The file will be")
+def test_bits_go_where_errors_matter_and_overrides_stay():
+    config = QuantConfig(bits=4.8, overrides={"layers.3": "nf4"})
+    model = anybit.quantize(Uneven(), config, calibration=[torch.randn(64, 256)])
+    plain, loud, quiet, _ = (layer.weight.bits_per_weight for layer in model.layers)
+    assert quiet + 0.9 < plain < loud - 0.9 and model.layers[3].weight.format == "nf4"
+
+
+def test_a_budget_beyond_8_bits_says_so():
+    with pytest.warns(UserWarning, match="8 bits need no more"):
+        assert anybit.quantize(nn.Linear(64, 64), QuantConfig(bits=16)).weight.format == "int8"
+
+
+@given(st.lists(st.floats(0.01, 100), min_size=1, max_size=4), st.floats(0, 1))
+def test_the_choice_fits_and_is_near_the_best_of_all(importances, share):
+    options = [[(100 * bits, each / 4**bits) for bits in range(2, 7)] for each in importances]
+    room = int(len(options) * (200 + 400 * share))
+    chosen = [own[at] for own, at in zip(options, choose(options, room, 99), strict=True)]
+    fitting = (each for each in product(*options) if sum(size for size, _ in each) <= room)
+    assert room - 100 < sum(size for size, _ in chosen) <= room
+    best = min(sum(cost for _, cost in each) for each in fitting)
+    assert sum(cost for _, cost in chosen) == pytest.approx(best)
+
+
+@pytest.mark.parametrize(
+    ("size", "count"),
+    [("600MB", 6e8), (" 1.5 gib", 3 * 2**29), ("0.3G", 3e8), ("1234", 1234), (6e8, 6e8)],
+)
+def test_sizes_are_read_as_people_write_them(size, count):
+    config = QuantConfig(size=size)
+    assert (
+        config.size == count and QuantConfig(**json.loads(json.dumps(config.to_dict()))) == config
+    )
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"size": "big"}, {"size": "-1MB"}, {"size": 0}, {"size": "1,5GB"}, {"bits": "4"},
+     {"bits": True}, {"bits": float("nan")}, {"bits": 4, "size": 9}, {"bits": 4, "format": "int4"}],
+)  # fmt: skip
+def test_bad_budgets_are_refused(settings):
+    with pytest.raises(anybit.AnybitError, match=r"bits|size"):
+        QuantConfig(**settings)
