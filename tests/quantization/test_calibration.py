@@ -73,19 +73,21 @@ def test_a_string_is_a_prompt_unless_it_names_a_file(read, tmp_path):
     assert read(calibration.Prompt("notes.txt")) == [[], ["notes.txt"]]
     (tmp_path / "notes").write_text("x" * 1100)
     assert list(map(len, read(str(tmp_path / "notes"))[0])) == [510, 510, 80]
-    with pytest.raises(anybit.AnybitError, match=r"Cannot read notes\.txt"):
-        read("notes.txt")
+    for missing in ("notes.txt", "My Data/notes.TXT", "data/train", "train.parquet", "wikitext2"):
+        with pytest.raises(anybit.AnybitError, match=r"Cannot read|downloads no dataset"):
+            read(missing)
 
 
 def test_chats_take_the_models_template(read):
     expected = "user: Hi<end>assistant: Héllo<end>assistant: "
-    assert read([CHAT, "plain"], "fast")[0] == [expected, "plain"]
+    assert read([CHAT, "plain"], "fast")[0] == [expected + "plain"]
     assert read(CHAT, "fast")[0] == [expected]
 
 
 def test_a_long_file_is_sampled_from_end_to_end(read):
-    windows, _ = read([f"{number:04}" * 100 for number in range(4000)])
-    numbers = [int(each[:4]) for each in windows]
+    windows, _ = read([f"{number:04}" * 6 + " " for number in range(4000)])
+    numbers = [int(each.split()[1][:4]) for each in windows]
+    assert {len(each) for each in windows[:-1]} == {510}  # short texts are joined
     assert 16_384 <= sum(map(len, windows)) < 17_000 and min(numbers) < 500 < 3500 < max(numbers)
 
 

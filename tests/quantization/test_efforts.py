@@ -198,3 +198,21 @@ def test_without_any_calibration_balanced_warns_and_best_refuses():
         anybit.quantize(nn.Linear(8, 8), QuantConfig(effort="balanced"))
     with pytest.raises(anybit.AnybitError, match="'best' needs `calibration`"):
         anybit.quantize(nn.Linear(8, 8), QuantConfig(effort="best"))
+
+
+def test_a_nan_in_a_batch_is_reported():
+    batches = [torch.ones(4, 8), torch.full((4, 8), torch.nan)]
+    with pytest.warns(UserWarning, match="NaN or infinite values in weight"):
+        layer = anybit.quantize(
+            nn.Linear(8, 8), QuantConfig(effort="balanced"), calibration=batches
+        )
+    assert layer.weight.isfinite().all()
+
+
+def test_a_model_that_cannot_run_the_builtin_text_is_fitted_unweighted(tiny_llama):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tiny_llama)
+    with pytest.warns(UserWarning) as caught:
+        layer = anybit.quantize(
+            nn.Linear(8, 8), QuantConfig(effort="balanced"), tokenizer=tokenizer
+        )
+    assert "unweighted" in str(caught[-1].message) and layer.weight.format == "any4"

@@ -32,7 +32,8 @@ def test_sensitivity_predicts_the_divergence_that_noise_adds(tiny_llama):
 
 
 def test_running_blocks_again_to_save_memory_changes_nothing(tiny_llama, monkeypatch):
-    model, batches, runs = load_model(tiny_llama), [torch.randint(257, (2, 30))], []
+    batches = [(torch.randint(257, (2, 30)), torch.arange(30) < torch.tensor([[30], [9]]))]
+    model, runs = load_model(tiny_llama), []
     model.model.layers[0].mlp.register_forward_pre_hook(lambda *_: runs.append(1))
     kept = survey(model, plan(model, QuantConfig()), batches)
     monkeypatch.setattr("anybit.quantization.gradients._WORTH_RECOMPUTING", 0)
@@ -40,6 +41,15 @@ def test_running_blocks_again_to_save_memory_changes_nothing(tiny_llama, monkeyp
         assert found.columns.equal(kept[key].columns) and found.columns.any()
         assert len(found.token_weights) == len(kept[key].token_weights) == 1
     assert len(runs) == 3 and "forward" not in vars(model.model.layers[0])
+
+
+def test_padding_has_no_weight(tiny_llama):
+    model, mask = load_model(tiny_llama), torch.arange(30) < torch.tensor([[30], [9]])
+    batch = {"input_ids": torch.randint(257, (2, 30)), "attention_mask": mask}
+    for found in survey(model, plan(model, QuantConfig()), [batch]).values():
+        weights = found.token_weights[0][1].view(2, 30)
+        assert weights[mask].any() and not weights[~mask].any()
+    assert model.config.use_cache
 
 
 def test_hessians_weigh_each_token_even_in_a_layer_that_two_blocks_share():

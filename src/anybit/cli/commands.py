@@ -55,7 +55,10 @@ def _given_settings(arguments: Namespace) -> dict[str, Any]:
 
 
 def _report(arguments: Namespace, result: Any, describe: Callable[[Any], str]) -> None:
-    print(json.dumps(asdict(result), indent=2) if arguments.json else describe(result))
+    if not arguments.json:
+        return print(describe(result))
+    # JSON has no NaN or Infinity, so they become strings.
+    print(json.dumps(json.loads(json.dumps(asdict(result)), parse_constant=str), indent=2))
 
 
 def _model_to_run(arguments: Namespace) -> Path:

@@ -1,5 +1,7 @@
 """Loads and quantizes model folders, for the commands."""
 
+import math
+import warnings
 from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
@@ -127,4 +129,9 @@ def quantize_to_folder(
             quantized.save_pretrained(folder)
             copy_side_files(source, folder)
             summary = summarize(folder)  # reads it all back, before it replaces anything
+    budget = config.size or (config.bits or math.inf) * summary.weights / 8
+    if (excess := summary.file_bytes - float(budget)) > 0:
+        warnings.warn(
+            f"The file is {excess:,.0f} bytes over the budget. Ask for less.", stacklevel=2
+        )
     return replace(summary, folder=str(output))

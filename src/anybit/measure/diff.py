@@ -93,12 +93,15 @@ def diff(a: str, b: str, text: str | None = None, max_tokens: int = 128) -> Diff
 
 
 def _layers(model: Any) -> dict[str, nn.Module]:
-    """Those with parameters of their own."""
+    """Those with tensors of their own in the checkpoint."""
     return {
-        name or "(model)": module
-        for name, module in model.named_modules()
-        if any(True for _ in module.parameters(recurse=False))
+        name or "(model)": module for name, module in model.named_modules() if _own_tensors(module)
     }
+
+
+def _own_tensors(layer: nn.Module) -> dict[str, Tensor]:
+    tensors = (*layer.named_parameters(recurse=False), *layer.named_buffers(recurse=False))
+    return {name: each for name, each in tensors if name not in layer._non_persistent_buffers_set}
 
 
 def _shared_tokenizer(folders: tuple[Path, Path], models: list[Any], is_needed: bool) -> Any:
@@ -170,7 +173,7 @@ def _format(layer: nn.Module) -> str:
 def _weight_error(a: nn.Module, b: nn.Module) -> float | None:
     def values(layer: nn.Module) -> list[Tensor]:
         found = []
-        for name, each in sorted(layer.named_parameters(recurse=False)):
+        for name, each in sorted(_own_tensors(layer).items()):
             plain = each.dequantize() if isinstance(each, QuantizedTensor) else each
             found.append(plain.T if name == "weight" and is_transposed(layer) else plain)
         return found

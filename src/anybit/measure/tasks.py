@@ -10,7 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from anybit.checkpoint.locate import model_folder
 from anybit.errors import AnybitError, InputError, first_line, suggestion
+from anybit.hf.models import check_writes_text
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,8 @@ def evaluate_tasks(
         "limit": limit,
         "num_fewshot": fewshot,
     }
+    for each in filter(None, (model, reference)):  # or a mistake would show only after a long run
+        check_writes_text(model_folder(each))
     ours = _run(model, activations, settings)
     theirs = {} if reference is None else _run(reference, None, settings)
     scores = []

@@ -8,7 +8,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import combinations
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from anybit.errors import InputError
 from anybit.formats import Scheme
@@ -34,7 +35,8 @@ class Budget:
         self.weights += sum(target.parameter.numel() for target in targets)
         self.bytes = int(config.size or (config.bits or 0) * self.weights / 8)
         self._fixed = _FILE_OVERHEAD + sum(
-            self._entry(key, each.shape, each.nbytes) for key, each in others.items()
+            self._entry(key, each.shape, each.nbytes)
+            for key, each in _as_saved(model, others).items()
         )
         self.sizes = [[self._size(target, each) for each in _choices(target)] for target in targets]
         self.smallest = self._fixed + sum(map(min, self.sizes))
@@ -87,6 +89,19 @@ class Budget:
         end = 10 ** len(str(self.bytes)) - 1
         entry = {key: {"dtype": "BF16", "shape": list(shape), "data_offsets": [end, end]}}
         return size + len(json.dumps(entry, separators=(",", ":"))) - 1
+
+
+def _as_saved(model: nn.Module, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Transformers saves fused experts one by one, which lengthens the header."""
+    if not hasattr(model, "save_pretrained") or all(each.dim() < 3 for each in tensors.values()):
+        return tensors
+    from transformers import PreTrainedModel
+    from transformers.core_model_loading import revert_weight_conversion
+
+    if not isinstance(model, PreTrainedModel):
+        return tensors
+    shapes = {key: torch.empty_like(each, device="meta") for key, each in tensors.items()}
+    return dict(revert_weight_conversion(model, shapes))
 
 
 def _choices(target: Target) -> Sequence[Scheme]:

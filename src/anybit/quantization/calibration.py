@@ -26,9 +26,12 @@ TOKENS = {
     "best": (16_384, 204_800),
 }
 MAX_BATCHES = 1_024
+_LONGEST_PATH = 1024
 _MAX_EXAMPLES = 2**18
 _LEAST_BATCHES_TO_DISTIL = 4
-_FILE_NAME = re.compile(r"\S+\.(txt|jsonl|ndjson|json)", re.IGNORECASE)
+# One word with a slash or a suffix, or any one line that ends as a text file's name does.
+_FILE_NAME = re.compile(r"\S*[/\\]\S*|\S+\.\w{1,8}|.+\.(txt|md|jsonl|ndjson|json)", re.IGNORECASE)
+_DATASET_NAME = re.compile(r"wikitext\S*|c4(-new)?|ptb(-new)?|pileval")  # as other quantizers take
 
 
 class Prompt(str):
@@ -83,6 +86,7 @@ def _names_a_file(calibration: object) -> bool:
     return (
         isinstance(calibration, str)
         and not isinstance(calibration, Prompt)
+        and len(calibration) < _LONGEST_PATH
         and bool(_FILE_NAME.fullmatch(calibration) or os.path.isfile(calibration))
     )
 
@@ -104,7 +108,7 @@ def _builtin(model: nn.Module, tokenizer: Any, effort: str) -> Source:
         )
     if not has_text:
         return Source(is_given=False)
-    windows = text.text_windows(model, tokenizer, text.builtin_texts(tokenizer), STATISTICS_TOKENS)
+    windows = text.text_windows(model, tokenizer, text.builtin_texts(tokenizer))
     return Source(text.as_batches(model, windows), is_given=False)
 
 
@@ -113,6 +117,11 @@ def _from_prompt(model: nn.Module, tokenizer: Any, prompt: Example, effort: str)
     words = str(prompt.content)
     if not words.strip():
         raise InputError("calibration is empty. Give it a text or a batch, or leave it out.")
+    if _DATASET_NAME.fullmatch(words) and not isinstance(prompt.content, Prompt):
+        raise InputError(
+            f"calibration is {words!r}, but anybit downloads no dataset. "
+            "Give a file, or leave it out."
+        )
     if effort == "fast":
         return _from_examples(model, tokenizer, [prompt], "The prompt", effort, least=1)
     if not writes_text(model) or len(ids := text.encode(tokenizer, words)) >= TOKENS[effort][0]:
@@ -134,16 +143,14 @@ def _from_examples(
 ) -> Source:
     _check_reads_text(model, tokenizer)
     texts = [text.example_text(each, tokenizer) for each in examples]
-    windows = text.text_windows(model, tokenizer, texts, TOKENS[effort][1])
+    windows = text.packed_windows(model, tokenizer, texts, TOKENS[effort][1])
     tokens, least = sum(map(len, windows)), least or TOKENS[effort][0]
     if tokens < least:
         raise InputError(
             f"{name} has {tokens:,} tokens, and effort {effort!r} needs at least {least:,}. "
             "Give more text, or leave it out for the model to write its own."
         )
-    count = tokens = 0
-    while count < len(windows) and tokens < STATISTICS_TOKENS:
-        tokens, count = tokens + len(windows[count]), count + 1
+    count = -(-STATISTICS_TOKENS // text.window_size(model))
     return Source(text.as_batches(model, windows), statistics_batches=count)
 
 

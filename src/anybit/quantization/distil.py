@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from anybit.errors import InputError
-from anybit.quantization.float32 import Float32Run, prediction
+from anybit.quantization.float32 import Float32Run, prediction, unpadded
 from anybit.quantization.gradients import GradientRun, OnGradient
 from anybit.quantization.plan import Target
 from anybit.quantization.progress import progress
@@ -24,6 +24,7 @@ _STEPS = 200  # that further passes over a small calibration may add up to
 _CHECKS = 5
 _PATIENCE = 3  # checks without a gain
 _STEPS_BETWEEN_SAVES = 5
+_SHARE_OF_MEAN_GRADIENT = 0.5  # as Adam's epsilon
 
 
 class _Student(GradientRun):
@@ -78,7 +79,7 @@ class _Training:
         for group in self.optimizer.param_groups:
             gradient = group["params"][0].grad.nan_to_num_(0, 0, 0)
             # Adam alone would move a row that the text hardly touches as far as any, on noise.
-            group["eps"] = max(EPS[0] * gradient.abs().mean().item(), 1e-30)
+            group["eps"] = max(_SHARE_OF_MEAN_GRADIENT * gradient.abs().mean().item(), 1e-30)
             group["lr"] = group["peak_rate"] * share_of_rate
         self.optimizer.step()
         self.student.repack()
@@ -120,7 +121,8 @@ class _Training:
             output, _ = prediction(self.student.forward(batch))
         if wanted is None or output is None:
             raise InputError("Effort 'best' needs a model whose forward returns a float tensor.")
-        weights = _position_weights(batch, output)
+        weights = unpadded(batch, output)
+        weights /= weights.sum().clamp(min=1)
         if learn:
             found = output.detach()
             miss = found.softmax(-1).sub_(wanted.softmax(-1)) if are_logits else found - wanted
@@ -198,15 +200,3 @@ def _paired(batches: Sequence[Any]) -> list[Any]:
                 batch | {"input_ids": torch.cat([waiting.pop(ids.shape)["input_ids"], ids])}
             )
     return [*joined, *waiting.values()]
-
-
-def _position_weights(batch: Any, output: Tensor) -> Tensor:
-    """They sum to 1, and leave out padding."""
-    mask = batch.get("attention_mask") if isinstance(batch, Mapping) else None
-    if not isinstance(mask, Tensor) or mask.shape != output.shape[:-1]:
-        mask = output.new_ones(output.shape[:-1])
-    weights = mask.to(output.device, torch.float32)
-    return (weights / weights.sum().clamp(min=1))[..., None]
-
-
-EPS = [0.5]

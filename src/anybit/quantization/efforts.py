@@ -18,7 +18,7 @@ from anybit.quantization.calibration import TOKENS, Calibration, Source, read_so
 from anybit.quantization.config import QuantConfig
 from anybit.quantization.costs import comparable_costs, estimate_costs
 from anybit.quantization.distil import distil, held_out_count
-from anybit.quantization.float32 import BatchError
+from anybit.quantization.float32 import BatchError, Float32Run
 from anybit.quantization.hessians import collect_hessians, load_hessian
 from anybit.quantization.importance import measure_importance
 from anybit.quantization.plan import Target, install, other_tensors
@@ -56,13 +56,27 @@ def quantize_targets(
     else:
         source = Source()
     with torch.inference_mode(False), torch.no_grad():
-        if config.effort == "fast" or not (source.batches or source.prompts):
+        if config.effort == "fast" or not _can_calibrate(model, targets, source):
             config, weights = replace(config, effort="fast"), _fast(model, targets, source, budget)
         else:
             weights = _calibrated(model, targets, source, budget, config.effort, workspace)
         for target, weight in zip(targets, weights, strict=True):
             install(target.layers, weight, config.activations)
     return config
+
+
+def _can_calibrate(model: nn.Module, targets: Sequence[Target], source: Source) -> bool:
+    """Tries one batch, so that a mistake in them shows before the long stages."""
+    run = Float32Run(model, targets)
+    try:
+        with run.running():
+            for batch in source.batches[:1]:
+                run.forward(batch)
+    except BatchError:
+        if source.is_given:
+            raise
+        return False
+    return bool(source.batches or source.prompts)
 
 
 def _fast(
@@ -105,6 +119,12 @@ def _calibrated(
     batches = _statistics_batches(model, rough, source, effort)
     sensitivities = survey(model, targets, batches, rough)
     collect_hessians(model, rough, batches, sensitivities)
+    if spoilt := [key for key, each in sensitivities.items() if not each.columns.isfinite().all()]:
+        warnings.warn(
+            f"Calibration gave NaN or infinite values in {spoilt[0]} and {len(spoilt) - 1} more, "
+            "so their fit is less accurate. Check the batches.",
+            stacklevel=4,
+        )
     if budget:
         targets = budget.spend(measure_costs(targets, sensitivities, workspace))
     steps = _round_all(targets, effort, workspace)

@@ -1,6 +1,5 @@
 """Runs any model in fp32 without changing it, while its matrices are read from elsewhere."""
 
-import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import chain
@@ -58,8 +57,6 @@ class Float32Run(TorchFunctionMode):
         self.model = model
         self.stand_ins = stand_ins or {}
         self.device = targets[0].parameter.device
-        takes = inspect.signature(model.forward).parameters
-        self._options = {"use_cache": False} if "use_cache" in takes else {}
         self._targets = {id(target.parameter): target for target in targets}
         self._state = {
             id(each)
@@ -81,13 +78,20 @@ class Float32Run(TorchFunctionMode):
     @contextmanager
     def running(self, gradients: bool = False) -> Iterator[None]:
         modes = [(module, module.training) for module in self.model.modules()]
+        # A KV cache would only take memory, and a block that runs twice would add to it twice.
+        configs = (vars(module).get("config") for module, _ in modes)
+        caching: list[Any] = [each for each in configs if getattr(each, "use_cache", None) is True]
         self.model.eval()
         try:
+            for config in caching:
+                config.use_cache = False
             with torch.set_grad_enabled(gradients), torch.autocast("cpu", enabled=False), self:
                 yield
         finally:
             for module, training in modes:
                 module.training = training
+            for config in caching:
+                config.use_cache = True
 
     def forward(self, batch: Any) -> Any:
         """A batch is a tensor, a tuple or a dict. Call it while `running`."""
@@ -95,10 +99,8 @@ class Float32Run(TorchFunctionMode):
         inputs = tree_map_only(Tensor, self._input, inputs)
         try:
             if isinstance(inputs, dict):
-                return self.model(**inputs | self._options)
-            if isinstance(inputs, tuple | list):
-                return self.model(*inputs)
-            return self.model(inputs, **self._options)
+                return self.model(**inputs)
+            return self.model(*inputs) if isinstance(inputs, tuple | list) else self.model(inputs)
         except (TypeError, ValueError, LookupError, RuntimeError, AttributeError) as error:
             if isinstance(error, torch.OutOfMemoryError) or (
                 isinstance(error, AnybitError) and not isinstance(error, OutOfRangeError)
@@ -160,8 +162,16 @@ class Float32Run(TorchFunctionMode):
 
 
 def prediction(output: Any) -> tuple[Tensor | None, bool]:
-    """A model's logits and True, or else its first float output and False."""
+    """A model's logits and True, or else its first float output, other than a loss, and False."""
     if isinstance(logits := getattr(output, "logits", None), Tensor) and logits.shape[-1] > 1:
         return logits, True
-    leaves = (each for each in tree_leaves(output) if isinstance(each, Tensor))
+    leaves = (each for each in tree_leaves(output) if isinstance(each, Tensor) and each.dim())
     return next((each for each in leaves if each.is_floating_point()), None), False
+
+
+def unpadded(batch: Any, values: Tensor) -> Tensor:
+    """[..., 1]: ones, with zeros where `values` belong to the batch's padding."""
+    mask = batch.get("attention_mask") if isinstance(batch, Mapping) else None
+    if not isinstance(mask, Tensor) or mask.shape != values.shape[:-1]:
+        mask = values.new_ones(values.shape[:-1])
+    return mask.to(values.device, torch.float32)[..., None]

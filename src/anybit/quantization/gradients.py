@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from anybit.errors import InputError, first_line
 from anybit.quantization.float32 import Float32Run, product
 from anybit.quantization.plan import Target
 from anybit.quantization.stages import find_blocks
@@ -61,7 +62,7 @@ class GradientRun(Float32Run):
         self._transposed = transposed
         # An input of every layer, so that gradients flow though all the weights are frozen.
         self._anchor = torch.zeros((), dtype=torch.float32, device=self.device, requires_grad=True)
-        is_large = sum(each.parameter.numel() for each in targets) >= _WORTH_RECOMPUTING
+        is_large = sum(each.numel() for each in model.parameters()) >= _WORTH_RECOMPUTING
         self._recomputed = find_blocks(model) if is_large else []
         self._is_repeating = False
 
@@ -93,8 +94,16 @@ class GradientRun(Float32Run):
                 vars(block).update({"forward": forward} if forward else {})
 
     def backward(self, output: Tensor, gradient: Tensor) -> None:
-        if output.requires_grad:
-            torch.autograd.grad(output, self._anchor, gradient, allow_unused=True)
+        try:
+            if output.requires_grad:
+                torch.autograd.grad(output, self._anchor, gradient, allow_unused=True)
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
+            raise InputError(
+                f"Gradients cannot pass through this model ({first_line(error)}). Use effort "
+                "'fast', with a format in place of bits or size."
+            ) from error
 
     def _checkpointed(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return checkpoint(

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from anybit.quantization.float32 import Float32Run
+from anybit.quantization.float32 import Float32Run, unpadded
 from anybit.quantization.plan import Target
 
 
@@ -21,7 +21,7 @@ def measure_importance(
 
     class Observer(Float32Run):
         def multiply(self, target: Target, x: Tensor) -> Tensor:
-            added = x.reshape(-1, x.shape[-1]).square().sum(0).cpu().double()
+            added = (x * unpadded(batch, x)).reshape(-1, x.shape[-1]).square().sum(0).cpu().double()
             squares[target.key] = added + squares.get(target.key, 0)
             on_layer()
             return super().multiply(target, x)

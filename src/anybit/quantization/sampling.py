@@ -107,7 +107,7 @@ def _write_with_transformers(
     settings = GenerationConfig(
         max_new_tokens=new, min_new_tokens=new, do_sample=True, temperature=1.0, top_k=0, top_p=1.0,
         min_p=_MIN_P, num_beams=1, num_return_sequences=1, repetition_penalty=1.0, pad_token_id=0,
-        return_dict_in_generate=False,
+        return_dict_in_generate=False, use_cache=True,
     )  # fmt: skip
     devices = [] if run.device.type == "cpu" else [run.device]
     model: Any = run.model

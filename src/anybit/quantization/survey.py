@@ -18,7 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from anybit.backends.cpu.memory import release_freed_memory
-from anybit.quantization.float32 import prediction
+from anybit.quantization.float32 import prediction, unpadded
 from anybit.quantization.gradients import GradientRun, OnGradient
 from anybit.quantization.plan import Target
 from anybit.quantization.progress import progress
@@ -61,8 +61,9 @@ class _Surveyor(GradientRun):
         if output is not None:
             random = torch.Generator().manual_seed(index)
             gradient = _sampled_gradient(output.detach(), are_logits, random)
-            self.backward(output, gradient)
-            self._add("predictions", torch.tensor(float(output[..., :1].numel())))
+            counted = unpadded(batch, output)
+            self.backward(output, gradient.mul_(counted))
+            self._add("predictions", counted.sum())
 
     def on_lookup(self, target: Target) -> OnGradient:
         return partial(self._add_lookup, target)

@@ -16,7 +16,7 @@ from anybit.errors import InputError, first_line
 from anybit.quantization.datafile import Chat, Example
 
 _WINDOW = 512
-_PIECE_CHARACTERS = 2**14  # a long file is tokenized piece by piece, only as far as needed
+_PIECE_CHARACTERS = 2**12  # a long file is tokenized piece by piece, only as far as needed
 
 
 def builtin_texts(tokenizer: Any) -> list[str]:
@@ -69,10 +69,16 @@ def encode(tokenizer: Any, text: str) -> list[int]:
     return list(tokenizer(text, add_special_tokens=not has_start, verbose=False)["input_ids"])
 
 
-def text_windows(
+def text_windows(model: nn.Module, tokenizer: Any, texts: Sequence[str]) -> list[Tensor]:
+    """Each text starts a window of its own."""
+    encoded = (torch.tensor(encode(tokenizer, each), device="cpu") for each in texts)
+    return [window for ids in encoded if len(ids) for window in ids.split(window_size(model))]
+
+
+def packed_windows(
     model: nn.Module, tokenizer: Any, texts: Sequence[str], limit: int
 ) -> list[Tensor]:
-    """About `limit` tokens at most, drawn from all over the texts."""
+    """Full windows, of about `limit` tokens in all at most, drawn from all over the texts."""
     pieces = [
         text[start : start + _PIECE_CHARACTERS]
         for text in texts
@@ -80,15 +86,22 @@ def text_windows(
     ]
     if sum(map(len, pieces)) > limit:
         random.Random(0).shuffle(pieces)
-    windows: list[Tensor] = []
-    tokens = 0
+    ids: list[int] = []
     for piece in pieces:
-        ids = torch.tensor(encode(tokenizer, piece), dtype=torch.int64, device="cpu")
-        for window in ids.split(window_size(model)) if len(ids) else ():
-            if tokens >= limit:
-                return windows
-            windows.append(window)
-            tokens += len(window)
+        ids += encode(tokenizer, piece)
+        if len(ids) >= limit:
+            break
+    # A model that was trained with a start token goes astray without one.
+    start = [
+        each
+        for each in encode(tokenizer, "a")[:1]
+        if each == getattr(tokenizer, "bos_token_id", None)
+    ]
+    size, windows, at = window_size(model), [], 0
+    while at < min(len(ids), limit):
+        opening = [] if ids[at : at + 1] == start else start
+        windows.append(torch.tensor(opening + ids[at : at + size - len(opening)], device="cpu"))
+        at += size - len(opening)
     return windows
 
 
