@@ -148,6 +148,7 @@ def test_a_mistake_is_one_message(
 ):
     words = shlex.split(arguments.format(float=tiny_llama, quantized=quantized_llama, tmp=tmp_path))
     error = anybit(*words, fails=True)
+    error = error.partition("\n")[2] if error.startswith("Running on ") else error
     assert error.startswith("anybit: error: ") and error.count("\n") == 1 and message in error
 
 
@@ -195,4 +196,6 @@ def test_running_a_quantized_folder_does_not_import_transformers(python, quantiz
     code = f"import sys; from anybit.cli import main; main(['run', {str(quantized_llama)!r}, 'Hi'])"
     done = python(code + "; print('transformers' in sys.modules)")
     assert done.stdout.endswith("False\n")
-    assert done.stderr.strip() in ("", "[cut off at the limit on tokens]")
+    reason, _, rest = done.stderr.partition("\n")
+    assert reason.startswith("Running on ") and " kernels. " in reason
+    assert rest.strip() in ("", "[cut off at the limit on tokens]")

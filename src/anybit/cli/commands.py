@@ -12,7 +12,7 @@ from typing import Any
 
 from anybit.apps.cache import quantized_folder
 from anybit.apps.chat import Chat
-from anybit.backends.cpu.isa import instruction_set
+from anybit.backends.cpu.isa import check_variable
 from anybit.backends.cpu.threads import limit_torch_threads
 from anybit.checkpoint.config import quantization_entry
 from anybit.checkpoint.locate import model_folder
@@ -31,7 +31,7 @@ from anybit.quantization.datafile import read_text
 
 
 def execute(arguments: Namespace) -> None:
-    instruction_set()  # a mistaken variable should fail before a download
+    check_variable()  # a mistaken variable should fail before a download
     limit_torch_threads()
     import_after("transformers", "anybit.cli.quiet")
     commands = {
@@ -86,6 +86,8 @@ def _run(arguments: Namespace) -> None:
         max_tokens=arguments.max_tokens, temperature=arguments.temperature, seed=arguments.seed
     )
     chat = Chat(_model_to_run(arguments), config, params, arguments.system)
+    if chat.device_reason:
+        print(chat.device_reason, file=sys.stderr)
     interactive = arguments.prompt is None and sys.stdin.isatty()
     for message in _messages(interactive) if arguments.prompt is None else [arguments.prompt]:
         try:
