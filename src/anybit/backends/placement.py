@@ -56,7 +56,8 @@ class Placement:
         if self.device.type == "mps":
             return accelerator_of("mps", self.reason).memory().free
         module = torch.get_device_module(self.device)
-        module.empty_cache()  # of what packing the weights left behind
+        if hasattr(module, "empty_cache"):
+            module.empty_cache()  # of what packing the weights left behind
         return int(module.mem_get_info(self.device)[0])
 
     def __str__(self) -> str:

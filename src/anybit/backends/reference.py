@@ -66,4 +66,5 @@ def dequantize(spec: Spec, packed: Tensor, rows: Tensor) -> Tensor:
 def linear(spec: Spec, packed: Tensor, x: Tensor, bias: Tensor | None, exact: bool) -> Tensor:
     rows = torch.arange(spec.rows, device=packed.device)
     y = torch.cat([x @ dequantize(spec, packed, rows[some]).T for some in spec.row_chunks()], -1)
+    y = y.to(x.dtype)  # which autocast may have changed
     return y if bias is None else y + bias

@@ -75,7 +75,7 @@ from anybit.backends.triton import kernels
 from anybit.backends.triton.tuning import Tiling
 from anybit.formats.spec import Spec
 compile_for.pretend({target!r})
-for rows, tiling in ((256, Tiling(64, 1, 128, warps=1)), (512, Tiling(16, 16, 128, 16, stages=3))):
+for rows, tiling in ((256, Tiling(128, 1, 128, warps=1)), (512, Tiling(16, 16, 128, 8, stages=3))):
     kernels.choose = lambda *arguments: tiling
     compile_for.products(Spec("int4", 32, False, rows, 2048), torch.float16, [512], others=False)
 """

@@ -26,6 +26,17 @@ def _operand(weights, DTYPE: tl.constexpr, L: tl.constexpr):
     return tile
 
 
+@triton.jit
+def _add_product(sums, a, b, PRECISION: tl.constexpr):
+    if PRECISION == "tf32x3":
+        # NVIDIA's matrix cores truncate as they add, a bias that grows with K and would show in
+        # fp32. So the sum is kept outside them, by an fma, since Triton would fold an add back in.
+        sums = tl.fma(tl.dot(a, b, input_precision=PRECISION), 1.0, sums)
+    else:
+        sums = tl.dot(a, b, sums, input_precision=PRECISION)
+    return sums
+
+
 @triton.jit(do_not_specialize=["count"])
 def product(
     x,
@@ -54,7 +65,7 @@ def product(
         blocks, cols = decode.block_indices(first, B, L), first * 32 + tl.arange(0, B * 32)[:, None]
         inputs = tl.load(x + tokens * L.cols + cols, (tokens < count) & (cols < L.cols), 0.0)
         weights = decode.weights(packed, rows, blocks, terms, 1 / unit, L, False)
-        sums = tl.dot(_operand(weights, inputs.dtype, L), inputs, sums, input_precision=PRECISION)
+        sums = _add_product(sums, _operand(weights, inputs.dtype, L), inputs, PRECISION)
     sums, outputs = sums * unit, first_row + tl.arange(0, R)[:, None]
     if bias is not None:
         sums += tl.load(bias + outputs, outputs < L.rows).to(tl.float32)
@@ -97,7 +108,7 @@ def transposed_product(
         given = tl.load(y + tokens * L.rows + outputs, (tokens < count) & (outputs < L.rows), 0.0)
         terms = decode.row_terms(packed, rows, L)
         weights = decode.weights(packed, rows, blocks, terms, 1 / unit, L, False)
-        sums = tl.dot(given, _operand(weights, given.dtype, L), sums, input_precision=PRECISION)
+        sums = _add_product(sums, given, _operand(weights, given.dtype, L), PRECISION)
     cols = first_block * 32 + tl.arange(0, B * 32)[None, :]
     tl.store(x + tokens * L.cols + cols, sums * unit, (tokens < count) & (cols < L.cols))
 
