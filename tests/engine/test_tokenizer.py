@@ -26,3 +26,10 @@ def test_a_llama_2_style_tokenizer_gives_transformers_ids(tmp_path):
         assert Tokenizer(tmp_path).encode(text, False) == AutoTokenizer.from_pretrained(
             tmp_path
         ).encode(text, add_special_tokens=False)
+
+
+def test_special_tokens_come_only_from_the_template_or_on_request(tiny_llama):
+    tokenizer = Tokenizer(tiny_llama)
+    ids = tokenizer.encode_chat([{"role": "user", "content": "a<end>b <end>"}])
+    assert ids.count(0) == 1 and tokenizer.decode(ids) == "user: a<end>b <end>assistant: "
+    assert tokenizer.decoder(["<end>"])(ids) == "user: a<end>b <end><end>assistant: "

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from anybit.formats import FORMATS
 from anybit.quantization.config import ACTIVATIONS, EFFORTS
+from anybit.serve.settings import TOOL_FORMATS, Settings
 
 _MODEL_HELP = "a Hugging Face Hub name, or a folder"
 
@@ -82,6 +83,47 @@ def _parser() -> argparse.ArgumentParser:
     source.add_argument(
         "--calibration-prompt", metavar="TEXT", help="an opening for the model to continue"
     )
+
+    serve = command("serve", "Serve a model to OpenAI's clients.", reports=False)
+    serve.add_argument("model", metavar="MODEL", help="quantized and cached as by `run`")
+    serve.add_argument(
+        "--host", default=Settings.host, help="(default: %(default)s, this machine alone)"
+    )
+    serve.add_argument(
+        "--port",
+        type=_port,
+        default=Settings.port,
+        metavar="N",
+        help="0 takes a free one (default: %(default)s)",
+    )
+    serve.add_argument(
+        "--api-key", metavar="KEY", help="guards all but /health (default: $ANYBIT_API_KEY)"
+    )
+    serve.add_argument(
+        "--name", help="that requests call the model (default: its Hub or folder name)"
+    )
+    serve.add_argument(
+        "--max-queue",
+        type=_at_least(1),
+        default=Settings.max_queue,
+        metavar="N",
+        help="completions waiting or running (default: %(default)s)",
+    )
+    serve.add_argument(
+        "--drain-seconds",
+        type=_at_least(0),
+        default=Settings.drain_seconds,
+        metavar="N",
+        help="for requests to finish after SIGTERM (default: %(default)s)",
+    )
+    serve.add_argument(
+        "--tool-format",
+        type=str.lower,
+        choices=TOOL_FORMATS,
+        help="(default: from the chat template)",
+    )
+    _add_engine(serve)
+    _add_quantization(serve)
 
     inspect = command("inspect", "List a model's tensors, formats and sizes, and check them.")
     inspect.add_argument("model", metavar="MODEL", help=_MODEL_HELP)
@@ -241,6 +283,12 @@ def _at_least(least: int) -> Callable[[str], int]:
         return int(text)
 
     return parse
+
+
+def _port(text: str) -> int:
+    if not text.isdecimal() or int(text) > 65535:
+        raise argparse.ArgumentTypeError(f"must be from 0 to 65535, not {text!r}")
+    return int(text)
 
 
 def _temperature(text: str) -> float:

@@ -22,12 +22,13 @@ from anybit.cli import reports
 from anybit.engine.config import EngineConfig
 from anybit.engine.engine import Engine
 from anybit.engine.params import SamplingParams
-from anybit.errors import InputError
+from anybit.errors import AnybitError, InputError
 from anybit.import_hook import import_after
 from anybit.measure.engine import bench_model
 from anybit.measure.layers import DEFAULT_SHAPES, bench_layers
 from anybit.quantization.config import QuantConfig
 from anybit.quantization.datafile import read_text
+from anybit.serve.settings import Settings
 
 
 def execute(arguments: Namespace) -> None:
@@ -37,6 +38,7 @@ def execute(arguments: Namespace) -> None:
     commands = {
         "run": _run,
         "quantize": _quantize,
+        "serve": _serve,
         "inspect": _inspect,
         "eval": _eval,
         "analyze": _analyze,
@@ -124,6 +126,38 @@ def _quantize(arguments: Namespace) -> None:
     output = Path(os.path.expanduser(arguments.output))
     summary = quantize_to_folder(arguments.model, output, config, arguments.force, calibration)
     _report(arguments, summary, reports.totals)
+
+
+def _serve(arguments: Namespace) -> None:
+    try:
+        from anybit.serve.server import serve
+    except ModuleNotFoundError as error:
+        raise AnybitError(
+            f"Serving needs {error.name}. Install it with: pip install 'anybit[serve]'"
+        ) from error
+
+    key = os.environ.get("ANYBIT_API_KEY") if arguments.api_key is None else arguments.api_key
+    if key is not None and not (key.strip() and key.isascii()):
+        raise InputError("The API key is empty, or not ASCII. Give another, or none.")
+    # A folder's path would tell clients about this machine.
+    folder = Path(os.path.abspath(os.path.expanduser(arguments.model)))
+    settings = Settings(
+        name=arguments.name or (folder.name if os.path.isdir(folder) else arguments.model),
+        host=arguments.host,
+        port=arguments.port,
+        api_key=key and key.strip(),
+        max_queue=arguments.max_queue,
+        drain_seconds=arguments.drain_seconds,
+        tool_format=arguments.tool_format,
+    )
+    config = _engine_config(arguments)
+
+    def load() -> Engine:
+        engine = Engine(_model_to_run(arguments), config)
+        print(engine.device_reason, file=sys.stderr)
+        return engine
+
+    serve(load, settings, lambda url: print(f"Serving {settings.name} at {url}", flush=True))
 
 
 def _inspect(arguments: Namespace) -> None:

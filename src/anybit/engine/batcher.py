@@ -33,6 +33,10 @@ class Batcher:
         self._turn = threading.Condition()
         self._busy = False
 
+    @property
+    def is_idle(self) -> bool:
+        return not self._requests and not self._inbox
+
     def submit(self, requests: Iterable[Request]) -> None:
         self._inbox.extend(requests)
 

@@ -9,7 +9,7 @@ class Detokenizer:
     """It holds back half a character, and anything that may turn out to begin a stop string."""
 
     def __init__(
-        self, decode: Callable[[Sequence[int]], str], prompt: Sequence[int], stops: Sequence[str]
+        self, decode: Callable[[list[int]], str], prompt: Sequence[int], stops: Sequence[str]
     ) -> None:
         self._decode = decode
         self._stops = stops

@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Collection, Generator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from anybit.checkpoint.locate import model_folder
 from anybit.engine.batcher import Batcher
 from anybit.engine.blocks import BlockAllocator
 from anybit.engine.config import EngineConfig, check_number
+from anybit.engine.grammar import Grammars
 from anybit.engine.model import Model
 from anybit.engine.params import Completion, ModelDefaults, SamplingParams
 from anybit.engine.request import Request
@@ -28,6 +29,10 @@ Prompt = str | Sequence[int] | Chat
 _MAX_TOKEN_CHARACTERS = 256
 # Unless the user sized the cache, it grows to keep at most this much of finished requests.
 _IDLE_BYTES = 2**26
+
+
+class PromptTooLongError(InputError):
+    pass
 
 
 class Engine:
@@ -48,6 +53,7 @@ class Engine:
         self._defaults = ModelDefaults.read(folder)
         self._model = Model(folder, config.device)
         self._tokenizer = Tokenizer(folder)
+        self._grammars = Grammars(self._tokenizer, self._model.vocabulary)
         draft = self._load_draft(config.draft_model) if config.draft_model else None
         models = [self._model, draft] if draft else [self._model]
         self._config, capacity = _fit_to_memory(config, models)
@@ -164,7 +170,10 @@ class Engine:
             raise AnybitError(request.error)
         return request.completion()
 
-    def _requests(self, prompt: Any, params: SamplingParams | None) -> list[Request]:
+    def _requests(
+        self, prompt: Any, params: SamplingParams | None, shown: Collection[str] = ()
+    ) -> list[Request]:
+        """`shown` are special tokens to keep in the text."""
         if not isinstance(params, SamplingParams | None):
             raise InputError(f"params must be an anybit.SamplingParams, not {params!r}.")
         params = params or SamplingParams()
@@ -179,34 +188,40 @@ class Engine:
             )
         filled = self._defaults.fill(params, len(ids), self._model.vocabulary)
         max_length = min(len(ids) + (filled.max_tokens or 0), self._config.max_seq_len or 0)
+        schema, decode = params.json_schema, self._tokenizer.decoder(shown)
+        constraint = None if schema is None else self._grammars.compile(schema)
         return [
-            Request(ids, filled, index, max_length, self._tokenizer) for index in range(params.n)
+            Request(ids, filled, index, max_length, decode, constraint and constraint.copy())
+            for index in range(params.n)
         ]
 
-    def _token_ids(self, prompt: Any) -> list[int]:
-        limit = self._config.max_input_len or 0
-        context = self._config.max_seq_len
-        too_long = (
-            f"the limit is {limit:,} (max_input_len, with max_seq_len {context:,}). Shorten it."
+    def _check_length(self, characters: int) -> None:
+        """Refuses a text that is surely too long, before it takes time to tokenize."""
+        if characters > (self._config.max_input_len or 0) * _MAX_TOKEN_CHARACTERS:
+            raise self._too_long(f"{characters:,} characters, too many: in tokens,")
+
+    def _too_long(self, size: str) -> InputError:
+        return PromptTooLongError(
+            f"The prompt has {size} the limit is {self._config.max_input_len:,} (max_input_len, "
+            f"with max_seq_len {self._config.max_seq_len:,}). Shorten it."
         )
+
+    def _token_ids(self, prompt: Any) -> list[int]:
         prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt
         if not isinstance(prompt, str | list | tuple):
             raise InputError(
                 "A prompt is a text, a list of token ids or a list of messages, not "
                 f"{type(prompt).__name__}."
             )
-        if isinstance(prompt, str) and len(prompt) > limit * _MAX_TOKEN_CHARACTERS:
-            raise InputError(
-                f"The prompt has {len(prompt):,} characters, too many: in tokens, {too_long}"
-            )
         if prompt and isinstance(prompt, str):
+            self._check_length(len(prompt))
             prompt = self._tokenizer.encode(prompt)
         elif prompt and isinstance(prompt[0], Mapping):
             prompt = self._tokenizer.encode_chat(prompt)
         if not prompt:
             raise InputError("The prompt is empty. It needs at least 1 token.")
-        if len(prompt) > limit:
-            raise InputError(f"The prompt has {len(prompt):,} tokens, and {too_long}")
+        if len(prompt) > (self._config.max_input_len or 0):
+            raise self._too_long(f"{len(prompt):,} tokens, and")
         for token in prompt:
             if type(token) is not int or not 0 <= token < self._model.vocabulary:
                 check_number("A token id", token, 0, self._model.vocabulary - 1, whole=True)

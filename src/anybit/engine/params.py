@@ -1,5 +1,6 @@
 """What a request asks for, and what it gets back."""
 
+import json
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -11,6 +12,9 @@ from anybit.engine.config import check_keys, check_number
 from anybit.errors import CheckpointError, InputError, UnsupportedModelError
 
 MAX_STOPS = 64
+MAX_STOP_CHARACTERS = 1024
+MAX_SCHEMA_BYTES = 2**16
+MAX_SCHEMA_DEPTH = 32
 
 # Each setting's least and greatest value, and whether it is whole.
 _RANGES = {
@@ -47,6 +51,7 @@ class SamplingParams:
     stop_token_ids: Sequence[int] = ()
     ignore_eos: bool = False
     logprobs: int | None = None
+    json_schema: Mapping[str, Any] | None = field(default=None, hash=False)
 
     def __new__(cls, *args: Any, **settings: Any) -> "SamplingParams":
         check_keys(settings, cls)
@@ -60,9 +65,14 @@ class SamplingParams:
         if (
             not isinstance(stop, Sequence)
             or len(stop) > MAX_STOPS
-            or not all(isinstance(each, str) and each for each in stop)
+            or not all(
+                isinstance(each, str) and 0 < len(each) <= MAX_STOP_CHARACTERS for each in stop
+            )
         ):
-            raise InputError(f"stop must be at most {MAX_STOPS} strings, none of them empty.")
+            raise InputError(
+                f"stop must be at most {MAX_STOPS} strings, each of 1 to {MAX_STOP_CHARACTERS:,} "
+                "characters."
+            )
         bias, stop_ids = self.logit_bias or {}, self.stop_token_ids or ()
         if not isinstance(bias, Mapping) or not isinstance(stop_ids, Sequence):
             raise InputError(
@@ -76,6 +86,34 @@ class SamplingParams:
         object.__setattr__(self, "stop", tuple(stop))
         object.__setattr__(self, "stop_token_ids", tuple(stop_ids))
         object.__setattr__(self, "logit_bias", dict(bias))
+        if self.json_schema is not None:
+            object.__setattr__(self, "json_schema", _checked_schema(self.json_schema))
+
+
+def _checked_schema(schema: object) -> dict[str, Any]:
+    """A copy, in JSON's types."""
+    if not isinstance(schema, Mapping):
+        raise InputError(
+            f"json_schema must be a dict, not {type(schema).__name__}. "
+            "Of a pydantic model, pass model_json_schema()."
+        )
+    level: list[Any] = [schema]
+    for _ in range(MAX_SCHEMA_DEPTH):
+        inner = (each.values() if isinstance(each, Mapping) else each for each in level)
+        level = [each for own in inner for each in own if isinstance(each, Mapping | list | tuple)]
+        level = list({id(each): each for each in level}.values())
+    if level:
+        raise InputError(f"The JSON schema is nested more than {MAX_SCHEMA_DEPTH} deep. Use $defs.")
+    try:
+        text = json.dumps(dict(schema), allow_nan=False, separators=(",", ":"))
+    except (TypeError, ValueError) as error:
+        raise InputError(f"json_schema must hold only JSON's types: {error}") from error
+    if len(text) > MAX_SCHEMA_BYTES:
+        raise InputError(
+            f"The JSON schema has {len(text):,} bytes, and the limit is {MAX_SCHEMA_BYTES:,}. "
+            "Shorten it."
+        )
+    return dict(json.loads(text))
 
 
 @dataclass(frozen=True)

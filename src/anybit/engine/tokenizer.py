@@ -1,7 +1,7 @@
 """A model's tokenizer and chat template, read without Transformers."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from datetime import datetime
 from functools import cached_property, lru_cache
 from pathlib import Path
@@ -10,11 +10,13 @@ from typing import Any, NoReturn
 import tokenizers
 
 from anybit.checkpoint.config import read_json
+from anybit.engine.disguise import Disguise
 from anybit.errors import AnybitError, CheckpointError, InputError, check_unicode, first_line
 
 Chat = Sequence[Mapping[str, Any]]
 
 _CUT = "anybit-continues-here"
+_WORTH_RELEASING = 2**14  # characters
 _OLDER_FILES = ("tokenizer.model", "vocab.json")
 
 
@@ -37,12 +39,26 @@ class Tokenizer:
         if self.backend is None:
             raise InputError(f"{self._folder} has no tokenizer, so prompts must be token ids.")
         check_unicode(text)
-        return list(self.backend.encode(text, add_special_tokens=add_special_tokens).ids)
+        return _encode(self.backend, text, add_special_tokens)
 
     def decode(self, ids: Sequence[int]) -> str:
         return (
             "" if self.backend is None else str(self.backend.decode(ids, skip_special_tokens=True))
         )
+
+    def decoder(self, shown: Collection[str]) -> Callable[[list[int]], str]:
+        """Like `decode`, but it keeps these special tokens."""
+        if not any(each in self.special_tokens for each in shown):
+            return self.decode
+        hidden = {token for text, token in self.special_tokens.items() if text not in shown}
+        return lambda ids: self.backend.decode(
+            [each for each in ids if each not in hidden], skip_special_tokens=False
+        )
+
+    @cached_property
+    def special_tokens(self) -> dict[str, int]:
+        added = self.backend.get_added_tokens_decoder() if self.backend else {}
+        return {each.content: token for token, each in added.items() if each.special}
 
     @cached_property
     def chat_templates(self) -> dict[str, str]:
@@ -61,7 +77,10 @@ class Tokenizer:
     def encode_chat(
         self, messages: Chat, continue_last: bool = False, **variables: Any
     ) -> list[int]:
-        """Ends with the assistant's cue, or with `continue_last` inside the last message."""
+        """Ends with the assistant's cue, or with `continue_last` inside the last message.
+
+        Only the template can write a special token. One that is typed into a message stays text.
+        """
         templates = self.chat_templates
         template = (variables.get("tools") and templates.get("tool_use")) or templates.get(
             "default"
@@ -75,6 +94,8 @@ class Tokenizer:
             for key, value in self._settings.items()
             if key.endswith("_token") and isinstance(value, str | dict)
         }
+        disguise = Disguise(self.special_tokens)
+        messages, variables = disguise.hide([messages, variables])
         context = {"tools": None, "documents": None, **special, **variables}
         if continue_last:
             messages = [
@@ -97,7 +118,24 @@ class Tokenizer:
                 raise InputError(
                     "The chat template drops the last message, so it cannot be continued."
                 )
-        return self.encode(text, add_special_tokens=False)
+        if not disguise.was_needed:
+            return self.encode(text, add_special_tokens=False)
+        check_unicode(text)
+        return disguise.encode(text, lambda plain: _encode(self._literal_backend, plain, False))
+
+    @cached_property
+    def _literal_backend(self) -> Any:
+        """It reads special tokens as plain text. Threads share the other, so it cannot switch."""
+        backend = tokenizers.Tokenizer.from_str(self.backend.to_str())
+        backend.encode_special_tokens = True
+        return backend
+
+
+def _encode(backend: Any, text: str, add_special_tokens: bool) -> list[int]:
+    # Only the batch form releases the GIL, without which a long prompt would stall the engine.
+    if len(text) < _WORTH_RELEASING:
+        return list(backend.encode(text, add_special_tokens=add_special_tokens).ids)
+    return list(backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
 
 
 @lru_cache(maxsize=8)

@@ -1,0 +1,227 @@
+"""What requests may hold. Unknown fields are ignored; known ones that we lack are refused."""
+
+import json
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic_core import from_json
+
+from anybit.engine.params import SamplingParams
+from anybit.serve.errors import ApiError
+from anybit.serve.settings import MAX_CHOICES, MAX_TOOLS, MAX_TOP_LOGPROBS
+
+_UNSUPPORTED = ("audio", "function_call", "functions", "suffix", "web_search_options")
+_AS_IN_THE_ENGINE = (
+    *("temperature", "top_p", "min_p", "seed", "n", "ignore_eos"),
+    *("repetition_penalty", "presence_penalty", "frequency_penalty"),
+)
+
+Count = Annotated[int, Field(ge=1)]
+TopCount = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
+
+
+class _Strict(BaseModel):
+    model_config = ConfigDict(strict=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_is_absent(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        return {key: value for key, value in data.items() if value is not None}
+
+
+class _StreamOptions(_Strict):
+    include_usage: bool = False
+
+
+class _NamedSchema(_Strict):
+    definition: dict[str, Any] = Field(default={}, alias="schema")
+
+
+class _ResponseFormat(_Strict):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: _NamedSchema | None = None
+
+
+class Body(_Strict):
+    model: str
+    max_tokens: Count | None = None
+    temperature: Annotated[float, Field(ge=0, le=2)] | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float = 0
+    frequency_penalty: float = 0
+    logit_bias: dict[
+        Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]
+    ] = {}
+    seed: int | None = None
+    n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
+    stop: str | list[str] = []
+    ignore_eos: bool = False
+    stream: bool = False
+    stream_options: _StreamOptions = _StreamOptions()
+    response_format: _ResponseFormat = _ResponseFormat(type="text")
+
+    @classmethod
+    def parse(cls, data: bytes) -> Self:
+        try:  # its parser refuses deep nesting and halves of surrogate pairs
+            fields = from_json(data.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False)
+        except ValueError as error:
+            raise ApiError(400, f"The body is not valid JSON: {error}") from error
+        if not isinstance(fields, dict):
+            raise ApiError(400, "The body must be a JSON object.")
+        for name in filter(fields.get, _UNSUPPORTED):
+            raise ApiError(
+                400, f"{name} is not supported. Leave it out.", name, "unsupported_parameter"
+            )
+        try:
+            return cls.model_validate(fields)
+        except ValidationError as error:
+            # Of a union's alternatives, the one that got furthest is the one that was meant.
+            first = max(error.errors(include_url=False)[:50], key=lambda each: len(each["loc"]))
+            place = [str(each) for each in first["loc"] if "[" not in str(each) and each != "str"]
+            raise ApiError(400, f"{'.'.join(place)}: {first['msg']}.", place[0]) from error
+
+    @property
+    def json_schema(self) -> dict[str, Any] | None:
+        asked = self.response_format
+        if asked.type != "json_schema":
+            return {"type": "object"} if asked.type == "json_object" else None
+        if asked.json_schema is None:
+            raise ApiError(400, "response_format needs json_schema.schema.", "response_format")
+        return asked.json_schema.definition
+
+    def sampling(
+        self, max_tokens: int, logprobs: int | None, schema: dict[str, Any] | None
+    ) -> SamplingParams:
+        return SamplingParams(
+            **{name: getattr(self, name) for name in _AS_IN_THE_ENGINE},
+            top_k=0 if self.top_k == -1 else self.top_k,  # as other servers write "no limit"
+            logit_bias={int(token): bias for token, bias in self.logit_bias.items()},
+            stop=self.stop or (),
+            max_tokens=max_tokens,
+            logprobs=logprobs,
+            json_schema=schema,
+        )
+
+
+class CompletionBody(Body):
+    prompt: str | list[int] | list[str] | list[list[int]]
+    logprobs: TopCount | None = None
+    echo: bool = False
+    best_of: Count | None = None
+
+    def prompts(self) -> list[Any]:
+        is_many = isinstance(self.prompt, list) and any(
+            isinstance(each, str | list) for each in self.prompt[:1]
+        )
+        prompts = list(self.prompt) if is_many else [self.prompt]
+        if len(prompts) * self.n > MAX_CHOICES:
+            raise ApiError(400, f"Prompts times n must be at most {MAX_CHOICES}.", "n")
+        if self.best_of not in (None, 1, self.n):
+            raise ApiError(
+                400, "best_of is not supported. Use n.", "best_of", "unsupported_parameter"
+            )
+        if self.echo and self.logprobs is not None:
+            raise ApiError(
+                400,
+                "A prompt's logprobs are not supported. Drop echo or logprobs.",
+                "echo",
+                "unsupported_parameter",
+            )
+        return prompts
+
+
+class _TextPart(_Strict):
+    type: Literal["text"]
+    text: str
+
+
+class _Call(_Strict):
+    name: str
+    arguments: str | dict[str, Any] = "{}"
+
+
+class _ToolCall(_Strict):
+    id: str = ""
+    function: _Call
+
+
+class _Message(_Strict):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | list[_TextPart] = ""
+    name: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[_ToolCall] = []
+    tool_call_id: str | None = None
+
+    def for_template(self) -> dict[str, Any]:
+        message = self.model_dump(exclude_defaults=True)
+        message["role"] = "system" if self.role == "developer" else self.role
+        parts = self.content
+        message["content"] = (
+            parts if isinstance(parts, str) else "\n".join(each.text for each in parts)
+        )
+        if self.tool_calls:
+            message["tool_calls"] = [
+                {
+                    "id": each.id,
+                    "type": "function",
+                    "function": {
+                        "name": each.function.name,
+                        "arguments": _arguments(each.function),
+                    },
+                }
+                for each in self.tool_calls
+            ]
+        return message
+
+
+def _arguments(call: _Call) -> Any:
+    """Templates take them as a dict."""
+    try:
+        return (
+            json.loads(call.arguments or "{}")
+            if isinstance(call.arguments, str)
+            else call.arguments
+        )
+    except (ValueError, RecursionError) as error:
+        raise ApiError(
+            400, f"The arguments of a call to {call.name} are not valid JSON.", "messages"
+        ) from error
+
+
+class Function(_Strict):
+    name: Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,64}$")]
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+
+
+class _Tool(_Strict):
+    type: Literal["function"]
+    function: Function
+
+
+class ChatBody(Body):
+    messages: Annotated[list[_Message], Field(min_length=1)]
+    max_completion_tokens: Count | None = None
+    logprobs: bool = False
+    top_logprobs: TopCount = 0
+    tools: Annotated[list[_Tool], Field(max_length=MAX_TOOLS)] = []
+    tool_choice: Literal["none", "auto", "required"] | _Tool = "auto"
+    parallel_tool_calls: bool = True
+    chat_template_kwargs: dict[Literal["enable_thinking"], bool] = {}
+
+    def required_functions(self) -> list[Function]:
+        """Those of which the answer must call one. Empty where it need not."""
+        choice, functions = self.tool_choice, [each.function for each in self.tools]
+        if choice in ("none", "auto"):
+            return []
+        if isinstance(choice, _Tool):
+            functions = [each for each in functions if each.name == choice.function.name]
+        if not functions:
+            raise ApiError(400, "tool_choice asks for a tool that is not in tools.", "tool_choice")
+        return functions
