@@ -13,7 +13,9 @@ settings.load_profile("seeded")
 
 
 @pytest.fixture(autouse=True)
-def isolated(tmp_path, monkeypatch):
+def isolated(request, tmp_path, monkeypatch):
+    if torch.accelerator.is_available() and not request.node.get_closest_marker("gpu"):
+        monkeypatch.setenv("ANYBIT_ACCELERATOR", "cpu")  # whose results are exact to the bit
     torch.manual_seed(0)
     monkeypatch.setenv("ANYBIT_CACHE", str(tmp_path / "cache"))
 

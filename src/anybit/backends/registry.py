@@ -81,8 +81,8 @@ _BUILT_IN: Mapping[str, _Entry] = MappingProxyType(
         "cpu": _Entry(
             Backend(kernels="anybit.backends.cpu.kernels", devices={"cpu"}, tuned=True),
             "anybit.backends.cpu._native",
-            "Build it for this Python and machine: "
-            "pip install --force-reinstall --no-deps --no-binary anybit anybit",
+            "Build it for this Python and machine. In anybit's source folder: "
+            "pip install --force-reinstall --no-deps .",
         ),
         "triton": _Entry(
             Backend(
