@@ -31,6 +31,14 @@ def test_an_accelerator_with_tuned_kernels_wins(machine):
     assert (str(place().device), place().reason) == ("cuda:0", "rocm works.")
 
 
+def test_an_automatic_device_map_follows_the_same_choice(machine):
+    from anybit.hf.quantizer import AnybitQuantizer
+
+    machine("rocm", FORMATS)
+    quantizer = AnybitQuantizer(anybit.QuantConfig(), pre_quantized=False)
+    assert quantizer.update_device_map("auto") == {"": torch.device("cuda", 0)}
+
+
 def test_a_mac_runs_on_its_cpu_and_says_why(machine):
     machine("mps", ())
     for formats in (["any4"], []):

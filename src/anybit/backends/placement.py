@@ -114,6 +114,14 @@ def _named_device(text: str) -> torch.device:
         return _CPU
     if name == "cuda" and torch.version.hip:  # which is what torch calls ROCm's devices
         name = "rocm"
+    if colon and name in ("cuda", "rocm", "xpu"):
+        card = torch.device(KINDS[name].device_type)
+        if int(index) < torch.get_device_module(card).device_count():
+            # Both checks run on the current card, and card 0 may be busy, or of another kind.
+            with torch.accelerator.device_index(int(index)):
+                if probe(name).state == "usable":
+                    backend_for(card)
+                    return torch.device(card.type, int(index))
     if (finding := probe(name)).state != "usable":
         raise InputError(
             f"device is {text!r}, which cannot be used: {finding.detail}. Leave it out, or run "

@@ -115,7 +115,8 @@ class TorchProgram:
             if totals is not None and (
                 node is nodes[-1] or nodes[index + 1].section != node.section
             ):
-                torch.get_device_module(self._device).synchronize()
+                if self._device.type != "cpu":
+                    torch.accelerator.synchronize(self._device)
                 earlier, start = start, time.perf_counter()
                 totals[node.section] = totals.get(node.section, 0) + start - earlier
         return values[nodes[-1].outputs[0]]

@@ -10,6 +10,8 @@ from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from anybit.apps.cache import quantized_folder
 from anybit.apps.chat import Chat
 from anybit.backends.cpu.isa import check_variable
@@ -22,7 +24,7 @@ from anybit.cli import reports
 from anybit.engine.config import EngineConfig
 from anybit.engine.engine import Engine
 from anybit.engine.params import SamplingParams
-from anybit.errors import AnybitError, InputError
+from anybit.errors import AnybitError, InputError, first_line
 from anybit.import_hook import import_after
 from anybit.measure.engine import bench_model
 from anybit.measure.layers import DEFAULT_SHAPES, bench_layers
@@ -45,7 +47,12 @@ def execute(arguments: Namespace) -> None:
         "diff": _diff,
         "bench": _bench,
     }
-    commands[arguments.command](arguments)
+    try:
+        commands[arguments.command](arguments)
+    except torch.OutOfMemoryError as error:
+        raise InputError(
+            f"The device is out of memory. Set ANYBIT_ACCELERATOR=cpu. {first_line(error)}"
+        ) from error
 
 
 def _given_settings(arguments: Namespace) -> dict[str, Any]:

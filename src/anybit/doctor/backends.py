@@ -130,6 +130,10 @@ def _examine_on(
             cause = (
                 f"The backend {name} cannot run on {device.name}, so a slower one may: {refusal}"
             )
+            if "sm_80" in refusal:
+                fix = (
+                    "Use a newer card. The CPU may be faster than this one: ANYBIT_ACCELERATOR=cpu."
+                )
             report.add(False, cause, fix or fixes.dependencies())
             return None
         failure = worker.ask("verify", name, device.type, None)

@@ -84,7 +84,7 @@ def load_model(
             output_loading_info=True,
             ignore_mismatched_sizes=True,  # to name them below
         )
-    except AnybitError:
+    except (AnybitError, torch.OutOfMemoryError):
         raise
     except (OSError, ValueError, RuntimeError, KeyError, TypeError) as error:
         raise CheckpointError(f"Transformers cannot load {folder}: {first_line(error)}") from error

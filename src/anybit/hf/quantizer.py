@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from transformers.quantizers.auto import register_quantizer
 from transformers.quantizers.base import HfQuantizer
 
+from anybit.backends.placement import place
 from anybit.checkpoint.tensors import TensorFiles
 from anybit.errors import CheckpointError, InputError
 from anybit.formats.state import SPEC_SUFFIX, possible_keys
@@ -39,6 +40,11 @@ class AnybitQuantizer(HfQuantizer):
         self._loader: Any = None
         self._is_postponed = isinstance(quantization_config, Postponed)
         self.targets: list[Target] = []  # that wait for `fit`
+
+    def update_device_map(self, device_map: Any) -> Any:
+        """A policy such as "auto" means the one device that the engine would choose."""
+        is_policy = device_map in ("auto", "balanced", "balanced_low_0", "sequential")
+        return {"": place().device} if is_policy else device_map
 
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
         model.config.quantization_config = self.quantization_config
@@ -198,7 +204,7 @@ def _only_device(device_map: Any) -> torch.device:
         and places != {"disk"}
     ):
         return torch.device(*places)
-    if device_map is None or (isinstance(device_map, str) and not torch.accelerator.is_available()):
+    if device_map is None:
         return torch.device("cpu")
     raise InputError(
         f"anybit loads a model onto one device, so device_map must name one, not {device_map!r}."

@@ -70,7 +70,7 @@ def amd_usage(asm):
     return {"registers": count("vgpr_count"), "spilled": sum(map(count, spills))}
 
 
-def products(spec, dtype, token_counts=(1, 8, 512), others=True):
+def products(spec, dtype, token_counts=(1, 8, 512), others=True, exact=True):
     import torch
 
     from anybit.backends.triton import kernels
@@ -79,7 +79,7 @@ def products(spec, dtype, token_counts=(1, 8, 512), others=True):
     packed = torch.empty(kernels.packed_bytes(spec), dtype=torch.uint8)
     bias = torch.empty(spec.rows, dtype=dtype) if spec.offsets else None
     for tokens in token_counts:
-        kernels.linear(spec, packed, torch.empty(tokens, spec.cols, dtype=dtype), bias, True)
+        kernels.linear(spec, packed, torch.empty(tokens, spec.cols, dtype=dtype), bias, exact)
     if others:
         kernels.linear_transposed(spec, packed, torch.empty(512, spec.rows, dtype=dtype))
         kernels.dequantize(spec, packed, torch.empty(5, dtype=torch.int64))
@@ -131,6 +131,10 @@ def main(name, everything):
     pretend.case = "the trial"
     kernels._count[(1,)](torch.empty(4, dtype=torch.int32), enable_fp_fusion=True)
     products(Spec("any4", 32, False, 8192, 8192), torch.float16)
+    # As the engine calls them.
+    products(
+        Spec("any4", 32, True, 2048, 2048), torch.float32, (64, 512), others=False, exact=False
+    )
     formats = list(FORMATS.values())
     for index, format in enumerate(formats):
         if everything or index % len(TARGETS) == turn:

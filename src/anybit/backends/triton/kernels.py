@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from anybit.backends.triton import launch, one_token, tiles, tilings
+from anybit.backends.triton import launch, one_token, tiles, tilings, tuning
 from anybit.backends.triton.layout import Layout, layout_of
 from anybit.backends.triton.layout import pack as pack
 from anybit.backends.triton.layout import packed_bytes as packed_bytes
@@ -29,6 +29,7 @@ def check_device(device_type: str) -> None:
     """Runs a kernel, since Triton may import and yet lack a driver or a C compiler."""
     if tuple(map(int, triton.__version__.split(".")[:2])) < _OLDEST_TRITON:
         raise InputError(f"Triton {triton.__version__} is too old: it must be 3.6 or newer")
+    tuning.is_allowed()  # a mistaken variable should not wait for the first large product
     if not launch.INTERPRETED:
         target = triton.runtime.driver.active.get_current_target()
         if target.backend == "cuda" and target.arch < _OLDEST_NVIDIA:

@@ -66,7 +66,11 @@ class TritonProgram(TorchProgram):
     def _dense_product(self, x: Tensor, weight: Tensor) -> Tensor:
         if self._exact:
             return super()._dense_product(x, weight)
-        return (x.to(weight.dtype) @ weight.T).float()
+        largest = torch.finfo(weight.dtype).max
+        rounded = x.clamp(-largest, largest).to(weight.dtype)
+        if x.is_cuda and weight.dtype.itemsize == 2:  # the sums may be beyond half precision
+            return torch.mm(rounded, weight.T, out_dtype=torch.float32)
+        return rounded.float() @ weight.T.float()
 
     def _rope(self, batch: Batch, x: Tensor, angles: Tensor, head_dim: int) -> Tensor:
         return attention.rope(x, angles, head_dim)

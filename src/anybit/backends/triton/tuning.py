@@ -10,8 +10,8 @@ from functools import partial
 
 import torch
 import triton
+from triton.errors import TritonError
 from triton.runtime.cache import get_cache_manager
-from triton.runtime.errors import OutOfResources, PTXASError
 
 from anybit.backends.triton import launch
 from anybit.errors import InputError
@@ -44,7 +44,7 @@ def choose(
     if (tiling := _chosen.get((key, device))) is not None:
         return tiling
     options = list(dict.fromkeys(candidates()))
-    if len(options) == 1 or not _tuning_allowed():
+    if len(options) == 1 or not is_allowed():
         return _chosen.setdefault((key, device), options[0])
     name = repr((key, _gpu_name(device), triton.__version__, options))
     digest = hashlib.sha256(name.encode()).hexdigest()
@@ -52,6 +52,8 @@ def choose(
         if _capturing(device):  # which timing would break; a later call may tune
             return options[0]
         seconds = [_seconds(partial(run, each), device) for each in options]
+        if min(seconds) == float("inf"):  # which says nothing that a later process should keep
+            return _chosen.setdefault((key, device), options[0])
         seconds[0] *= _WORTHWHILE
         tiling = options[seconds.index(min(seconds))]
         with contextlib.suppress(OSError):  # a cache that cannot be written costs only time
@@ -59,7 +61,7 @@ def choose(
     return _chosen.setdefault((key, device), tiling)
 
 
-def _tuning_allowed() -> bool:
+def is_allowed() -> bool:
     asked = os.environ.get("ANYBIT_AUTOTUNE", "").strip()
     if asked not in ("", "0", "1"):
         raise InputError(f"ANYBIT_AUTOTUNE must be 0 or 1, not {asked!r}.")
@@ -90,5 +92,5 @@ def _seconds(run: Callable[[], object], device: torch.device) -> float:
     try:
         with torch.accelerator.device_index(device.index):
             return do_bench(run, warmup=3, rep=20, return_mode="median") / 1000
-    except (OutOfResources, PTXASError):
+    except (TritonError, RuntimeError):  # it does not compile, or there is no room to time it
         return float("inf")
