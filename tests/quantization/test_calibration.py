@@ -37,6 +37,7 @@ def read(tiny_llama):
         ("a.JSONL", ("\ufeff\n" + CLEAN.replace("\n", " \r\n\r\n")).encode()),
         ("a.txt", CLEAN.replace("\n", "\n\ufeff").removesuffix("\ufeff").encode("utf-16")),
         ("a.jsonl", CLEAN.replace('"text"', '"Text"').replace('"user"', '"USER"').encode()),
+        ("a.jsonl", json.dumps(LINES, indent=2).encode()),
         ("a.json", json.dumps(LINES, indent=2).encode()),
     ],
 )

@@ -67,9 +67,9 @@ def test_hessians_weigh_each_token_even_in_a_layer_that_two_blocks_share():
         found = load_hessian(0, torch.device("cpu"), workspace)
     sensitivity = sensitivities[targets[0].key]
     x = torch.cat([each for batch in batches for each in (batch, model[0](batch))]).double()
-    weights = torch.cat([each for _, each in sensitivity.token_weights]).double().sqrt()
-    expected = x.T * weights @ x
-    assert relative_error(found, expected * sensitivity.columns.sum() / expected.trace()) < 0.01
+    weights = torch.cat([each for _, each in sensitivity.token_weights]).double()
+    expected = x.T * weights.sqrt() @ x * weights.sum() / weights.sqrt().sum()
+    assert relative_error(found, expected) < 0.01
 
 
 @pytest.mark.parametrize(

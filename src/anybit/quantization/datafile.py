@@ -58,7 +58,8 @@ def read_examples(path: Path) -> list[Example]:
     text = read_text(path)
     lines = [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
     suffix = path.suffix.lower()
-    if suffix == ".json" and (whole := _json_or_none(text)) is not None:
+    is_document = suffix == ".json" or (suffix in JSON_SUFFIXES and lines[0][1].lstrip()[0] == "[")
+    if is_document and (whole := _json_or_none(text)) is not None:
         records = whole if isinstance(whole, list) and not _is_chat(whole) else [whole]
         return [as_example(each, f"{path}, entry {at}") for at, each in enumerate(records, 1)]
     if suffix not in JSON_SUFFIXES and not isinstance(_json_or_none(lines[0][1]), dict):
@@ -144,7 +145,8 @@ def _chat(messages: object, place: str) -> Chat:
 
 def _text(value: object, place: str) -> str:
     if not isinstance(value, str):
-        raise InputError(f"{place} has {type(value).__name__} where text is needed. {_SHAPES}")
+        found = "null" if value is None else type(value).__name__
+        raise InputError(f"{place} has {found} where text is needed. {_SHAPES}")
     try:
         value.encode()
     except UnicodeEncodeError as error:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from anybit.errors import InputError
 from anybit.quantization.float32 import Float32Run, prediction, unpadded
 from anybit.quantization.gradients import GradientRun, OnGradient
+from anybit.quantization.optimizer import Optimizer
 from anybit.quantization.plan import Target
 from anybit.quantization.progress import progress
 from anybit.quantization.rough import RoughCopy
@@ -24,7 +25,6 @@ _STEPS = 200  # that further passes over a small calibration may add up to
 _CHECKS = 5
 _PATIENCE = 3  # checks without a gain
 _STEPS_BETWEEN_SAVES = 5
-_SHARE_OF_MEAN_GRADIENT = 0.5  # as Adam's epsilon
 
 
 class _Student(GradientRun):
@@ -53,37 +53,32 @@ class _Student(GradientRun):
 class _Training:
     def __init__(self, teacher: Float32Run, student: _Student) -> None:
         self.teacher, self.student = teacher, student
-        groups = [
-            {"params": [latent], "peak_rate": matrix.rate(name)}
-            for matrix in student.matrices.values()
-            for name, latent in matrix.latents.items()
-        ]
-        self.optimizer = torch.optim.Adam(groups, betas=(0.9, 0.99))
+        self.optimizer = Optimizer(student.latents)
         self.steps = 0
         self.losses: list[float] = []  # held out: at the start, and at each check
         self.best = self._copy_latents()
 
     def check(self, batches: Sequence[Any]) -> None:
-        loss = sum(self._compare(batch, learn=False) for batch in batches) / len(batches)
+        loss = sum(self._loss(batch) for batch in batches) / len(batches)
         if self.losses and loss < min(self.losses):
             self.best = self._copy_latents()
         self.losses.append(loss if math.isfinite(loss) else math.inf)
 
     @property
     def has_stalled(self) -> bool:
+        if not 0 < min(self.losses) < math.inf:
+            return True
         return len(self.losses) - 1 - self.losses.index(min(self.losses)) >= _PATIENCE
 
     def step(self, batch: Any, share_of_rate: float) -> None:
-        self.optimizer.zero_grad(set_to_none=False)
-        self._compare(batch, learn=True)
-        for group in self.optimizer.param_groups:
-            gradient = group["params"][0].grad.nan_to_num_(0, 0, 0)
-            # Adam alone would move a row that the text hardly touches as far as any, on noise.
-            group["eps"] = max(_SHARE_OF_MEAN_GRADIENT * gradient.abs().mean().item(), 1e-30)
-            group["lr"] = group["peak_rate"] * share_of_rate
-        self.optimizer.step()
-        self.student.repack()
+        output, wanted, are_logits = self._predict(batch, gradients=True)
+        found, counted = output.detach(), unpadded(batch, output)
+        miss = found.softmax(-1).sub_(wanted.softmax(-1)) if are_logits else found - wanted
+        del wanted
+        self.student.backward(output, miss.mul_(counted / counted.sum().clamp(min=1)))
         self.steps += 1
+        self.optimizer.step(self.steps, share_of_rate, min(self.losses), float(counted.sum()))
+        self.student.repack()
 
     def state(self) -> Tensors:
         state = {
@@ -92,16 +87,15 @@ class _Training:
         }
         for name, latent in self.student.latents.items():
             state |= {f"latent {name}": latent, f"best {name}": self.best[name]}
-            state |= {f"{key} {name}": each for key, each in self.optimizer.state[latent].items()}
-        return state
+        return state | self.optimizer.state
 
     def restore(self, state: Tensors) -> None:
         self.steps, self.losses = int(state["steps"]), state["losses"].tolist()
         for name, latent in self.student.latents.items():
             latent.copy_(state[f"latent {name}"])
             self.best[name] = state[f"best {name}"]
-            moments = {key: state[f"{key} {name}"].to(latent) for key in ("exp_avg", "exp_avg_sq")}
-            self.optimizer.state[latent] = moments | {"step": state[f"step {name}"]}
+        for name, moment in self.optimizer.state.items():
+            moment.copy_(state[name])
         self.student.repack()
 
     def best_weights(self) -> Mapping[str, QuantizedTensor]:
@@ -113,26 +107,26 @@ class _Training:
     def _copy_latents(self) -> Tensors:
         return {name: latent.clone() for name, latent in self.student.latents.items()}
 
-    def _compare(self, batch: Any, learn: bool) -> float:
-        """The mean KL divergence of logits, or else the mean squared error."""
+    def _predict(self, batch: Any, gradients: bool) -> tuple[Tensor, Tensor, bool]:
+        """The student's output, the teacher's, and whether they are logits."""
         with self.teacher.running():
             wanted, are_logits = prediction(self.teacher.forward(batch))
-        with self.student.running(gradients=learn):
+        with self.student.running(gradients):
             output, _ = prediction(self.student.forward(batch))
         if wanted is None or output is None:
             raise InputError("Effort 'best' needs a model whose forward returns a float tensor.")
-        weights = unpadded(batch, output)
-        weights /= weights.sum().clamp(min=1)
-        if learn:
-            found = output.detach()
-            miss = found.softmax(-1).sub_(wanted.softmax(-1)) if are_logits else found - wanted
-            del wanted
-            self.student.backward(output, miss.mul_(weights))
-            return math.nan
-        if not are_logits:
-            return float(((output - wanted).square() * weights).sum())
-        p, q = wanted.log_softmax(-1), output.log_softmax(-1)
-        return float((torch.where(p.isneginf(), 0, p.exp() * (p - q)) * weights).sum())
+        return output, wanted, are_logits
+
+    def _loss(self, batch: Any) -> float:
+        """The mean KL divergence of logits, or else half the mean squared error."""
+        output, wanted, are_logits = self._predict(batch, gradients=False)
+        if are_logits:
+            p, q = wanted.log_softmax(-1), output.log_softmax(-1)
+            losses = torch.where(p.isneginf(), 0, p.exp() * (p - q))
+        else:
+            losses = (output - wanted).square() / 2
+        counted = unpadded(batch, output)
+        return float((losses.sum(-1, keepdim=True) * counted).sum() / counted.sum().clamp(min=1))
 
 
 def distil(

@@ -43,16 +43,9 @@ class _Sum:
 
     def stored(self, sensitivity: Sensitivity) -> Tensors:
         """Empty if it is of no use."""
-        trace = sum(float(_diagonal(panel).sum()) for panel in self.panels)
-        lookups = sensitivity.lookups if sensitivity.is_known else None
-        # The tokens' weights were flattened, which changed the total.
-        wanted = float(sensitivity.columns.sum()) if sensitivity.is_known else 1
-        share = wanted - (0 if lookups is None else float(lookups.trace()))
-        for panel in self.panels:
+        for panel in self.panels if sensitivity.is_known and sensitivity.lookups is not None else ():
             rows, end = panel.shape
-            panel *= max(share, 0) / trace if trace > 0 else 0
-            if lookups is not None:
-                panel += lookups[end - rows : end, :end].to(panel)
+            panel += sensitivity.lookups[end - rows : end, :end].to(panel)  # type: ignore[index]
         roots = torch.cat([_diagonal(panel) for panel in self.panels]).sqrt()
         if not (roots.isfinite().all() and roots.any()):
             return {}
@@ -74,13 +67,13 @@ class _Collector(Float32Run):
         on_work: Callable[[int], object],
     ) -> None:
         super().__init__(model, targets, stand_ins)
-        self.sensitivities, self.wanted, self.on_work = sensitivities, wanted, on_work
+        self.wanted, self.on_work = wanted, on_work
         self.sums: dict[str, _Sum] = {}
         self.batch = 0
         # By key and batch, the token weights of each product that is still to come.
         self.awaited: dict[str, dict[int, list[Tensor]]] = {key: {} for key in sensitivities}
         for key, sensitivity in sensitivities.items():
-            for batch, weights in sensitivity.token_weights:
+            for batch, weights in _flattened(sensitivity):
                 self.awaited[key].setdefault(batch, []).append(weights)
 
     def switch_to(self, batch: int) -> None:
@@ -91,19 +84,30 @@ class _Collector(Float32Run):
         awaited = self.awaited[key].get(self.batch)
         weights = awaited.pop(0).to(x.device) if awaited else None
         if key in self.wanted and weights is not None:
-            if self.sensitivities[key].is_known:
-                if len(weights) != len(flat):  # a router chose otherwise this time
-                    weights = weights.mean().nan_to_num().expand(len(flat))
-                # At full strength, so few tokens count that the fit learns those by heart.
-                flat = flat * weights[:, None] ** 0.25
+            if len(weights) != len(flat):  # a router chose otherwise this time
+                weights = weights.mean().nan_to_num().expand(len(flat))
             if key not in self.sums:
                 self.sums[key] = _Sum(flat.shape[1], flat.device)
-            self.sums[key].add(flat)
+            self.sums[key].add(flat * weights.sqrt()[:, None])
         self.on_work(target.parameter.numel())
         return super().multiply(target, x)
 
     def has_seen_all(self, key: str) -> bool:
         return not any(self.awaited[key].values())
+
+
+def _flattened(sensitivity: Sensitivity) -> list[tuple[int, Tensor]]:
+    """The roots of the token weights. At full strength, a fit learns a few tokens by heart.
+
+    They keep the weights' sum. To keep the Hessian's trace instead would let one token with huge
+    inputs, such as an attention sink, make all the others look unimportant.
+    """
+    calls = sensitivity.token_weights
+    if not sensitivity.is_known:
+        return [(batch, torch.ones_like(weights)) for batch, weights in calls]
+    total = sum(float(weights.sum()) for _, weights in calls)
+    factor = total / (sum(float(weights.sqrt().sum()) for _, weights in calls) or 1)
+    return [(batch, weights.sqrt() * factor) for batch, weights in calls]
 
 
 def collect_hessians(

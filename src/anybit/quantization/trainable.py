@@ -7,8 +7,6 @@ from torch.nn.functional import pad
 from anybit.formats.codes import unpack_codes
 from anybit.tensor import QuantizedTensor
 
-# Adam's step at 4 bits, in the units of each latent. It halves with each further bit.
-RATES = {"scales": 0.3, "offsets": 0.3, "table": 0.1, "row_scales": 0.0006}
 
 
 class Trainable:
@@ -33,9 +31,6 @@ class Trainable:
             self.latents["offsets"] = parts["offsets"].float()
         for latent in self.latents.values():
             latent.grad = torch.zeros_like(latent)
-
-    def rate(self, name: str) -> float:
-        return RATES[name] * 2.0 ** min(4 - self.spec.kind.bits, 1)
 
     def weight(self) -> QuantizedTensor:
         parts = self._parts()
