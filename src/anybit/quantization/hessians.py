@@ -43,7 +43,9 @@ class _Sum:
 
     def stored(self, sensitivity: Sensitivity) -> Tensors:
         """Empty if it is of no use."""
-        for panel in self.panels if sensitivity.is_known and sensitivity.lookups is not None else ():
+        for panel in (
+            self.panels if sensitivity.is_known and sensitivity.lookups is not None else ()
+        ):
             rows, end = panel.shape
             panel += sensitivity.lookups[end - rows : end, :end].to(panel)  # type: ignore[index]
         roots = torch.cat([_diagonal(panel) for panel in self.panels]).sqrt()

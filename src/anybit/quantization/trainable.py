@@ -8,7 +8,6 @@ from anybit.formats.codes import unpack_codes
 from anybit.tensor import QuantizedTensor
 
 
-
 class Trainable:
     """Each latent is a float that is rounded to what the format stores, on the way forward."""
 
