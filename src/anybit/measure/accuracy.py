@@ -16,6 +16,7 @@ from anybit.hf.models import load_config, load_model, model_class
 from anybit.hf.tokenizer import load_tokenizer
 from anybit.nn import Linear
 from anybit.quantization.datafile import read_text
+from anybit.quantization.divergence import divergence_terms
 
 Logits = Callable[[Tensor], Tensor]  # [tokens] to [tokens, vocabulary]
 
@@ -111,7 +112,7 @@ def score(windows: list[Tensor], model: Logits, reference: Logits | None = None)
             if theirs is not None:
                 p = theirs[some].float().log_softmax(-1)
                 reference_loss -= p.gather(1, following).sum()
-                divergence += torch.where(p.isneginf(), 0, p.exp() * (p - q)).sum()
+                divergence += divergence_terms(p, q).sum()
                 agreed += (p.argmax(-1) == q.argmax(-1)).sum()
     tokens = sum(len(ids) - 1 for ids in windows)
     compared = (

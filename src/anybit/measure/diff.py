@@ -14,6 +14,7 @@ from anybit.hf.models import load_model
 from anybit.hf.tokenizer import load_tokenizer
 from anybit.nn.convert import is_transposed
 from anybit.quantization.calibration import writes_text
+from anybit.quantization.divergence import divergence_terms
 from anybit.quantization.text import builtin_texts, encode, window_size
 from anybit.tensor import QuantizedTensor
 
@@ -149,7 +150,7 @@ def _token_differences(
 ) -> list[TokenDifference]:
     shared = min(a.shape[1], b.shape[1])  # one head may be padded
     p, q = a[:, :shared].log_softmax(-1), b[:, :shared].log_softmax(-1)
-    divergences = torch.where(p.isneginf(), 0, p.exp() * (p - q)).sum(-1).clamp(min=0)
+    divergences = divergence_terms(p, q).sum(-1).clamp(min=0)
     rows = zip(ids, p.argmax(-1).tolist(), q.argmax(-1).tolist(), divergences.tolist(), strict=True)
     return [
         TokenDifference(

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from anybit.errors import InputError
+from anybit.quantization.divergence import divergence_terms
 from anybit.quantization.float32 import Float32Run, prediction, unpadded
 from anybit.quantization.gradients import GradientRun, OnGradient
 from anybit.quantization.optimizer import Optimizer
@@ -122,7 +123,7 @@ class _Training:
         output, wanted, are_logits = self._predict(batch, gradients=False)
         if are_logits:
             p, q = wanted.log_softmax(-1), output.log_softmax(-1)
-            losses = torch.where(p.isneginf(), 0, p.exp() * (p - q))
+            losses = divergence_terms(p, q)
         else:
             losses = (output - wanted).square() / 2
         counted = unpadded(batch, output)

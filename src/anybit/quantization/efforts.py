@@ -1,4 +1,4 @@
-"""The stages of each effort, in order. Nothing in the model changes until the last has ended."""
+"""The stages of each effort, in order."""
 
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
