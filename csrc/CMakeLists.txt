@@ -5,8 +5,8 @@ include(../cmake/instruction_sets.cmake)
 
 add_library(anybit_kernels STATIC
   bandwidth.cpp dispatch.cpp feedback.cpp fit.cpp linear.cpp matrix.cpp pack.cpp threads.cpp
-  engine/attention.cpp engine/experts.cpp engine/program.cpp engine/projection.cpp engine/rowwise.cpp
-  engine/step.cpp)
+  engine/adapters.cpp engine/attention.cpp engine/experts.cpp engine/program.cpp
+  engine/projection.cpp engine/rowwise.cpp engine/step.cpp)
 target_compile_features(anybit_kernels PUBLIC cxx_std_17)
 target_include_directories(anybit_kernels PUBLIC .)
 set_target_properties(anybit_kernels PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)

@@ -1,6 +1,8 @@
 """A small random model of each architecture, and the engine's distance from Transformers on it."""
 
+import copy
 import shutil
+import warnings
 
 import torch
 import transformers as tf
@@ -103,8 +105,9 @@ MODELS = {
 }
 
 
-def random_model(name):
+def random_model(name, layers=None):
     kind, settings = MODELS[name]
+    settings = settings | ({"num_hidden_layers": layers} if layers else {})
     # Only eager attention applies Gemma's soft cap.
     model = tf.AutoModelForCausalLM.from_config(
         tf.AutoConfig.for_model(kind, **settings), attn_implementation="eager"
@@ -114,17 +117,33 @@ def random_model(name):
     return model.eval()
 
 
-def error_of(folder, model, ids=IDS, steps=(130, 1, 1, 5, 150), **settings):
+def random_adapter(model, folder, **settings):
+    """Saves one, and returns PEFT's model with it. `model` is left as it was."""
+    import peft
+
+    settings = {"target_modules": "all-linear", "task_type": "CAUSAL_LM", "r": 5} | settings
+    config = peft.LoraConfig(fan_in_fan_out=model.config.model_type == "gpt2", **settings)
+    with warnings.catch_warnings(action="ignore"):  # about tied heads
+        adapted = peft.get_peft_model(copy.deepcopy(model), config)
+    for name, parameter in adapted.named_parameters():
+        if "lora_" in name:
+            parameter.data += torch.randn_like(parameter) * 0.1
+    adapted.save_pretrained(folder, save_embedding_layers=False)
+    return adapted.eval()
+
+
+def error_of(folder, model, ids=IDS, steps=(130, 1, 1, 5, 150), adapter=None, **settings):
     """At the worst position. With experts, a few are excused: rounding can flip a near tie."""
-    ours = engine_logits(Engine.from_pretrained(folder, EngineConfig(**settings)), ids, steps)
+    config = EngineConfig(adapters={"it": adapter} if adapter else {}, **settings)
+    ours = engine_logits(Engine.from_pretrained(folder, config), ids, steps, len(config.adapters))
     theirs = model(torch.tensor([ids])).logits[0].detach()
     errors = (ours - theirs).norm(dim=1) / theirs.norm(dim=1)
     return errors.quantile(0.97 if hasattr(model.config, "num_experts_per_tok") else 1).item()
 
 
-def with_quantized_experts(name, folder):
+def with_quantized_experts(name, folder, layers=None):
     """Returns a checkpoint's folder, and Transformers' model of the same values in float."""
-    random_model(name).save_pretrained(folder / "float")
+    random_model(name, layers).save_pretrained(folder / "float")
     stored, state = load_file(folder / "float/model.safetensors"), {}
     for key, weight in stored.items():
         quantized = anybit.quantize_tensor(weight) if ".experts." in key else None

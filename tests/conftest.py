@@ -31,6 +31,24 @@ def little_calibration(monkeypatch):
 
 
 @pytest.fixture
+def use_backend(monkeypatch):
+    """Changes ANYBIT_BACKEND within this process. Tensors packed before then cannot be used."""
+    from anybit import ops
+    from anybit.backends import dispatch
+
+    def forget():
+        dispatch.dispatch_for.cache_clear()
+        ops._cpu_linear.cache_clear()
+
+    def use(name):
+        monkeypatch.setenv("ANYBIT_BACKEND", name)
+        forget()
+
+    yield use
+    forget()
+
+
+@pytest.fixture
 def python():
     """Runs code in a new interpreter."""
 

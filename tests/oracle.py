@@ -47,7 +47,7 @@ def relative_error(actual, expected):
     return ((actual.double() - expected.double()).norm() / expected.double().norm()).item()
 
 
-def engine_logits(engine, ids, steps):
+def engine_logits(engine, ids, steps, adapter=0):
     """Every position's logits, computed in steps of these sizes and then the rest."""
     from anybit.backends.step import Capacity
 
@@ -55,8 +55,7 @@ def engine_logits(engine, ids, steps):
     capacity = Capacity(len(ids), len(ids), len(ids), len(pages))
     program, position, rows = engine._model.capture(engine.config, capacity), 0, []
     for count in [*steps, len(ids) - sum(steps)]:
-        rows.append(
-            torch.tensor(program.run([(ids[position : position + count], position, pages, count)]))
-        )
+        chunk = ids[position : position + count], position, pages, count
+        rows.append(torch.tensor(program.run([chunk], [adapter])))
         position += count
     return torch.cat(rows)

@@ -1,5 +1,7 @@
 // The engine's part of the Python module.
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/function.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
@@ -60,6 +62,10 @@ void bind_engine(nb::module_& module) {
             std::nullopt, {rows, cols, element, at<uint8_t>(tiles)}, at<float>(bias), true};
     });
     nb::class_<Expert>(module, "Expert").def(nb::init<Weight, Weight, Weight>());
+    nb::class_<Update>(module, "Update")
+        .def("__init__", [](Update* self, Weight down, Weight up, Address gains) {
+            new (self) Update{down, up, at<float>(gains)};
+        });
 
     nb::class_<Handle>(module, "Operation");
     module.def("embed", handle_of(embed));
@@ -69,6 +75,8 @@ void bind_engine(nb::module_& module) {
     module.def("rope", handle_of(rope));
     module.def("select_outputs", handle_of(select_outputs));
     module.def("project", handle_of(project));
+    module.def("adapt", handle_of(adapt));
+    module.def("call_out", handle_of(call_out));
     module.def("experts", handle_of(experts));
     module.def("norm", [](Value x, Address weight, Address bias, int64_t size, float epsilon,
                           bool centre, Value out) {
@@ -103,11 +111,12 @@ void bind_engine(nb::module_& module) {
                           int section) { self.append(handle.operation, section); })
         .def(
             "run",
-            [](Program& self, std::vector<ChunkFields> fields, int threads, bool timed) {
+            [](Program& self, std::vector<ChunkFields> fields, std::vector<int32_t> adapters,
+               int threads, bool timed) {
                 std::vector<Chunk> chunks;
                 for (auto& [tokens, first_position, pages, outputs] : fields)
-                    chunks.push_back(
-                        {std::move(tokens), first_position, std::move(pages), outputs});
+                    chunks.push_back({std::move(tokens), first_position, std::move(pages), outputs,
+                                      adapters.empty() ? 0 : adapters.at(chunks.size())});
                 return self.run(chunks, threads, timed);
             },
             nb::call_guard<nb::gil_scoped_release>());

@@ -10,13 +10,14 @@ namespace anybit {
 namespace {
 
 struct Choice {
+    int64_t token;
     int32_t expert;
     float weight;
     int64_t row;  // among the sorted rows
 };
 
 // Appends one token's choices.
-void route(const float* logits, int experts, int top_k, bool renormalize,
+void route(int64_t token, const float* logits, int experts, int top_k, bool renormalize,
            std::vector<Choice>& choices) {
     std::vector<int32_t> order(experts);
     std::iota(order.begin(), order.end(), 0);
@@ -28,20 +29,29 @@ void route(const float* logits, int experts, int top_k, bool renormalize,
     float total = 0;
     for (int rank = 0; rank < (renormalize ? top_k : experts); ++rank) total += weight(rank);
     for (int rank = 0; rank < top_k; ++rank)
-        choices.push_back({order[rank], weight(rank) / total, 0});
+        choices.push_back({token, order[rank], weight(rank) / total, 0});
 }
 
 }  // namespace
 
-Operation experts(Value x, Value logits, std::vector<Expert> experts, int top_k, bool renormalize,
-                  Activation kind, Value out) {
+Operation experts(Value x, Value logits, std::vector<Expert> experts, int first, int top_k,
+                  bool renormalize, Activation kind, Value out) {
     return [=](Step& step) {
         step.flush();  // the tasks depend on the router's output
-        const int64_t tokens = step.rows(x), rows = tokens * top_k,
-                      inner = experts[0].gate.dense.rows;
+        const int64_t tokens = step.rows(x), inner = experts[0].gate.dense.rows;
         std::vector<Choice> choices;
-        for (int64_t token = 0; token < tokens; ++token)
-            route(logits.row(token), int(experts.size()), top_k, renormalize, choices);
+        std::vector<size_t> ends{0};  // of each token's choices
+        for (int64_t token = 0; token < tokens; ++token) {
+            route(token, logits.row(token), int(logits.width), top_k, renormalize, choices);
+            const auto is_absent = [&](const Choice& c) {
+                return c.expert < first || c.expert - first >= int(experts.size());
+            };
+            choices.erase(std::remove_if(choices.begin() + ends.back(), choices.end(), is_absent),
+                          choices.end());
+            ends.push_back(choices.size());
+        }
+        for (Choice& choice : choices) choice.expert -= first;
+        const int64_t rows = int64_t(choices.size());
         std::vector<int64_t> counts(experts.size()), starts(experts.size());
         for (Choice& choice : choices) choice.row = counts[choice.expert]++;
         std::exclusive_scan(counts.begin(), counts.end(), starts.begin(), int64_t{0});
@@ -65,7 +75,7 @@ Operation experts(Value x, Value logits, std::vector<Expert> experts, int top_k,
 
         step.for_each_task(rows, [&](int64_t index) {
             const Choice& c = choices[index];
-            std::copy_n(x.row(index / top_k), x.width, sorted.row(c.row));
+            std::copy_n(x.row(c.token), x.width, sorted.row(c.row));
             widen.prepare(gate_of[c.expert], c.row - starts[c.expert]);
             widen.prepare(gate_of[c.expert] + 1, c.row - starts[c.expert]);
         });
@@ -80,8 +90,8 @@ Operation experts(Value x, Value logits, std::vector<Expert> experts, int top_k,
         step.for_each_task(tokens, [&](int64_t token) {
             float* y = out.row(token);
             std::fill_n(y, out.width, 0.0f);
-            for (int rank = 0; rank < top_k; ++rank) {
-                const Choice& c = choices[token * top_k + rank];
+            for (size_t index = ends[token]; index < ends[token + 1]; ++index) {
+                const Choice& c = choices[index];
                 for (int64_t i = 0; i < out.width; ++i) y[i] += c.weight * sorted.row(c.row)[i];
             }
         });

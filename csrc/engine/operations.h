@@ -7,8 +7,9 @@
 
 namespace anybit {
 
-// out = table[token] * scale, or table[position] * scale.
-Operation embed(Weight table, bool by_position, float scale, Value out);
+// out = table[token] * scale, or table[position] * scale. The table holds the rows from `first` on,
+// and any other gives zeros.
+Operation embed(Weight table, int64_t first, bool by_position, float scale, Value out);
 
 // RMS norm, or with `centre` layer norm, over each run of `size` columns. `bias` may be null.
 Operation norm(Value x, const float* weight, const float* bias, int64_t size, float epsilon,
@@ -33,6 +34,19 @@ Operation select_outputs(Value x, Value out);
 // Several products of one input, which is prepared once where they allow it.
 Operation project(Value x, std::vector<Weight> weights, std::vector<Value> outs);
 
+// An adapter's change to the product y of x: y = gains * y + up(down(x)). Both are fp32 matrices.
+struct Update {
+    Weight down, up;
+    const float* gains;  // may be null
+};
+using Updates = std::vector<std::optional<Update>>;  // one for each adapter
+
+// Changes each of `outs` in place, each row by the adapter of its sequence.
+Operation adapt(Value x, std::vector<Updates> updates, std::vector<Value> outs);
+
+// Finishes what is queued, then calls `call(rows of x)` on the thread that runs the step.
+Operation call_out(Value x, std::function<void(int64_t)> call);
+
 struct AttentionSpec {
     int heads, kv_heads, head_dim;
     float scale, softcap;
@@ -53,7 +67,8 @@ struct Expert {
 };
 
 // Each token takes the softmax of `logits`, and sums its `top_k` experts' gated MLPs.
-Operation experts(Value x, Value logits, std::vector<Expert> experts, int top_k, bool renormalize,
-                  Activation kind, Value out);
+// `experts` are those from `first` on, and the others are left out of the sum.
+Operation experts(Value x, Value logits, std::vector<Expert> experts, int first, int top_k,
+                  bool renormalize, Activation kind, Value out);
 
 }  // namespace anybit

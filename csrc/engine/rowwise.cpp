@@ -30,10 +30,12 @@ float sum_of(int64_t count, Term term) {
 
 }  // namespace
 
-Operation embed(Weight table, bool by_position, float scale, Value out) {
+Operation embed(Weight table, int64_t first, bool by_position, float scale, Value out) {
     return rowwise(out, [=](const Step& step, int64_t row) {
         float* y = out.row(row);
-        read_row(table, (by_position ? step.positions : step.tokens)[row], y);
+        const int64_t index = (by_position ? step.positions : step.tokens)[row] - first;
+        if (index < 0 || index >= table.dense.rows) return void(std::fill_n(y, out.width, 0.0f));
+        read_row(table, index, y);
         for (int64_t i = 0; i < out.width; ++i) y[i] *= scale;
     });
 }
@@ -98,6 +100,13 @@ Operation rope(Value x, Value angles, int64_t head_dim, Value out) {
             std::copy(in + 2 * half, in + head_dim, y + 2 * half);
         }
     });
+}
+
+Operation call_out(Value x, std::function<void(int64_t)> call) {
+    return [=](Step& step) {
+        step.flush();
+        call(step.rows(x));
+    };
 }
 
 Operation select_outputs(Value x, Value out) {

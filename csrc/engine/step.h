@@ -14,7 +14,8 @@ struct Chunk {
     std::vector<int32_t> tokens;
     int32_t first_position;
     std::vector<int32_t> pages;
-    int32_t outputs;  // how many of its last tokens need logits
+    int32_t outputs;      // how many of its last tokens need logits
+    int32_t adapter = 0;  // counted from 1
 };
 
 // Float rows: one for each of the step's tokens, or for each of its outputs.

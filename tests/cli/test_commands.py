@@ -51,6 +51,24 @@ def test_a_seed_repeats_a_sample(anybit, quantized_llama):
     assert texts[0] == texts[1] != texts[2]
 
 
+def test_run_takes_an_adapter(anybit, tiny_llama, quantized_llama, tmp_path):
+    from architectures import random_adapter
+    from transformers import AutoModelForCausalLM
+
+    from anybit import Engine, EngineConfig, SamplingParams
+
+    random_adapter(AutoModelForCausalLM.from_pretrained(tiny_llama), lora := tmp_path / "lora")
+    engine = Engine.from_pretrained(quantized_llama, EngineConfig(adapters={"it": lora}))
+    params = SamplingParams(max_tokens=20, adapter="it")
+    (expected,) = engine.generate([{"role": "user", "content": "Hi"}], params)
+    command = "run", quantized_llama, "Hi", "--max-tokens", 20
+    assert anybit(*command, "--adapter", lora) == expected.text + "\n" != anybit(*command)
+    assert "no adapter_config" in anybit("run", "./absent", "--adapter", tmp_path, fails=True)
+    serve = "serve", quantized_llama, "--name=a", f"--adapter=a={lora}"
+    assert "the model's own name" in anybit(*serve, fails=True)
+    assert "Two adapters" in anybit(*serve, serve[-1], fails=True)
+
+
 def test_quantize_inspect_and_eval(anybit, tiny_llama, tmp_path):
     out = tmp_path / "out"
     anybit(

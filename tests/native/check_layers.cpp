@@ -128,7 +128,7 @@ void check_experts(const Kernels& kernels, Random& random) {
                         layers.emplace_back(inner, width, random).weight,
                         layers.emplace_back(width, inner, random).weight});
     Rows x(tokens, width, random), logits(tokens, 2, random), y(tokens, width);
-    run(kernels, experts(x.from(), logits.from(), both, 1, false, Activation::kRelu, y.from()),
+    run(kernels, experts(x.from(), logits.from(), both, 0, 1, false, Activation::kRelu, y.from()),
         tokens);
     for (int t = 0; t < tokens; ++t) {
         const Dense* expert = &layers[logits.at(t, 1) > logits.at(t, 0) ? 3 : 0];

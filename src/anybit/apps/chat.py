@@ -58,6 +58,7 @@ class Chat:
         self, folder: Path, config: EngineConfig, params: SamplingParams, system: str | None
     ) -> None:
         engine = load_engine(folder, config)
+        self.team = engine._team if engine else None
         self.device_reason = engine.device_reason if engine else None
         if engine:
             self._writer: _Writer = _EngineWriter(engine, params)

@@ -89,6 +89,8 @@ def pipeline(
         raise InputError(f"engine_config must be an anybit.EngineConfig, not {engine_config!r}.")
     name = os.fspath(model)
     engine_config = _with_device(engine_config or EngineConfig(), options)
+    if engine_config.adapters:
+        raise InputError("anybit.pipeline cannot choose an adapter. Use anybit.Engine.")
     if options.pop("tokenizer", name) not in (name, model, None):
         raise InputError("The engine uses the model's own tokenizer. Drop `tokenizer`.")
     folder = (

@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from anybit.backends.graph import Graph, Matrix
+from anybit.backends.graph import Graph, Matrix, Update
 
 # The C++ engine is compiled with the same two numbers.
 PAGE_TOKENS = 16
@@ -27,10 +27,18 @@ class Capacity:
     pages: int
 
 
-class Program(Protocol):
-    """A graph, with a KV cache of its own. The graph's last value is its logits."""
-
+class Runnable(Protocol):
     section_seconds: dict[str, float] | None  # set it to {} to time each section
+
+    def run(self, chunks: Sequence[Chunk], adapters: Sequence[int] = ()) -> NDArray[np.float32]:
+        """Returns [outputs, vocabulary] logits, which the next run may overwrite.
+
+        `adapters` has each chunk's, counted from 1, with 0 for none. It may be left empty.
+        """
+
+
+class Program(Runnable, Protocol):
+    """A graph, with a KV cache of its own. The graph's last value is its logits."""
 
     def __init__(
         self,
@@ -46,11 +54,12 @@ class Program(Protocol):
         """A float weight, in the layout that this program reads."""
 
     @staticmethod
+    def pack_updates(updates: Sequence[Update | None], device: torch.device) -> Any:
+        """Each adapter's update to one matrix, in the layout that this program reads."""
+
+    @staticmethod
     def head_page_bytes(head_dim: int, kv_cache_dtype: str) -> int:
         """Of one head's keys and values."""
-
-    def run(self, chunks: Sequence[Chunk]) -> NDArray[np.float32]:
-        """Returns [outputs, vocabulary] logits, which the next run may overwrite."""
 
 
 def page_bytes(program: type[Program], graph: Graph, kv_cache_dtype: str) -> int:
@@ -66,8 +75,8 @@ def page_bytes(program: type[Program], graph: Graph, kv_cache_dtype: str) -> int
 
 def table_limits(graph: Graph, capacity: Capacity) -> tuple[int, int]:
     """How many token ids and positions the graph's embeddings have rows for."""
-    limits: dict[bool, list[int]] = {False: [], True: [capacity.positions]}
+    limits: dict[bool, list[int]] = {False: [2**31], True: [capacity.positions]}
     for node in graph.nodes:
-        if node.operation == "embed":
-            limits[node.settings["by_position"]].append(node.settings["table"].rows)
+        if table := node.settings.get("table"):
+            limits[node.settings.get("by_position", False)].append(table.whole_rows)
     return min(limits[False]), min(limits[True])

@@ -6,7 +6,7 @@ Values are fp32 rows, as in the C++ engine. A faster program overrides single op
 import math
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -19,8 +19,9 @@ from torch.nn import functional
 from anybit.backends.batch import Batch, batch_of, flatten
 from anybit.backends.cpu.memory import reserve
 from anybit.backends.dispatch import backend_for
-from anybit.backends.graph import Graph, Matrix, Node, Value
+from anybit.backends.graph import Graph, Matrix, Node, Update, Value
 from anybit.backends.step import PAGE_TOKENS, Capacity, Chunk, table_limits
+from anybit.backends.torch_updates import StackedUpdates
 
 ACTIVATIONS: Mapping[str, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
@@ -62,6 +63,9 @@ class TorchProgram:
             for index, node in enumerate(graph.nodes)
             for each in node.inputs
         }
+        self._is_adapting = False  # in the present step
+        # Each token's adapter, where a captured step finds it, with room for that step's padding.
+        self._adapters = torch.zeros(2 * capacity.tokens, dtype=torch.int64, device=device)
 
     @staticmethod
     def dense_matrix(weight: Tensor, device: torch.device) -> Matrix:
@@ -71,13 +75,21 @@ class TorchProgram:
         return Matrix(rows, cols, data.copy_(weight.to(dtype)), None)
 
     @staticmethod
+    def pack_updates(updates: Sequence[Update | None], device: torch.device) -> StackedUpdates:
+        return StackedUpdates(updates, device)
+
+    @staticmethod
     def head_page_bytes(head_dim: int, kv_cache_dtype: str) -> int:
         return 2 * PAGE_TOKENS * (head_dim + 4 if kv_cache_dtype == "int8" else 2 * head_dim)
 
-    def run(self, chunks: Sequence[Chunk]) -> NDArray[np.float32]:
+    def run(self, chunks: Sequence[Chunk], adapters: Sequence[int] = ()) -> NDArray[np.float32]:
         self._check(chunks)
         # Whatever modes the caller is in must not reach a step.
         with torch.inference_mode(), torch._C._DisableAutocast():
+            self._is_adapting = any(adapters)
+            if self._is_adapting:
+                owners = [own for own, (ids, *_) in zip(adapters, chunks, strict=True) for _ in ids]
+                self._adapters[: len(owners)].copy_(torch.tensor(owners, device="cpu"))
             return self._logits(chunks).cpu().numpy()
 
     def _check(self, chunks: Sequence[Chunk]) -> None:
@@ -162,6 +174,12 @@ class TorchProgram:
             x = self._backend.dequantize(table.spec, table.data, rows)
         return x if scale == 1 else x * scale
 
+    def _embed_part(self, batch: Batch, table: Matrix, scale: float) -> Tensor:
+        rows = batch.tokens - (table.part_of[0] if table.part_of else 0)
+        held = rows.clamp(0, table.rows - 1)
+        x = self._embed(replace(batch, tokens=held), table, scale, False)
+        return x.masked_fill((held != rows)[:, None], 0)
+
     def _norm(
         self, batch: Batch, x: Tensor, weight: Tensor, bias: Tensor | None, epsilon: float
     ) -> Tensor:
@@ -172,6 +190,33 @@ class TorchProgram:
 
     def _linears(self, batch: Batch, x: Tensor, weights: Sequence[Matrix]) -> list[Tensor]:
         return [self._product(x, each) for each in weights]
+
+    def _adapt(
+        self,
+        batch: Batch,
+        x: Tensor,
+        *products: Tensor,
+        updates: Sequence[StackedUpdates],
+        per_output: bool,
+    ) -> list[Tensor]:
+        if not self._is_adapting:
+            return list(products)
+        adapters = self._adapters[batch.output_rows] if per_output else self._adapters[: len(x)]
+        return [each.apply(x, y, adapters) for each, y in zip(updates, products, strict=True)]
+
+    def _exchange(
+        self,
+        batch: Batch,
+        *inputs: Tensor,
+        call: Callable[..., object],
+        width: int,
+        per_output: bool,
+    ) -> Tensor:
+        rows = batch.output_rows if per_output else batch.tokens
+        output = rows.new_empty(len(rows), width, dtype=torch.float32)
+        if len(rows):
+            call(*inputs, output)
+        return output
 
     def _add(self, batch: Batch, a: Tensor, b: Tensor) -> Tensor:
         return a + b
@@ -244,10 +289,29 @@ class TorchProgram:
         renormalize: bool,
         kind: str,
     ) -> Tensor:
-        best, choices = logits.topk(top_k)
-        shares = best.softmax(1) if renormalize else logits.softmax(1).gather(1, choices)
+        choices, shares = _route(logits, top_k, renormalize)
         outputs = self._chosen_experts(x, choices, experts, kind)
         return (outputs.view(len(x), top_k, -1) * shares[..., None]).sum(1)
+
+    def _experts_part(
+        self,
+        batch: Batch,
+        x: Tensor,
+        logits: Tensor,
+        first: int,
+        experts: Sequence[Expert],
+        top_k: int,
+        renormalize: bool,
+        kind: str,
+    ) -> Tensor:
+        choices, shares = _route(logits, top_k, renormalize)
+        here = ((first <= choices) & (choices < first + len(experts))).nonzero(as_tuple=True)
+        outputs = x.new_zeros(len(x), top_k, x.shape[1])
+        if len(here[0]):
+            outputs[here] = self._chosen_experts(
+                x[here[0]], choices[here][:, None] - first, experts, kind
+            )
+        return (outputs * shares[..., None]).sum(1)
 
     def _chosen_experts(
         self, x: Tensor, choices: Tensor, experts: Sequence[Expert], kind: str
@@ -261,3 +325,9 @@ class TorchProgram:
             inner = ACTIVATIONS[kind](self._product(inputs, gate)) * self._product(inputs, up)
             outputs[rows] = self._product(inner, down)
         return outputs
+
+
+def _route(logits: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor]:
+    """Each token's experts, and their shares."""
+    best, choices = logits.topk(top_k)
+    return choices, best.softmax(1) if renormalize else logits.softmax(1).gather(1, choices)

@@ -65,6 +65,7 @@ def _parser() -> argparse.ArgumentParser:
         help="0 is greedy (default: the model's own)",
     )
     run.add_argument("--seed", type=_at_least(0), metavar="N", help="makes sampling repeatable")
+    run.add_argument("--adapter", metavar="DIR", help="a LoRA adapter, as PEFT saves it")
     _add_engine(run)
     _add_quantization(run)
 
@@ -121,6 +122,14 @@ def _parser() -> argparse.ArgumentParser:
         type=str.lower,
         choices=TOOL_FORMATS,
         help="(default: from the chat template)",
+    )
+    serve.add_argument(
+        "--adapter",
+        type=_named_folder,
+        action="append",
+        default=[],
+        metavar="NAME=DIR",
+        help="a LoRA adapter, which requests name as their model; may be repeated",
     )
     _add_engine(serve)
     _add_quantization(serve)
@@ -312,6 +321,13 @@ def _shape(text: str) -> tuple[int, int]:
     if len(sides) != 2 or not all(side.isdecimal() and int(side) for side in sides):
         raise argparse.ArgumentTypeError(f"must be like 8192x2048, not {text!r}")
     return int(sides[0]), int(sides[1])
+
+
+def _named_folder(text: str) -> tuple[str, str]:
+    name, _, folder = text.partition("=")
+    if not (name and folder):
+        raise argparse.ArgumentTypeError(f"must be like poet=./poet-lora, not {text!r}")
+    return name, folder
 
 
 def _override(text: str) -> tuple[str, str]:

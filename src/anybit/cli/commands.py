@@ -3,31 +3,37 @@
 import io
 import json
 import os
+import signal
 import sys
 from argparse import Namespace
-from collections.abc import Callable, Iterator
-from dataclasses import asdict, fields
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any
 
 import torch
+from filelock import FileLock
 
 from anybit.apps.cache import quantized_folder
 from anybit.apps.chat import Chat
 from anybit.backends.cpu.isa import check_variable
 from anybit.backends.cpu.threads import limit_torch_threads
 from anybit.checkpoint.config import quantization_entry
-from anybit.checkpoint.locate import model_folder
+from anybit.checkpoint.locate import cache_root, model_folder
 from anybit.checkpoint.staging import check_output_file, write_output_file
 from anybit.checkpoint.summary import summarize
 from anybit.cli import reports
 from anybit.engine.config import EngineConfig
 from anybit.engine.engine import Engine
 from anybit.engine.params import SamplingParams
+from anybit.engine.ranks import launched
+from anybit.engine.team import Team
 from anybit.errors import AnybitError, InputError, first_line
 from anybit.import_hook import import_after
 from anybit.measure.engine import bench_model
 from anybit.measure.layers import DEFAULT_SHAPES, bench_layers
+from anybit.models.adapter import Adapter
 from anybit.quantization.config import QuantConfig
 from anybit.quantization.datafile import read_text
 from anybit.serve.settings import Settings
@@ -78,25 +84,54 @@ def _model_to_run(arguments: Namespace) -> Path:
         aim = "a mix of formats" if config._has_budget else config.format
         print(f"Quantizing {arguments.model} to {aim}, into {cached}", file=sys.stderr)
 
-    return quantized_folder(arguments.model, config, settings.keys(), announce)
+    with ExitStack() as stack:
+        if launched()[1] > 1:  # one rank of each machine quantizes, and the others find its copy.
+            with suppress(OSError):  # a cache that cannot be written is reported if it is needed
+                stack.enter_context(FileLock(cache_root() / "ranks.lock"))
+        return quantized_folder(arguments.model, config, settings.keys(), announce)
 
 
-def _engine_config(arguments: Namespace) -> EngineConfig:
-    if arguments.engine_config is None:
-        return EngineConfig()
-    return EngineConfig.from_json(read_text(arguments.engine_config))
+def _engine_config(arguments: Namespace, adapters: Sequence[tuple[str, str]] = ()) -> EngineConfig:
+    file = arguments.engine_config
+    config = EngineConfig() if file is None else EngineConfig.from_json(read_text(file))
+    named = dict(config.adapters)
+    for name, folder in adapters:
+        if name in named:
+            raise InputError(f"Two adapters are named {name!r}. Rename one.")
+        named[name] = folder
+    for each in named.values():
+        Adapter(os.fspath(each))  # a mistake should fail before the model is quantized
+    if config._ranks == 1 < launched()[1]:
+        raise InputError(
+            f"{launched()[1]} processes were started, and the model is not split. Set "
+            "tensor_parallel or pipeline_parallel in --engine-config."
+        )
+    return replace(config, adapters=named)
+
+
+def _follow(team: Team) -> None:
+    """torchrun signals every rank, and rank 0 needs the others until it has drained."""
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, signal.SIG_IGN)
+    team.follow()
 
 
 def _run(arguments: Namespace) -> None:
     if arguments.prompt is not None and not arguments.prompt.strip():
         raise InputError("The prompt is empty. Give one, or leave it out for a chat.")
-    config = _engine_config(arguments)
+    adapter = arguments.adapter
+    config = _engine_config(arguments, [] if adapter is None else [(adapter, adapter)])
     params = SamplingParams(
-        max_tokens=arguments.max_tokens, temperature=arguments.temperature, seed=arguments.seed
+        max_tokens=arguments.max_tokens,
+        temperature=arguments.temperature,
+        seed=arguments.seed,
+        adapter=adapter,
     )
     chat = Chat(_model_to_run(arguments), config, params, arguments.system)
     if chat.device_reason:
         print(chat.device_reason, file=sys.stderr)
+    if chat.team and not chat.team.is_leader:
+        return _follow(chat.team)
     interactive = arguments.prompt is None and sys.stdin.isatty()
     for message in _messages(interactive) if arguments.prompt is None else [arguments.prompt]:
         try:
@@ -157,13 +192,17 @@ def _serve(arguments: Namespace) -> None:
         drain_seconds=arguments.drain_seconds,
         tool_format=arguments.tool_format,
     )
-    config = _engine_config(arguments)
+    config = _engine_config(arguments, arguments.adapter)
+    if settings.name in config.adapters:
+        raise InputError(f"An adapter has the model's own name, {settings.name!r}. Rename it.")
 
     def load() -> Engine:
         engine = Engine(_model_to_run(arguments), config)
         print(engine.device_reason, file=sys.stderr)
         return engine
 
+    if launched()[0] and (team := load()._team):
+        return _follow(team)
     serve(load, settings, lambda url: print(f"Serving {settings.name} at {url}", flush=True))
 
 
@@ -250,5 +289,7 @@ def _bench(arguments: Namespace) -> None:
     if arguments.shape or len(arguments.tokens or ()) > 1:
         raise InputError("With a model, drop --shape, and give --tokens one length for the prompt.")
     engine_config = _engine_config(arguments)
+    if engine_config._ranks > 1:
+        raise InputError("bench times one process. Drop tensor_parallel and pipeline_parallel.")
     engine = Engine(_model_to_run(arguments), engine_config)
     _report(arguments, bench_model(engine, *arguments.tokens or ()), reports.model_speed)

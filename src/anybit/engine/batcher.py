@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
-from anybit.backends.step import Chunk, Program
+from anybit.backends.step import Chunk, Runnable
 from anybit.engine.request import Request
 from anybit.engine.sampler import Logits
 from anybit.engine.scheduler import Scheduler, Sequence, Work
@@ -18,7 +18,7 @@ from anybit.errors import first_line
 class Batcher:
     def __init__(
         self,
-        program: Program,
+        program: Runnable,
         new_scheduler: Callable[[], Scheduler],
         speculator: Speculator | None,
     ) -> None:
@@ -56,7 +56,7 @@ class Batcher:
                         self._turn.wait()
 
     def _try_turn(self, action: Callable[[], None]) -> bool:
-        with _interrupts_deferred():
+        with interrupts_deferred():
             with self._turn:
                 if self._busy:
                     return False
@@ -97,7 +97,7 @@ class Batcher:
         guesses = [speculator.guess(work) if speculator else [] for work in batch]
         chunks = list(map(_chunk, batch, guesses))
         start = time.perf_counter()
-        logits = self.program.run(chunks)
+        logits = self.program.run(chunks, [work.sequence.adapter for work in batch])
         seconds, row = time.perf_counter() - start, 0
         tokens = sum(len(chunk[0]) for chunk in chunks)
         for work, guessed, (_, _, _, outputs) in zip(batch, guesses, chunks, strict=True):
@@ -135,7 +135,7 @@ def _chunk(work: Work, guesses: list[int]) -> Chunk:
 
 
 @contextmanager
-def _interrupts_deferred() -> Iterator[None]:
+def interrupts_deferred() -> Iterator[None]:
     """Ctrl-C waits for the end of the step, so that it spoils no other request."""
     handler = signal.getsignal(signal.SIGINT)
     if threading.current_thread() is not threading.main_thread() or not callable(handler):

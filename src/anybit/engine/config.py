@@ -3,8 +3,9 @@
 import json
 import math
 import numbers
-from collections.abc import Iterable
-from dataclasses import asdict, dataclass, fields
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
 from anybit.errors import InputError, suggestion
@@ -55,6 +56,10 @@ class EngineConfig:
     speculation: str | None = None
     draft_model: str | None = None
     max_draft_tokens: int = 11
+    adapters: Mapping[str, str | os.PathLike[str]] = field(default_factory=dict, hash=False)
+    tensor_parallel: int = 1
+    pipeline_parallel: int = 1
+    rank_timeout_seconds: int = 60
 
     def __new__(cls, *args: Any, **settings: Any) -> "EngineConfig":
         check_keys(settings, cls)
@@ -70,8 +75,17 @@ class EngineConfig:
             ("max_batch_size", 4096),
             ("max_num_tokens", 65536),
             ("max_draft_tokens", 64),
+            ("tensor_parallel", 1024),
+            ("pipeline_parallel", 1024),
         ):
             check_number(name, getattr(self, name), 1, most, whole=True)
+        check_number("rank_timeout_seconds", self.rank_timeout_seconds, 2, 86_400, whole=True)
+        if not isinstance(self.adapters, Mapping) or not all(
+            name and isinstance(name, str) and isinstance(folder, str | os.PathLike)
+            for name, folder in self.adapters.items()
+        ):
+            raise InputError(f"adapters must map names to folders, not be {self.adapters!r}.")
+        object.__setattr__(self, "adapters", {k: os.fspath(v) for k, v in self.adapters.items()})
         for name, choices in _CHOICES.items():
             if isinstance(value := getattr(self, name), str):
                 object.__setattr__(self, name, value.strip().lower())
@@ -89,6 +103,10 @@ class EngineConfig:
             raise InputError(
                 "speculation='draft' and draft_model go together. Set draft_model alone."
             )
+
+    @property
+    def _ranks(self) -> int:
+        return int(self.tensor_parallel * self.pipeline_parallel)
 
     def to_json(self) -> str:
         return json.dumps(asdict(self), indent=2, default=int)

@@ -1,27 +1,35 @@
 """`anybit.Engine`: checks requests, and hands them to the batcher."""
 
+import json
 import os
 import warnings
-from collections.abc import Collection, Generator, Mapping, Sequence
-from dataclasses import replace
+import zlib
+from collections.abc import Callable, Collection, Generator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from anybit.backends.step import PAGE_TOKENS, Capacity
+from anybit.checkpoint.config import read_json
 from anybit.checkpoint.locate import model_folder
 from anybit.engine.batcher import Batcher
 from anybit.engine.blocks import BlockAllocator
+from anybit.engine.capacity import count_pages, fit_limits
 from anybit.engine.config import EngineConfig, check_number
 from anybit.engine.grammar import Grammars
-from anybit.engine.model import Model
+from anybit.engine.model import Model, check_split
 from anybit.engine.params import Completion, ModelDefaults, SamplingParams
+from anybit.engine.ranks import Ranks, launched
 from anybit.engine.request import Request
 from anybit.engine.scheduler import Scheduler
 from anybit.engine.speculation import Speculator
+from anybit.engine.team import Team
 from anybit.engine.tokenizer import Chat, Tokenizer
-from anybit.errors import AnybitError, InputError, first_line
+from anybit.errors import AnybitError, InputError, first_line, suggestion
+from anybit.models import read_architecture
 
 Prompt = str | Sequence[int] | Chat
 
@@ -40,23 +48,55 @@ class Engine:
 
     def __init__(self, folder: Path, config: EngineConfig) -> None:
         """Use `from_pretrained`."""
+        self._team: Team | None = None
+        self._ranks = ranks = _join(folder, config) if config._ranks > 1 else None
         try:
             self._load(folder, config)
-        except torch.OutOfMemoryError as error:
-            raise InputError(
-                "The model and its KV cache do not fit in the device's memory. Lower "
-                "kv_cache_bytes, use a smaller format, or set ANYBIT_ACCELERATOR=cpu. "
-                f"{first_line(error)}"
-            ) from error
+        except BaseException:
+            if ranks:
+                ranks.leave()
+            raise
 
     def _load(self, folder: Path, config: EngineConfig) -> None:
+        ranks = self._ranks
+        if len(set(self._on_all_ranks(lambda: self._read(folder, config)))) > 1:
+            raise InputError("The ranks were given different models or configs. Give all the same.")
+        neighbours = ranks.connect(self.device) if ranks else 1
+        models = [self._model, self._draft] if self._draft else [self._model]
+        pages = min(self._on_all_ranks(lambda: count_pages(config, models, neighbours)))
+        self._config, capacity = fit_limits(config, self._model.context, pages)
+        self._on_all_ranks(lambda: self._start(config, capacity))
+        if ranks:
+            self._batcher.program = self._team = Team(ranks, self._batcher.program, self)
+
+    def _on_all_ranks(self, action: Callable[[], Any]) -> list[Any]:
+        def explained() -> Any:
+            try:
+                return action()
+            except torch.OutOfMemoryError as error:
+                raise InputError(
+                    "The model and its KV cache do not fit in the device's memory. Lower "
+                    "kv_cache_bytes, use a smaller format or more devices, or set "
+                    f"ANYBIT_ACCELERATOR=cpu. {first_line(error)}"
+                ) from error
+
+        return self._ranks.collect(explained) if self._ranks else [explained()]
+
+    def _read(self, folder: Path, config: EngineConfig) -> int:
+        """Returns a checksum of what ranks must agree on. Their paths and cards may differ."""
+        ranks = self._ranks
         self._defaults = ModelDefaults.read(folder)
-        self._model = Model(folder, config.device)
+        self._model = Model(folder, config.device, config.adapters.values(), ranks)
+        self._adapters = tuple(config.adapters)
         self._tokenizer = Tokenizer(folder)
         self._grammars = Grammars(self._tokenizer, self._model.vocabulary)
-        draft = self._load_draft(config.draft_model) if config.draft_model else None
-        models = [self._model, draft] if draft else [self._model]
-        self._config, capacity = _fit_to_memory(config, models)
+        self._draft = None
+        if config.draft_model and not (ranks and ranks.rank):
+            self._draft = self._load_draft(config.draft_model)
+        paths = {"device": None, "draft_model": None, "adapters": list(config.adapters)}
+        return _checksum([asdict(config) | paths, read_json(folder / "config.json")])
+
+    def _start(self, config: EngineConfig, capacity: Capacity) -> None:
         idle_limit = (config.kv_cache_bytes or _IDLE_BYTES) // self._model.page_bytes(config)
         if self.device.type != "cpu":  # where the whole cache is committed from the start
             idle_limit = capacity.pages
@@ -65,20 +105,11 @@ class Engine:
             allocator = BlockAllocator(capacity.pages, idle_limit)
             return Scheduler(allocator, PAGE_TOKENS, config.max_batch_size, config.max_num_tokens)
 
-        speculator = None
-        if config.speculation:
-            shared_vocabulary = min(each.vocabulary for each in models)
-            drafting = (
-                (
-                    draft.capture(config, capacity),
-                    config.max_num_tokens,
-                    shared_vocabulary,
-                    draft.context,
-                )
-                if draft
-                else None
-            )
-            speculator = Speculator(config.max_draft_tokens, drafting)
+        drafting = None
+        if draft := self._draft:
+            shared = min(draft.vocabulary, self._model.vocabulary)
+            drafting = draft.capture(config, capacity), config.max_num_tokens, shared, draft.context
+        speculator = Speculator(config.max_draft_tokens, drafting) if config.speculation else None
         self._batcher = Batcher(self._model.capture(config, capacity), new_scheduler, speculator)
 
     @classmethod
@@ -104,7 +135,9 @@ class Engine:
     @property
     def device_reason(self) -> str:
         """Which device and kernels it runs on, and why."""
-        return str(self._model.placement)
+        if not (ranks := self._ranks):
+            return str(self._model.placement)
+        return f"Rank {ranks.rank} of {ranks.size}, over {ranks.backend}. {self._model.placement}"
 
     def generate(
         self,
@@ -116,6 +149,14 @@ class Engine:
         A prompt is a text, token ids or a chat's messages. A bad one among good ones gives a
         warning and completions with an `error`; if none can run, the first error is raised.
         """
+        if not self._team:
+            return self._generate(prompts, params)
+        found = self._team.share(
+            _checksum(prompts), lambda: list(map(asdict, self._generate(prompts, params)))
+        )
+        return list(map(Completion._from_json, found))
+
+    def _generate(self, prompts: Any, params: Any) -> list[Completion]:
         batch = _as_batch(prompts)
         each_params = list(params) if isinstance(params, Sequence) else [params] * len(batch)
         if len(each_params) != len(batch):
@@ -136,7 +177,7 @@ class Engine:
         if errors and len(errors) == len(batch):
             raise errors[0][1]
         for index, failure in errors:
-            warnings.warn(f"Prompt {index} was not run. {failure}", stacklevel=2)
+            warnings.warn(f"Prompt {index} was not run. {failure}", stacklevel=3)
         requests = [each for each in slots if isinstance(each, Request)]
         try:
             self._batcher.submit(requests)
@@ -153,7 +194,8 @@ class Engine:
         request, *others = self._requests(prompt, params)
         if others:
             raise InputError("stream gives one completion, so n must be 1.")
-        return self._pieces(request)
+        pieces = self._pieces(request)
+        return _shared(self._team, _checksum(prompt), pieces) if self._team else pieces
 
     def _pieces(self, request: Request) -> Generator[str, None, Completion]:
         sent = 0
@@ -177,7 +219,7 @@ class Engine:
         if not isinstance(params, SamplingParams | None):
             raise InputError(f"params must be an anybit.SamplingParams, not {params!r}.")
         params = params or SamplingParams()
-        ids = self._token_ids(prompt)
+        ids, adapter = self._token_ids(prompt), self._adapter_number(params.adapter)
         for token in (*params.logit_bias, *params.stop_token_ids):
             check_number(
                 "A token id in logit_bias or stop_token_ids",
@@ -191,9 +233,20 @@ class Engine:
         schema, decode = params.json_schema, self._tokenizer.decoder(shown)
         constraint = None if schema is None else self._grammars.compile(schema)
         return [
-            Request(ids, filled, index, max_length, decode, constraint and constraint.copy())
+            Request(
+                ids, filled, index, max_length, decode, constraint and constraint.copy(), adapter
+            )
             for index in range(params.n)
         ]
+
+    def _adapter_number(self, name: str | None) -> int:
+        names = [None, *self._adapters]
+        if name not in names:
+            hint = suggestion(name or "", self._adapters)
+            raise InputError(
+                f"There is no adapter {name!r}.{hint or ' Name it in EngineConfig.adapters.'}"
+            )
+        return names.index(name)
 
     def _check_length(self, characters: int) -> None:
         """Refuses a text that is surely too long, before it takes time to tokenize."""
@@ -237,6 +290,23 @@ class Engine:
         return Model(folder, self._model.placement)
 
 
+def _shared(
+    team: Team, call: int, pieces: Generator[str, None, Completion]
+) -> Generator[str, None, Completion]:
+    """Rank 0's pieces, on every rank."""
+
+    def advance() -> Any:
+        try:
+            return next(pieces)
+        except StopIteration as end:
+            return asdict(end.value)
+
+    with closing(pieces):
+        while isinstance(found := team.share(call, advance), str):
+            yield found
+    return Completion._from_json(found)
+
+
 def _as_batch(prompts: Any) -> list[Any]:
     """A text, a list of ids and a list of messages are each one prompt."""
     prompts = prompts.tolist() if hasattr(prompts, "tolist") else prompts
@@ -249,39 +319,19 @@ def _as_batch(prompts: Any) -> list[Any]:
     return [prompts] if is_one else list(prompts)
 
 
-def _fit_to_memory(config: EngineConfig, models: list[Model]) -> tuple[EngineConfig, Capacity]:
-    context = models[0].context
-    for name in ("max_seq_len", "max_input_len"):
-        if (getattr(config, name) or 0) > context:
-            raise InputError(
-                f"{name} is {getattr(config, name):,}, past the context of {context:,} that the "
-                "engine runs this model at."
-            )
-    page = sum(each.page_bytes(config) for each in models)
-    spare = models[0].placement.spare_memory(sum(each.weight_bytes for each in models))
-    length = config.max_seq_len or context
-    pages = min(
-        (config.kv_cache_bytes or spare // 2) // page,
-        config.max_batch_size * -(-length // PAGE_TOKENS)
-        if not config.kv_cache_bytes
-        else 2**31 - 1,
-    )
-    needed = config.max_seq_len or max(2, config.max_input_len or 0)
-    if needed > pages * PAGE_TOKENS:
+def _join(folder: Path, config: EngineConfig) -> Ranks:
+    if (started := launched()[1]) != config._ranks:
+        architecture = read_architecture(read_json(folder / "config.json"))
+        check_split(architecture, config.tensor_parallel, config.pipeline_parallel)
         raise InputError(
-            f"A sequence of {needed:,} tokens needs {-(-needed // PAGE_TOKENS) * page:,} bytes of "
-            "KV cache. "
-            "Raise kv_cache_bytes, lower max_seq_len, or use kv_cache_dtype='int8'."
+            f"tensor_parallel times pipeline_parallel is {config._ranks}, but the number of "
+            f"processes is {started}. Start them with: torchrun --nproc-per-node {config._ranks}"
         )
-    length = min(length, pages * PAGE_TOKENS)
-    if length < 2:
-        raise InputError("max_seq_len must be at least 2: one token in, and one out.")
-    filled = replace(
-        config,
-        max_seq_len=length,
-        max_input_len=min(config.max_input_len or length, length - 1),
+    return Ranks(config)
+
+
+def _checksum(value: Any) -> int:
+    text = json.dumps(
+        value, skipkeys=True, default=lambda each: each.tolist() if hasattr(each, "tolist") else 0
     )
-    outputs = config.max_batch_size * (1 + config.max_draft_tokens if config.speculation else 1)
-    return filled, Capacity(
-        config.max_num_tokens, min(outputs, config.max_num_tokens), length, pages
-    )
+    return zlib.crc32(text.encode())

@@ -52,6 +52,7 @@ class SamplingParams:
     ignore_eos: bool = False
     logprobs: int | None = None
     json_schema: Mapping[str, Any] | None = field(default=None, hash=False)
+    adapter: str | None = None
 
     def __new__(cls, *args: Any, **settings: Any) -> "SamplingParams":
         check_keys(settings, cls)
@@ -86,6 +87,10 @@ class SamplingParams:
         object.__setattr__(self, "stop", tuple(stop))
         object.__setattr__(self, "stop_token_ids", tuple(stop_ids))
         object.__setattr__(self, "logit_bias", dict(bias))
+        if not isinstance(self.adapter, str | None):
+            raise InputError(
+                f"adapter must be a name in EngineConfig.adapters, not {self.adapter!r}."
+            )
         if self.json_schema is not None:
             object.__setattr__(self, "json_schema", _checked_schema(self.json_schema))
 
@@ -128,6 +133,12 @@ class Completion:
     finish_reason: str
     logprobs: list[dict[int, float]] | None = field(default=None, kw_only=True)
     error: str | None = field(default=None, kw_only=True)
+
+    @classmethod
+    def _from_json(cls, fields: dict[str, Any]) -> "Completion":
+        tables = fields["logprobs"]
+        logprobs = tables and [{int(token): own[token] for token in own} for own in tables]
+        return replace(cls(**fields), logprobs=logprobs)
 
 
 # Keys of generation_config.json that change the output and that we lack, with their neutral values.

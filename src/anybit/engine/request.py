@@ -21,8 +21,9 @@ class Request:
         max_length: int,
         decode: Callable[[list[int]], str],
         constraint: Constraint | None,
+        adapter: int,
     ) -> None:
-        self.sequence = Sequence(list(prompt))
+        self.sequence = Sequence(list(prompt), adapter)
         self.prompt_length = len(prompt)
         self.pieces: list[str] = []
         self.logprobs: list[dict[int, float]] = []

@@ -14,6 +14,7 @@ from anybit.engine.blocks import BlockAllocator, block_digest
 @dataclass(eq=False)
 class Sequence:
     tokens: list[int]
+    adapter: int = 0  # counted from 1; its keys and values suit no other
     computed: int = 0  # how many of the tokens are in the cache
     blocks: list[int] = field(default_factory=list)
     digests: list[bytes] = field(default_factory=list)  # of its full blocks, as far as known
@@ -129,7 +130,6 @@ class Scheduler:
         digests, size = sequence.digests, self.block_size
         while len(digests) <= index:
             first = len(digests) * size
-            digests.append(
-                block_digest(digests[-1] if digests else b"", sequence.tokens[first : first + size])
-            )
+            previous = digests[-1] if digests else sequence.adapter.to_bytes(16)
+            digests.append(block_digest(previous, sequence.tokens[first : first + size]))
         return digests[index]

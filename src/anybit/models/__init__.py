@@ -12,14 +12,29 @@ from anybit.models.weights import Weights
 
 
 class Architecture(Protocol):
+    """A model is `embed`, each `layer`, and then `head`, which gives the logits."""
+
     @property
     def vocabulary(self) -> int: ...
 
     @property
     def context(self) -> int: ...
 
-    def forward(self, g: Graph, weights: Weights) -> Value:
-        """Returns the logits."""
+    @property
+    def hidden(self) -> int: ...
+
+    @property
+    def layers(self) -> int: ...
+
+    @property
+    def indivisibles(self) -> Mapping[str, int]:
+        """Counts of the things that processes must share out whole, such as heads."""
+
+    def embed(self, g: Graph, w: Weights) -> Value: ...
+
+    def layer(self, g: Graph, w: Weights, x: Value, layer: int) -> Value: ...
+
+    def head(self, g: Graph, w: Weights, x: Value) -> Value: ...
 
 
 ARCHITECTURES: Mapping[str, Callable[[Settings], Architecture]] = MappingProxyType(

@@ -23,23 +23,20 @@ class Gemma(Llama):
     local_rope: Rope  # for the layers with a window
     final_softcap: float | None
 
-    def forward(self, g: Graph, w: Weights) -> Value:
-        embedding = w.matrix("embed_tokens", self.vocabulary, self.hidden)
-        x = g.embed(embedding, scale=self.hidden**0.5)
-        far, near = (
-            g.angles(each.frequencies, each.factor) for each in (self.rope, self.local_rope)
-        )
-        for layer, window in enumerate(self.windows):
-            name = f"layers.{layer}"
-            g.section = "attention"
-            normed = self.norm(g, w, x, f"{name}.input_layernorm")
-            mixed = self.attention(g, w, normed, layer, near if window else far)
-            x = g.add(x, self.norm(g, w, mixed, f"{name}.post_attention_layernorm"))
-            g.section = "mlp"
-            mixed = self.mlp(g, w, self.norm(g, w, x, f"{name}.pre_feedforward_layernorm"), layer)
-            x = g.add(x, self.norm(g, w, mixed, f"{name}.post_feedforward_layernorm"))
-        x = self.norm(g, w, g.select_outputs(x), "norm")
-        logits = g.linear(x, w.head("embed_tokens", embedding, self.tied))
+    def embed(self, g: Graph, w: Weights) -> Value:
+        return g.embed(w.embedding("embed_tokens", self.vocabulary, self.hidden), self.hidden**0.5)
+
+    def layer(self, g: Graph, w: Weights, x: Value, layer: int) -> Value:
+        name, rope = f"layers.{layer}", self.local_rope if self.windows[layer] else self.rope
+        g.section = "attention"
+        mixed = self.attention(g, w, self.norm(g, w, x, f"{name}.input_layernorm"), layer, rope)
+        x = g.add(x, self.norm(g, w, mixed, f"{name}.post_attention_layernorm"))
+        g.section = "mlp"
+        mixed = self.mlp(g, w, self.norm(g, w, x, f"{name}.pre_feedforward_layernorm"), layer)
+        return g.add(x, self.norm(g, w, mixed, f"{name}.post_feedforward_layernorm"))
+
+    def head(self, g: Graph, w: Weights, x: Value) -> Value:
+        logits = super().head(g, w, x)
         return g.soft_cap(logits, self.final_softcap) if self.final_softcap else logits
 
     def norm(self, g: Graph, w: Weights, x: Value, name: str, size: int | None = None) -> Value:

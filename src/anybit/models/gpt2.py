@@ -1,6 +1,7 @@
 """GPT-2."""
 
 from dataclasses import dataclass
+from functools import partial
 
 from anybit.backends.graph import Graph, Value
 from anybit.backends.step import MAX_HEAD_DIM
@@ -20,32 +21,42 @@ class Gpt2:
     activation: str
     tied: bool
 
-    def forward(self, g: Graph, w: Weights) -> Value:
-        def norm(x: Value, name: str) -> Value:
-            weight, bias = (w.vector(f"{name}.{part}", self.hidden) for part in ("weight", "bias"))
-            return g.norm(x, weight, self.epsilon, bias)
+    @property
+    def layers(self) -> int:
+        return len(self.attention_scales)
 
-        def linear(x: Value, name: str, rows: int) -> Value:
-            return g.linear(x, w.matrix(name, rows, x.width, bias=True, transposed=True))
+    @property
+    def indivisibles(self) -> dict[str, int]:
+        return {"attention heads": self.hidden // self.head_dim}
 
-        embedding = w.matrix("wte", self.vocabulary, self.hidden)
-        x = g.add(
-            g.embed(embedding),
-            g.embed(w.matrix("wpe", self.context, self.hidden), by_position=True),
+    def embed(self, g: Graph, w: Weights) -> Value:
+        return g.add(
+            g.embed(w.embedding("wte", self.vocabulary, self.hidden)),
+            g.embed(w.whole("wpe", self.context, self.hidden), by_position=True),
         )
-        for layer, scale in enumerate(self.attention_scales):
-            name = f"h.{layer}"
-            g.section = "attention"
-            fused = linear(norm(x, f"{name}.ln_1"), f"{name}.attn.c_attn", 3 * self.hidden)
-            q, k, v = fused.split(self.hidden, self.hidden, self.hidden)
-            mixed = g.attention(q, k, v, self.head_dim, scale)
-            x = g.add(x, linear(mixed, f"{name}.attn.c_proj", self.hidden))
-            g.section = "mlp"
-            wide = linear(norm(x, f"{name}.ln_2"), f"{name}.mlp.c_fc", self.inner)
-            x = g.add(
-                x, linear(g.activate(self.activation, wide), f"{name}.mlp.c_proj", self.hidden)
-            )
-        return g.linear(norm(g.select_outputs(x), "ln_f"), w.head("wte", embedding, self.tied))
+
+    def layer(self, g: Graph, w: Weights, x: Value, layer: int) -> Value:
+        name, hidden = f"h.{layer}", self.hidden
+        matrix = partial(w.matrix, bias=True, transposed=True)
+        g.section = "attention"
+        normed = self.norm(g, w, x, f"{name}.ln_1")
+        (fused,) = g.linears(normed, matrix(f"{name}.attn.c_attn", [hidden] * 3, hidden))
+        q, k, v = fused.split(*w.share.sizes(hidden, hidden, hidden))
+        mixed = g.attention(q, k, v, self.head_dim, self.attention_scales[layer])
+        x = g.add(x, g.linear(mixed, matrix(f"{name}.attn.c_proj", hidden, hidden)))
+        g.section = "mlp"
+        normed = self.norm(g, w, x, f"{name}.ln_2")
+        (wide,) = g.linears(normed, matrix(f"{name}.mlp.c_fc", self.inner, hidden))
+        narrow = matrix(f"{name}.mlp.c_proj", hidden, self.inner)
+        return g.add(x, g.linear(g.activate(self.activation, wide), narrow))
+
+    def head(self, g: Graph, w: Weights, x: Value) -> Value:
+        head = w.head("wte", self.vocabulary, self.hidden, self.tied)
+        return g.linear(self.norm(g, w, x, "ln_f"), head)
+
+    def norm(self, g: Graph, w: Weights, x: Value, name: str) -> Value:
+        weight, bias = (w.vector(f"{name}.{part}", self.hidden) for part in ("weight", "bias"))
+        return g.norm(x, weight, self.epsilon, bias)
 
 
 def read_gpt2(s: Settings) -> Gpt2:

@@ -34,29 +34,38 @@ class Llama:
     qk_norm: bool = False
     fused: bool = False  # q, k and v in one weight, and gate and up in another
 
-    def forward(self, g: Graph, w: Weights) -> Value:
-        embedding = w.matrix("embed_tokens", self.vocabulary, self.hidden)
-        x, angles = g.embed(embedding), g.angles(self.rope.frequencies, self.rope.factor)
-        for layer in range(len(self.windows)):
-            g.section = "attention"
-            normed = self.norm(g, w, x, f"layers.{layer}.input_layernorm")
-            x = g.add(x, self.attention(g, w, normed, layer, angles))
-            g.section = "mlp"
-            normed = self.norm(g, w, x, f"layers.{layer}.post_attention_layernorm")
-            x = g.add(x, self.mlp(g, w, normed, layer))
-        x = self.norm(g, w, g.select_outputs(x), "norm")
-        return g.linear(x, w.head("embed_tokens", embedding, self.tied))
+    @property
+    def layers(self) -> int:
+        return len(self.windows)
+
+    @property
+    def indivisibles(self) -> dict[str, int]:
+        return {"attention heads": self.heads, "key-value heads": self.kv_heads}
+
+    def embed(self, g: Graph, w: Weights) -> Value:
+        return g.embed(w.embedding("embed_tokens", self.vocabulary, self.hidden))
+
+    def layer(self, g: Graph, w: Weights, x: Value, layer: int) -> Value:
+        g.section = "attention"
+        normed = self.norm(g, w, x, f"layers.{layer}.input_layernorm")
+        x = g.add(x, self.attention(g, w, normed, layer, self.rope))
+        g.section = "mlp"
+        normed = self.norm(g, w, x, f"layers.{layer}.post_attention_layernorm")
+        return g.add(x, self.mlp(g, w, normed, layer))
+
+    def head(self, g: Graph, w: Weights, x: Value) -> Value:
+        head = w.head("embed_tokens", self.vocabulary, self.hidden, self.tied)
+        return g.linear(self.norm(g, w, x, "norm"), head)
 
     def norm(self, g: Graph, w: Weights, x: Value, name: str, size: int | None = None) -> Value:
         return g.norm(x, w.vector(f"{name}.weight", size or x.width), self.epsilon)
 
-    def attention(self, g: Graph, w: Weights, x: Value, layer: int, angles: Value) -> Value:
-        name = f"layers.{layer}.self_attn"
+    def attention(self, g: Graph, w: Weights, x: Value, layer: int, rope: Rope) -> Value:
+        name, angles = f"layers.{layer}.self_attn", g.angles(rope.frequencies, rope.factor)
         widths = [count * self.head_dim for count in (self.heads, self.kv_heads, self.kv_heads)]
         if self.fused:
-            q, k, v = g.linear(x, w.matrix(f"{name}.qkv_proj", sum(widths), self.hidden)).split(
-                *widths
-            )
+            (fused,) = g.linears(x, w.matrix(f"{name}.qkv_proj", widths, self.hidden))
+            q, k, v = fused.split(*w.share.sizes(*widths))
         else:
             parts = zip("qkv", widths, strict=True)
             q, k, v = g.linears(
@@ -84,9 +93,8 @@ class Llama:
     def mlp(self, g: Graph, w: Weights, x: Value, layer: int) -> Value:
         name, inner = f"layers.{layer}.mlp", self.inner
         if self.fused:
-            gate, up = g.linear(x, w.matrix(f"{name}.gate_up_proj", 2 * inner, self.hidden)).split(
-                inner, inner
-            )
+            (fused,) = g.linears(x, w.matrix(f"{name}.gate_up_proj", (inner, inner), self.hidden))
+            gate, up = fused.split(*w.share.sizes(inner, inner))
         else:
             gate, up = g.linears(
                 x,

@@ -16,13 +16,17 @@ class Mixtral(Llama):
     renormalize: bool
     dense_layers: frozenset[int] = frozenset()
 
+    @property
+    def indivisibles(self) -> dict[str, int]:
+        return super().indivisibles | {"experts": self.experts}
+
     def mlp(self, g: Graph, w: Weights, x: Value, layer: int) -> Value:
         if layer in self.dense_layers:
             return super().mlp(g, w, x, layer)
         name = f"layers.{layer}.block_sparse_moe"
         if f"{name}.gate.weight" not in w:
             name = f"layers.{layer}.mlp"
-        router = w.matrix(f"{name}.gate", self.experts, self.hidden)
+        router = w.whole(f"{name}.gate", self.experts, self.hidden)
         return g.experts(
             x,
             router,
@@ -30,6 +34,7 @@ class Mixtral(Llama):
             self.experts_per_token,
             self.renormalize,
             self.activation,
+            w.share.rows(self.experts).start,
         )
 
     def _experts(self, w: Weights, name: str) -> list[tuple[Matrix, Matrix, Matrix]]:
@@ -40,7 +45,7 @@ class Mixtral(Llama):
             narrow = w.floats(f"{name}.down_proj", count, hidden, inner)
             return [
                 (w.dense(widen[e, :inner]), w.dense(widen[e, inner:]), w.dense(narrow[e]))
-                for e in range(count)
+                for e in w.share.rows(count)
             ]
         gate, up, down = (
             ("w1", "w3", "w2")
@@ -49,11 +54,11 @@ class Mixtral(Llama):
         )
         return [
             (
-                w.matrix(f"{name}.{e}.{gate}", inner, hidden),
-                w.matrix(f"{name}.{e}.{up}", inner, hidden),
-                w.matrix(f"{name}.{e}.{down}", hidden, inner),
+                w.whole(f"{name}.{e}.{gate}", inner, hidden),
+                w.whole(f"{name}.{e}.{up}", inner, hidden),
+                w.whole(f"{name}.{e}.{down}", hidden, inner),
             )
-            for e in range(count)
+            for e in w.share.rows(count)
         ]
 
 

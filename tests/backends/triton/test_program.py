@@ -2,7 +2,14 @@ import math
 
 import pytest
 import torch
-from architectures import IDS, MODELS, error_of, random_model, with_quantized_experts
+from architectures import (
+    IDS,
+    MODELS,
+    error_of,
+    random_adapter,
+    random_model,
+    with_quantized_experts,
+)
 from oracle import relative_error
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -91,6 +98,26 @@ def test_captured_batches_give_the_native_engines_tokens(device, tiny_llama, use
     assert texts[0] == texts[1]
     program = engine._batcher.program
     assert type(program) is TritonProgram and set(program._replays) == {1, 4}
+
+
+def test_captured_steps_follow_each_requests_adapter(device, tmp_path, use_backend):
+    model, adapters = random_model("llama"), {"a": tmp_path / "a", "b": tmp_path / "b"}
+    model.save_pretrained(tmp_path)
+    random_adapter(model, adapters["a"], target_modules=["up_proj", "lm_head"])
+    random_adapter(model, adapters["b"], use_dora=True)
+    chances = []
+    for backend in ("cpu", "triton"):
+        use_backend(backend)
+        engine = Engine.from_pretrained(tmp_path, EngineConfig(max_seq_len=64, adapters=adapters))
+        # Steps of one size: with no adapter, with two, and with them the other way round.
+        names = (None, None), ("a", "b"), ("b", None)
+        params = [
+            [SamplingParams(max_tokens=1, logprobs=101, adapter=n) for n in own] for own in names
+        ]
+        done = [each for own in params for each in engine.generate([[5], [6]], own)]
+        chances.append(torch.tensor([[each.logprobs[0][t] for t in range(101)] for each in done]))
+    torch.testing.assert_close(chances[1], chances[0], atol=0.02, rtol=0)
+    assert set(engine._batcher.program._adapted_replays) == {2}
 
 
 @pytest.mark.parametrize(

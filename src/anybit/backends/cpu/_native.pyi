@@ -1,4 +1,4 @@
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from enum import Enum
 
 class TableType(Enum):
@@ -98,6 +98,9 @@ class Value:
 class Expert:
     def __init__(self, gate: Weight, up: Weight, down: Weight, /) -> None: ...
 
+class Update:
+    def __init__(self, down: Weight, up: Weight, gains: int, /) -> None: ...
+
 class Program:
     def __init__(
         self,
@@ -111,13 +114,20 @@ class Program:
     ) -> None: ...
     def append(self, operation: Operation, section: int, /) -> None: ...
     def run(
-        self, chunks: Sequence[tuple[list[int], int, list[int], int]], threads: int, timed: bool, /
+        self,
+        chunks: Sequence[tuple[list[int], int, list[int], int]],
+        adapters: Sequence[int],
+        threads: int,
+        timed: bool,
+        /,
     ) -> list[float]: ...
 
 def quantized_weight(spec: Spec, packed: int, bias: int, exact: bool, /) -> Weight: ...
 def dense_weight(rows: int, cols: int, element: Element, tiles: int, bias: int, /) -> Weight: ...
 def head_page_bytes(head_dim: int, element: Element, /) -> int: ...
-def embed(table: Weight, by_position: bool, scale: float, out: Value, /) -> Operation: ...
+def embed(
+    table: Weight, first: int, by_position: bool, scale: float, out: Value, /
+) -> Operation: ...
 def norm(
     x: Value, weight: int, bias: int, size: int, epsilon: float, centre: bool, out: Value, /
 ) -> Operation: ...
@@ -128,6 +138,10 @@ def angles(frequencies: int, factor: float, out: Value, /) -> Operation: ...
 def rope(x: Value, angles: Value, head_dim: int, out: Value, /) -> Operation: ...
 def select_outputs(x: Value, out: Value, /) -> Operation: ...
 def project(x: Value, weights: Sequence[Weight], outs: Sequence[Value], /) -> Operation: ...
+def adapt(
+    x: Value, updates: Sequence[Sequence[Update | None]], outs: Sequence[Value], /
+) -> Operation: ...
+def call_out(x: Value, call: Callable[[int], None], /) -> Operation: ...
 def attention(
     q: Value,
     k: Value,
@@ -146,6 +160,7 @@ def experts(
     x: Value,
     logits: Value,
     experts: Sequence[Expert],
+    first: int,
     top_k: int,
     renormalize: bool,
     kind: Activation,

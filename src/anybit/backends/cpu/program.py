@@ -1,7 +1,8 @@
 """Captures a Graph as a native program, which runs a whole step in one call."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -13,10 +14,12 @@ from anybit.backends.cpu.isa import instruction_set
 from anybit.backends.cpu.kernels import _address, _matrix
 from anybit.backends.cpu.memory import allocate, reserve
 from anybit.backends.cpu.threads import thread_count
-from anybit.backends.graph import SECTIONS, Graph, Matrix, Node, Value
+from anybit.backends.graph import SECTIONS, Graph, Matrix, Node, Update, Value
 from anybit.backends.step import Capacity, Chunk, page_bytes, table_limits
 
 _TILE_ROWS = 16
+
+_Update = tuple[Matrix, Matrix, Tensor | None]  # down, up with the shift as its bias, and the gains
 
 
 class NativeProgram:
@@ -64,12 +67,22 @@ class NativeProgram:
         return Matrix(rows, cols, data, None)
 
     @staticmethod
+    def pack_updates(
+        updates: Sequence[Update | None], device: torch.device
+    ) -> list[_Update | None]:
+        def pack(update: Update) -> _Update:
+            down, up = (NativeProgram.dense_matrix(m, device) for m in (update.down, update.up))
+            return down, replace(up, bias=update.shift), update.gains
+
+        return [pack(each) if each else None for each in updates]
+
+    @staticmethod
     def head_page_bytes(head_dim: int, kv_cache_dtype: str) -> int:
         return _native.head_page_bytes(head_dim, _native.Element[kv_cache_dtype])
 
-    def run(self, chunks: Sequence[Chunk]) -> NDArray[np.float32]:
+    def run(self, chunks: Sequence[Chunk], adapters: Sequence[int] = ()) -> NDArray[np.float32]:
         totals = self.section_seconds
-        seconds = self._native.run(chunks, thread_count(), totals is not None)
+        seconds = self._native.run(chunks, adapters, thread_count(), totals is not None)
         if totals is not None:
             for section, spent in zip(SECTIONS, seconds, strict=True):
                 totals[section] = totals.get(section, 0) + spent
@@ -81,7 +94,10 @@ class NativeProgram:
         out = outputs[0]
         match node.operation:
             case "embed":
-                return _native.embed(self._weight(s["table"]), s["by_position"], s["scale"], out)
+                return _native.embed(self._weight(s["table"]), 0, s["by_position"], s["scale"], out)
+            case "embed_part":
+                first = s["table"].part_of[0]
+                return _native.embed(self._weight(s["table"]), first, False, s["scale"], out)
             case "norm":
                 size, centre = len(s["weight"]), s["bias"] is not None
                 return _native.norm(
@@ -97,6 +113,15 @@ class NativeProgram:
                 return _native.project(
                     inputs[0], [self._weight(each) for each in s["weights"]], outputs
                 )
+            case "adapt":
+                updates = [[each and self._update(*each) for each in own] for own in s["updates"]]
+                return _native.adapt(inputs[0], updates, outputs)
+            case "exchange":
+                call, buffers = (
+                    s["call"],
+                    [self._buffers[each] for each in node.inputs + node.outputs],
+                )
+                return _native.call_out(out, lambda rows: _exchange(call, buffers, rows))
             case "add":
                 return _native.add(inputs[0], inputs[1], out)
             case "activate":
@@ -132,11 +157,18 @@ class NativeProgram:
                     element,
                     out,
                 )
-            case "experts":
+            case "experts" | "experts_part":
                 experts = [_native.Expert(*map(self._weight, each)) for each in s["experts"]]
                 kind = _native.Activation[s["kind"]]
                 return _native.experts(
-                    inputs[0], inputs[1], experts, s["top_k"], s["renormalize"], kind, out
+                    inputs[0],
+                    inputs[1],
+                    experts,
+                    s.get("first", 0),
+                    s["top_k"],
+                    s["renormalize"],
+                    kind,
+                    out,
                 )
         raise NotImplementedError(node.operation)
 
@@ -145,12 +177,20 @@ class NativeProgram:
         address = self._buffers[whole][:, value.offset :].data_ptr()
         return _native.Value(address, value.width, whole.width, value.per_output)
 
+    def _update(self, down: Matrix, up: Matrix, gains: Tensor | None) -> _native.Update:
+        return _native.Update(self._weight(down), self._weight(up), _floats(gains))
+
     def _weight(self, matrix: Matrix) -> _native.Weight:
         bias = 0 if matrix.bias is None else _address(matrix.bias, torch.float32, matrix.rows)
         if matrix.spec is not None:
             return _native.quantized_weight(*_matrix(matrix.spec, matrix.data), bias, self._exact)
         element = _native.Element[str(matrix.data.dtype).removeprefix("torch.")]
         return _native.dense_weight(matrix.rows, matrix.cols, element, matrix.data.data_ptr(), bias)
+
+
+def _exchange(call: Callable[..., object], buffers: list[Tensor], rows: int) -> None:
+    if rows:
+        call(*(each[:rows] for each in buffers))
 
 
 def _floats(vector: Tensor | None) -> int:
@@ -164,16 +204,22 @@ def _assign_buffers(graph: Graph, capacity: Capacity) -> dict[Value, Tensor]:
         each.whole or each: index for index, node in enumerate(graph.nodes) for each in node.inputs
     }
     free: dict[tuple[int, int], list[Tensor]] = defaultdict(list)
-    buffers = {}
+    buffers: dict[Value, Tensor] = {}
     for index, node in enumerate(graph.nodes):
-        for value in node.outputs:
+        in_place = (
+            dict(zip(node.outputs, node.inputs[1:], strict=True))
+            if node.operation == "adapt"
+            else {}
+        )
+        buffers |= {new: buffers[old] for new, old in in_place.items()}
+        for value in () if in_place else node.outputs:
             shape = capacity.outputs if value.per_output else capacity.tokens, value.width
             buffers[value] = (
                 free[shape].pop()
                 if free[shape]
                 else reserve(4 * shape[0] * shape[1]).view(torch.float32).view(shape)
             )
-        for value in {each.whole or each for each in node.inputs}:
+        for value in {each.whole or each for each in node.inputs} - {*in_place.values()}:
             if last_uses[value] == index:
                 free[len(buffers[value]), value.width].append(buffers[value])
     return buffers

@@ -32,7 +32,10 @@ class TritonProgram(TorchProgram):
         super().__init__(graph, capacity, kv_cache_dtype, exact, device)
         self._recorder = capture.recorder_for(device)
         self._replays: dict[int, Callable[[], Tensor]] = {}  # by the number of tokens
+        self._adapted_replays: dict[int, Callable[[], Tensor]] = {}
         self._most_captured = min(_MOST_CAPTURED, power_of_two(capacity.outputs))
+        if any(node.operation == "exchange" for node in graph.nodes):  # which waits for the host
+            self._most_captured = 0
         self._banks: dict[int, tuple[list[Bank], int]] = {}  # and the most tokens to use them for
         for settings in (node.settings for node in graph.nodes if node.operation == "experts"):
             experts, most = settings["experts"], 0
@@ -58,10 +61,11 @@ class TritonProgram(TorchProgram):
         padding: Chunk = [0], 0, [self._capacity.pages], 1
         values, lengths, longest = flatten([*chunks, *[padding] * (size - count)], token_spans=True)
         self._inputs[: len(values)].copy_(values)
-        if size not in self._replays:
+        replays = self._adapted_replays if self._is_adapting else self._replays
+        if size not in replays:
             step = partial(self._forward, batch_of(self._inputs, lengths, longest))
-            self._replays[size] = self._recorder.record(step)
-        return self._replays[size]()[:count]
+            replays[size] = self._recorder.record(step)
+        return replays[size]()[:count]
 
     def _dense_product(self, x: Tensor, weight: Tensor) -> Tensor:
         if self._exact:
