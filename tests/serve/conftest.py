@@ -5,6 +5,7 @@ import subprocess
 import sys
 import time
 
+import psutil
 import pytest
 
 openai = pytest.importorskip("openai")
@@ -22,14 +23,14 @@ TEMPLATE = (
 class Server:
     """A real `anybit serve`, on a free port of this machine."""
 
-    def __init__(self, folder, options, prelude):
+    def __init__(self, folder, options, prelude, launcher, variables):
         code = f"import sys\n{prelude}\nfrom anybit.cli import main\nsys.exit(main(sys.argv[1:]))"
-        command = [sys.executable, "-c", code, "serve", str(folder), "--port", "0", *options]
+        command = [*launcher, sys.executable, "-c", code, "serve", folder, "--port", "0", *options]
         self.log = folder / "log"
         with self.log.open("w") as log:
-            variables = os.environ | {"ANYBIT_API_KEY": KEY, "ANYBIT_NUM_THREADS": "1"}
+            own = {"ANYBIT_API_KEY": KEY, "ANYBIT_NUM_THREADS": "1"} | dict(variables)
             self.process = subprocess.Popen(
-                command, stdout=subprocess.PIPE, stderr=log, text=True, env=variables
+                command, stdout=subprocess.PIPE, stderr=log, text=True, env=os.environ | own
             )
         line = self.process.stdout.readline()
         assert line.startswith("Serving tiny at http://127.0.0.1:"), self.log.read_text()
@@ -70,13 +71,16 @@ class Server:
 def start_server(_quantized_llama, tmp_path_factory):
     servers = []
 
-    def start(*options, prelude=""):
+    def start(*options, prelude="", launcher=(), variables=()):
         folder = shutil.copytree(_quantized_llama, tmp_path_factory.mktemp("served") / "tiny")
         (folder / "chat_template.jinja").write_text(TEMPLATE)
-        servers.append(Server(folder, options, prelude))
+        servers.append(Server(folder, options, prelude, launcher, variables))
         return servers[-1]
 
     yield start
     for each in servers:
+        if each.process.poll() is None:
+            for child in psutil.Process(each.process.pid).children():
+                child.kill()
         each.process.kill()
         each.process.communicate()

@@ -5,8 +5,12 @@ import jsonschema
 import openai
 import pydantic
 import pytest
+from architectures import random_adapter
+from transformers import AutoModelForCausalLM
 
-from anybit import Engine, SamplingParams
+from anybit import Engine, EngineConfig, SamplingParams
+from anybit.serve.bodies import ChatBody, CompletionBody
+from anybit.serve.errors import ApiError
 
 HELLO = [{"role": "user", "content": "Hello"}]
 SCHEMA = {
@@ -20,29 +24,53 @@ TOOLS = [
     {"type": "function", "function": {"name": "order", "parameters": SCHEMA}},
     {"type": "function", "function": {"name": "ring"}},
 ]
+NO_OBJECT = {"type": "function", "function": {"name": "say", "parameters": {"type": "string"}}}
 
 
 @pytest.fixture(scope="module")
-def server(start_server):
-    server = start_server()
+def adapters(tiny_llama, tmp_path_factory):
+    folders = {name: tmp_path_factory.mktemp("lora") for name in ("poet", "our/clerk")}
+    for folder in folders.values():
+        random_adapter(AutoModelForCausalLM.from_pretrained(tiny_llama), folder)
+    return folders
+
+
+@pytest.fixture(scope="module")
+def server(start_server, adapters):
+    server = start_server(*(f"--adapter={name}={folder}" for name, folder in adapters.items()))
     yield server
     assert "Traceback" not in server.log.read_text()
 
 
 @pytest.fixture(scope="module")
-def engine(server):
-    return Engine.from_pretrained(server.log.parent)
+def engine(server, adapters):
+    return Engine.from_pretrained(server.log.parent, EngineConfig(adapters=adapters))
 
 
 def chat(server, messages=HELLO, **options):
     return server.client.chat.completions.create(
-        model="tiny", messages=messages, **{"max_tokens": 40} | options
+        messages=messages, **{"model": "tiny", "max_tokens": 40} | options
     )
 
 
-def test_it_lists_its_model(server):
-    assert [each.id for each in server.client.models.list()] == ["tiny"]
+def test_it_lists_its_model_and_adapters_without_their_folders(server, adapters):
+    assert [each.id for each in server.client.models.list()] == ["tiny", *adapters]
     assert server.client.models.retrieve("tiny").id == "tiny"
+    assert server.client.models.retrieve("our/clerk").parent == "tiny"
+    assert b"lora" not in server.fetch("GET", "/v1/models")[1]
+    with pytest.raises(openai.NotFoundError):
+        chat(server, model=str(adapters["poet"]))
+
+
+def test_the_models_name_chooses_the_adapter(server, engine, adapters):
+    params = [SamplingParams(max_tokens=40, adapter=name) for name in (None, *adapters)]
+    expected = [each.text for each in engine.generate([HELLO] * 3, params)]
+    with ThreadPoolExecutor(3) as pool:
+        found = list(pool.map(lambda name: chat(server, model=name), ["tiny", *adapters]))
+    assert [each.choices[0].message.content for each in found] == expected
+    assert len(set(expected)) == 3 and found[1].model == "poet"
+    completion = server.client.completions.create(model="poet", prompt="a", max_tokens=40)
+    assert completion.choices[0].text == engine.generate("a", params[1])[0].text
 
 
 def test_a_chat_is_what_the_engine_writes_whole_or_streamed(server, engine):
@@ -161,6 +189,11 @@ def nested(depth):
     return {"type": "array", "items": nested(depth - 1)} if depth else {}
 
 
+def called_with(arguments):
+    call = {"function": {"name": "ring", "arguments": arguments}}
+    return {"messages": [{"role": "assistant", "tool_calls": [call]}]}
+
+
 def held_to(schema):
     return {
         "response_format": {"type": "json_schema", "json_schema": {"name": "x", "schema": schema}}
@@ -180,6 +213,13 @@ def held_to(schema):
         ({"max_tokens": "9"}, 400, "max_tokens: Input should be a valid integer"),
         ({"top_p": 3}, 400, "top_p must be"),
         ({"logit_bias": {"257": 1}}, 400, "logit_bias"),
+        ({"logit_bias": dict.fromkeys(map(str, range(1025)), 1)}, 400, "at most 1024 entries"),
+        ({"messages": ["Hello"]}, 400, "messages.0: Input should be an object"),
+        ({"modalities": ["audio"]}, 400, "modalities.0"),
+        (called_with("[" * 300 + "]" * 300), 400, "not valid JSON"),
+        ({"tools": [NO_OBJECT], "tool_choice": "required"}, 400, "must have the type object"),
+        (held_to({"$ref": "#"}), 400, "no text satisfies it"),
+        (held_to({"type": "string", "pattern": "(a"}), 400, "unclosed group"),
         ({"stop": ["a"] * 65}, 400, "stop must be"),
         ({"functions": [{"name": "old"}]}, 400, "functions is not supported"),
         ({"tool_choice": "required"}, 400, "not in tools"),
@@ -226,6 +266,20 @@ def test_raw_requests(server, method, path, body, headers, status):
     found, data = server.fetch(method, path, body, headers)
     assert found == status
     assert status == 200 or json.loads(data)["error"].keys() == {"message", "type", "param", "code"}
+
+
+def test_a_schema_cannot_read_a_file(server, tmp_path):
+    (tmp_path / "schema.json").write_text('{"const": 7}')
+    with pytest.raises(openai.BadRequestError, match="cannot be enforced"):
+        chat(server, **held_to({"$ref": (tmp_path / "schema.json").as_uri()}))
+
+
+@pytest.mark.parametrize("field", ["prompt", "stop", "messages", "tools"])
+def test_checking_stops_at_the_first_bad_item(field):
+    body = {"model": "tiny", "prompt": "a", "messages": HELLO, field: [0.5] * 1000}
+    with pytest.raises(ApiError, match=f"{field}") as caught:
+        (CompletionBody if field == "prompt" else ChatBody).parse(json.dumps(body).encode())
+    assert caught.value.__cause__.error_count() < 10
 
 
 def test_concurrent_requests_are_answered_as_if_alone_and_counted(server):

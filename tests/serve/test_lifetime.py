@@ -3,11 +3,18 @@
 import json
 import signal
 import socket
+import time
+from concurrent.futures import ThreadPoolExecutor, as_completed
 
 import openai
+import psutil
 import pytest
+from launching import LOOPBACK, rank_variables, ranks, torchrun
+
+from anybit import Engine, SamplingParams
 
 # Steps wait while the file `pause` exists, and fail while `broken` does, or once for `glitch`.
+# Tokenizing waits while `slow` exists.
 PRELUDE = """
 import pathlib, time
 from anybit.engine.batcher import Batcher
@@ -20,6 +27,13 @@ def slow_step(self):
     if not (folder / "pause").exists() or not self.scheduler.running:
         step(self)
 Batcher._step = slow_step
+from anybit.engine.tokenizer import Tokenizer
+encode = Tokenizer.encode
+def slow_encode(*arguments, **options):
+    while (folder / "slow").exists():
+        time.sleep(0.01)
+    return encode(*arguments, **options)
+Tokenizer.encode = slow_encode
 """
 LONG = {"model": "tiny", "prompt": "a", "max_tokens": 200, "ignore_eos": True}
 
@@ -59,6 +73,16 @@ def test_a_client_that_never_reads_holds_nobody_up(server):
     assert "Traceback" not in server.log.read_text()
 
 
+def test_requests_that_are_still_being_read_fill_the_queue_too(server):
+    (server.log.parent / "slow").touch()
+    with ThreadPoolExecutor(5) as pool:
+        body = json.dumps(LONG | {"max_tokens": 1})
+        calls = [pool.submit(server.fetch, "POST", "/v1/completions", body) for _ in range(5)]
+        assert next(as_completed(calls)).result()[0] == 429
+        (server.log.parent / "slow").unlink()
+    assert sorted(each.result()[0] for each in calls) == [200] * 4 + [429]
+
+
 def test_one_failed_step_is_survived_and_a_dead_engine_is_reported(server):
     for fault, health in (("glitch", 200), ("broken", 503)):
         connection = hold(server)
@@ -79,6 +103,87 @@ def test_sigterm_lets_running_requests_finish(start_server):
             server.fetch("GET", "/health")
     (server.log.parent / "pause").unlink()
     assert json.load(connection.getresponse())["usage"]["completion_tokens"] == 200
+    assert server.process.wait(120) == 0
+
+
+# With small buffers, so that a small answer cannot all be sent.
+IMPATIENT = """
+import socket
+from anybit.serve import server, settings
+settings.PATIENCE_SECONDS, bound = 2, server._bound
+def narrow(*address):
+    listener = bound(*address)
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
+    return listener
+server._bound = narrow
+"""
+
+
+def wait_until(holds):
+    deadline = time.monotonic() + 120
+    while not holds():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def test_quiet_clients_are_dropped_and_undrained_ones_are_told(start_server):
+    server = start_server("--drain-seconds", "0", prelude=PRELUDE + IMPATIENT)
+    large = LONG | {"n": 8, "logprobs": 20}
+    deaf = [
+        server.send("POST", "/v1/completions", json.dumps(large | {"stream": each}))
+        for each in (True, False)
+    ]
+    with socket.create_connection(("127.0.0.1", server.port), 120) as mute:
+        mute.sendall(b"POST /v1/completions HTTP/1.1\r\n")
+        assert mute.recv(1) == b""
+    wait_until(
+        lambda: not any(each.raddr for each in psutil.Process(server.process.pid).net_connections())
+    )
+    for each in deaf:
+        each.close()
+
+    whole = hold(server)
+    stream = server.client.completions.create(model="tiny", prompt="a", stream=True)
+    server.process.send_signal(signal.SIGTERM)
+    response = whole.getresponse()
+    assert (response.status, json.load(response)["error"]["code"]) == (503, "shutting_down")
+    with pytest.raises(openai.APIError, match="was shut down"):
+        list(stream)
+    assert server.process.wait(120) == 0 and "ERROR" not in server.log.read_text()
+
+
+def split(folder, **settings):
+    (folder / "split.json").write_text(json.dumps({"rank_timeout_seconds": 4} | settings))
+    return "--engine-config", folder / "split.json"
+
+
+def test_a_split_server_outlasts_idleness_and_drains_under_torchrun(start_server, tmp_path):
+    options = split(tmp_path, tensor_parallel=2)
+    server = start_server(*options, prelude=PRELUDE, launcher=torchrun(2), variables=LOOPBACK)
+    time.sleep(5)
+    connection = hold(server, max_tokens=20)
+    server.process.send_signal(signal.SIGTERM)
+    with pytest.raises(ConnectionError):
+        while True:
+            server.fetch("GET", "/health")
+    (server.log.parent / "pause").unlink()
+    params = SamplingParams(max_tokens=20, ignore_eos=True)
+    (alone,) = Engine.from_pretrained(server.log.parent).generate("a", params)
+    assert json.load(connection.getresponse())["choices"][0]["text"] == alone.text
+    server.process.wait(120)
+    assert not any(each in server.log.read_text() for each in ("anybit: ", "forcefully"))
+
+
+def test_an_idle_server_notices_a_lost_rank(start_server, _quantized_llama, tmp_path):
+    options, (first, second) = split(tmp_path, pipeline_parallel=2), rank_variables(2)
+    with ranks([second], "-m", "anybit", "serve", _quantized_llama, *options) as (follower,):
+        server = start_server(*options, variables=first)
+        assert server.client.completions.create(model="tiny", prompt="a").choices[0].text
+        follower.kill()
+    wait_until(lambda: server.fetch("GET", "/health")[0] == 503)
+    with pytest.raises(openai.InternalServerError, match="lost another rank"):
+        server.client.completions.create(model="tiny", prompt="a")
+    server.process.send_signal(signal.SIGTERM)
     assert server.process.wait(120) == 0
 
 

@@ -57,8 +57,7 @@ class Grammars:
         matcher = LLMatcher(vocabulary, grammar, log_level=0)
         matcher.compute_bitmask()  # which finds a schema that nothing satisfies
         if matcher.is_error():
-            reason = matcher.get_error().strip().partition("\n")[0][:300]
-            raise InputError(f"The JSON schema cannot be enforced: {reason}")
+            raise InputError(f"The JSON schema cannot be enforced: {_reason(matcher)}")
         return Constraint(matcher, vocabulary.eos_token)
 
 
@@ -89,5 +88,14 @@ class Constraint:
 
     def _check(self) -> None:
         if self._matcher.is_error():
-            reason = self._matcher.get_error().strip().partition("\n")[0][:300]
-            raise AnybitError(f"The JSON schema is too complex to enforce: {reason}")
+            raise AnybitError(
+                f"The JSON schema is too complex to enforce: {_reason(self._matcher)}"
+            )
+
+
+def _reason(matcher: Any) -> str:
+    first, *rest = matcher.get_error().strip().splitlines() or [""]
+    if first == "NoExtensionBias":
+        return "no text satisfies it."
+    # A pattern's error goes on over more lines; any other is followed by the parser's state.
+    return " ".join([first, *map(str.strip, rest[:3] if first.endswith(":") else ())])[:300]

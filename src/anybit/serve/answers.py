@@ -187,7 +187,10 @@ class Answers:
 
     def complete(self, body: CompletionBody) -> Answer:
         params = body.sampling(
-            body.max_tokens or _COMPLETION_TOKENS, body.logprobs, body.json_schema
+            body.max_tokens or _COMPLETION_TOKENS,
+            body.logprobs,
+            body.json_schema,
+            self._adapter(body),
         )
         choices: list[Choice] = []
         for prompt in body.prompts():
@@ -227,7 +230,8 @@ class Answers:
         )
         top = body.top_logprobs if body.logprobs else None
         choices: list[Choice] = []
-        for request in self._engine._requests(ids, body.sampling(limit, top, schema), shown):
+        params = body.sampling(limit, top, schema, self._adapter(body))
+        for request in self._engine._requests(ids, params, shown):
             reader = AnswerReader(
                 may_think=may_think,
                 is_thinking=may_think and cue.rstrip().endswith(THINK),
@@ -237,6 +241,9 @@ class Answers:
             )
             choices.append(_ChatChoice(request, len(choices), reader, top, self._spell))
         return Answer(body, choices, len(ids))
+
+    def _adapter(self, body: Body) -> str | None:
+        return body.model if body.model in self._engine.config.adapters else None
 
     def _tool_use(self, body: ChatBody) -> tuple[tools.ToolFormat | None, dict[str, Any] | None]:
         """How calls will be written, if any may be, and the schema that holds the answer."""

@@ -14,7 +14,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from anybit.engine.engine import Engine, PromptTooLongError
+from anybit.engine.engine import PromptTooLongError
 from anybit.errors import InputError
 from anybit.serve import settings as limits
 from anybit.serve.answers import Answer, Answers
@@ -27,14 +27,17 @@ from anybit.serve.settings import Settings
 SomeBody = TypeVar("SomeBody", bound=Body)
 
 
-def make_app(engine: Engine, settings: Settings) -> ASGIApp:
-    runner, answers = Runner(engine, settings.max_queue), Answers(engine, settings.tool_format)
+def make_app(runner: Runner, settings: Settings) -> ASGIApp:
+    engine, answers = runner.engine, Answers(runner.engine, settings.tool_format)
     card = {
         "id": settings.name,
         "object": "model",
         "created": int(time.time()),
         "owned_by": "anybit",
         "max_model_len": engine.config.max_seq_len,
+    }
+    cards = {settings.name: card} | {
+        name: card | {"id": name, "parent": settings.name} for name in engine.config.adapters
     }
 
     @asynccontextmanager
@@ -48,18 +51,19 @@ def make_app(engine: Engine, settings: Settings) -> ASGIApp:
         app.add_exception_handler(kind, _explain)
 
     def check_model(name: str) -> None:
-        if name != settings.name:
-            message = f"There is no model {name[:100]!r}. This server has {settings.name!r}."
+        if name not in cards:
+            known = ", ".join(map(repr, cards))
+            message = f"There is no model {name[:100]!r}. This server has {known}."
             raise ApiError(404, message, "model", "model_not_found")
 
     async def respond(
         request: Request, kind: type[SomeBody], prepare: Callable[[SomeBody], Answer]
     ) -> Response:
         data = await _read_body(request)
-        runner.check_room(1)
-        body = await asyncio.to_thread(kind.parse, data)
-        check_model(body.model)
-        return Delivery(runner, await asyncio.to_thread(prepare, body))
+        with runner.place_held():
+            body = await asyncio.to_thread(kind.parse, data)
+            check_model(body.model)
+            return Delivery(runner, await asyncio.to_thread(prepare, body))
 
     @app.post("/v1/completions")
     async def completions(request: Request) -> Response:
@@ -71,12 +75,12 @@ def make_app(engine: Engine, settings: Settings) -> ASGIApp:
 
     @app.get("/v1/models")
     async def models() -> Response:
-        return json_response({"object": "list", "data": [card]})
+        return json_response({"object": "list", "data": list(cards.values())})
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
         check_model(name)
-        return json_response(card)
+        return json_response(cards[name])
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:

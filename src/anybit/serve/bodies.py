@@ -1,14 +1,13 @@
 """What requests may hold. Unknown fields are ignored; known ones that we lack are refused."""
 
-import json
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
-from pydantic_core import from_json
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic_core import PydanticCustomError, from_json
 
 from anybit.engine.params import SamplingParams
 from anybit.serve.errors import ApiError
-from anybit.serve.settings import MAX_CHOICES, MAX_TOOLS, MAX_TOP_LOGPROBS
+from anybit.serve.settings import MAX_BIASES, MAX_CHOICES, MAX_TOOLS, MAX_TOP_LOGPROBS
 
 _UNSUPPORTED = ("audio", "function_call", "functions", "suffix", "web_search_options")
 _AS_IN_THE_ENGINE = (
@@ -16,8 +15,26 @@ _AS_IN_THE_ENGINE = (
     *("repetition_penalty", "presence_penalty", "frequency_penalty"),
 )
 
+Item = TypeVar("Item")
+# Listing an error for every item of a large body takes seconds and gigabytes.
+Items = Annotated[list[Item], Field(fail_fast=True)]
 Count = Annotated[int, Field(ge=1)]
 TopCount = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
+TokenId = Annotated[str, Field(pattern=r"^[0-9]{1,9}$")]
+Bias = Annotated[float, Field(ge=-100, le=100)]
+
+
+def _at_most(count: int) -> BeforeValidator:
+    """For a dict, whose own limit is checked only after all its entries."""
+
+    def check(value: Any) -> Any:
+        if isinstance(value, dict) and len(value) > count:
+            raise PydanticCustomError(
+                "too_long", "It may have at most {most} entries", {"most": count}
+            )
+        return value
+
+    return BeforeValidator(check)
 
 
 class _Strict(BaseModel):
@@ -54,12 +71,10 @@ class Body(_Strict):
     repetition_penalty: float | None = None
     presence_penalty: float = 0
     frequency_penalty: float = 0
-    logit_bias: dict[
-        Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]
-    ] = {}
+    logit_bias: Annotated[dict[TokenId, Bias], _at_most(MAX_BIASES)] = {}
     seed: int | None = None
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
-    stop: str | list[str] = []
+    stop: str | Items[str] = []
     ignore_eos: bool = False
     stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
@@ -83,7 +98,8 @@ class Body(_Strict):
             # Of a union's alternatives, the one that got furthest is the one that was meant.
             first = max(error.errors(include_url=False)[:50], key=lambda each: len(each["loc"]))
             place = [str(each) for each in first["loc"] if "[" not in str(each) and each != "str"]
-            raise ApiError(400, f"{'.'.join(place)}: {first['msg']}.", place[0]) from error
+            problem = "Input should be an object" if first["type"] == "model_type" else first["msg"]
+            raise ApiError(400, f"{'.'.join(place)}: {problem}.", place[0]) from error
 
     @property
     def json_schema(self) -> dict[str, Any] | None:
@@ -95,7 +111,11 @@ class Body(_Strict):
         return asked.json_schema.definition
 
     def sampling(
-        self, max_tokens: int, logprobs: int | None, schema: dict[str, Any] | None
+        self,
+        max_tokens: int,
+        logprobs: int | None,
+        schema: dict[str, Any] | None,
+        adapter: str | None,
     ) -> SamplingParams:
         return SamplingParams(
             **{name: getattr(self, name) for name in _AS_IN_THE_ENGINE},
@@ -105,11 +125,12 @@ class Body(_Strict):
             max_tokens=max_tokens,
             logprobs=logprobs,
             json_schema=schema,
+            adapter=adapter,
         )
 
 
 class CompletionBody(Body):
-    prompt: str | list[int] | list[str] | list[list[int]]
+    prompt: str | Items[int] | Items[str] | Items[Items[int]]
     logprobs: TopCount | None = None
     echo: bool = False
     best_of: Count | None = None
@@ -152,10 +173,10 @@ class _ToolCall(_Strict):
 
 class _Message(_Strict):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[_TextPart] = ""
+    content: str | Items[_TextPart] = ""
     name: str | None = None
     reasoning_content: str | None = None
-    tool_calls: list[_ToolCall] = []
+    tool_calls: Items[_ToolCall] = []
     tool_call_id: str | None = None
 
     def for_template(self) -> dict[str, Any]:
@@ -184,11 +205,11 @@ def _arguments(call: _Call) -> Any:
     """Templates take them as a dict."""
     try:
         return (
-            json.loads(call.arguments or "{}")
+            from_json(call.arguments or "{}", allow_inf_nan=False)
             if isinstance(call.arguments, str)
             else call.arguments
         )
-    except (ValueError, RecursionError) as error:
+    except ValueError as error:
         raise ApiError(
             400, f"The arguments of a call to {call.name} are not valid JSON.", "messages"
         ) from error
@@ -206,14 +227,15 @@ class _Tool(_Strict):
 
 
 class ChatBody(Body):
-    messages: Annotated[list[_Message], Field(min_length=1)]
+    messages: Annotated[Items[_Message], Field(min_length=1)]
     max_completion_tokens: Count | None = None
     logprobs: bool = False
     top_logprobs: TopCount = 0
-    tools: Annotated[list[_Tool], Field(max_length=MAX_TOOLS)] = []
+    tools: Annotated[Items[_Tool], Field(max_length=MAX_TOOLS)] = []
     tool_choice: Literal["none", "auto", "required"] | _Tool = "auto"
     parallel_tool_calls: bool = True
-    chat_template_kwargs: dict[Literal["enable_thinking"], bool] = {}
+    chat_template_kwargs: Annotated[dict[Literal["enable_thinking"], bool], _at_most(16)] = {}
+    modalities: Items[Literal["text"]] = []
 
     def required_functions(self) -> list[Function]:
         """Those of which the answer must call one. Empty where it need not."""
@@ -224,4 +246,9 @@ class ChatBody(Body):
             functions = [each for each in functions if each.name == choice.function.name]
         if not functions:
             raise ApiError(400, "tool_choice asks for a tool that is not in tools.", "tool_choice")
+        for each in functions:
+            if (each.parameters or {}).get("type", "object") != "object":
+                raise ApiError(
+                    400, f"The parameters of {each.name} must have the type object.", "tools"
+                )
         return functions

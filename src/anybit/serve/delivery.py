@@ -5,9 +5,8 @@ import json
 from typing import Any
 
 from starlette.responses import Response
-from starlette.types import Message, Receive, Scope, Send
+from starlette.types import Receive, Scope, Send
 
-from anybit.serve import settings
 from anybit.serve.answers import Answer
 from anybit.serve.errors import ApiError
 from anybit.serve.runner import Job, Runner
@@ -34,17 +33,13 @@ class Delivery(Response):
         self._job = Job([each.request for each in answer.choices])
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def send_patiently(message: Message) -> None:
-            async with asyncio.timeout(settings.PATIENCE_SECONDS):
-                await send(message)
-
         self._runner.submit(self._job)
         self._runner.metrics.prompt_tokens.inc(self._answer.prompt_tokens)
-        sending = asyncio.create_task(self._deliver(scope, receive, send_patiently))
+        sending = asyncio.create_task(self._deliver(scope, receive, send))
         leaving = asyncio.create_task(_disconnection(receive))
         try:
             await asyncio.wait([sending, leaving], return_when=asyncio.FIRST_COMPLETED)
-            if sending.done() and not isinstance(sending.exception(), OSError):  # or a timeout
+            if sending.done() and not isinstance(sending.exception(), OSError):
                 sending.result()
         finally:
             sending.cancel()
@@ -87,7 +82,7 @@ class Delivery(Response):
     def _error(self) -> ApiError | None:
         failed = next((each for each in self._job.requests if each.finish_reason == "error"), None)
         if failed is None:
-            return None
+            return self._job.refusal
         return ApiError(400 if failed.is_at_fault else 503, failed.error or "")
 
 

@@ -7,6 +7,8 @@ import asyncio
 import logging
 import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from anybit.engine.engine import Engine
@@ -18,6 +20,7 @@ from anybit.serve.metrics import Metrics
 
 # Each wake takes a core from the kernels, so tokens that come faster than this share a chunk.
 _WAKE_SECONDS = 0.05
+_IDLE_CHECK_SECONDS = 1
 
 _log = logging.getLogger("anybit.serve")
 
@@ -28,6 +31,7 @@ class Job:
     changed: asyncio.Event = field(default_factory=asyncio.Event)
     accepted: float = field(default_factory=time.monotonic)
     tokens_seen: int = 0  # by the engine's thread
+    refusal: ApiError | None = None  # why it will not be finished
 
     @property
     def is_over(self) -> bool:
@@ -45,6 +49,8 @@ class Runner:
         self._lock = threading.Lock()  # over `_jobs` and `failure`
         self._has_work = threading.Event()
         self._is_stopping = False
+        self._preparing = 0  # requests that are being parsed and tokenized
+        self._refusal: ApiError | None = None
         self._next_wake = 0.0
         self._thread = threading.Thread(target=self._work, name="anybit-engine", daemon=True)
 
@@ -57,7 +63,28 @@ class Runner:
         self._has_work.set()
         self._thread.join()
 
+    def give_up(self) -> None:
+        """The time to drain is over."""
+        message = "The server was shut down before it could finish. Try again."
+        self._refusal = ApiError(503, message, code="shutting_down")
+        with self._lock:
+            for job in self._jobs:
+                job.refusal = None if job.is_over else self._refusal
+                job.changed.set()
+
+    @contextmanager
+    def place_held(self) -> Iterator[None]:
+        """A request counts towards the queue while it is prepared, which can take seconds."""
+        self.check_room(1)
+        self._preparing += 1
+        try:
+            yield
+        finally:
+            self._preparing -= 1
+
     def check_alive(self) -> None:
+        if self._refusal:
+            raise self._refusal
         if self.failure:
             raise ApiError(503, self.failure, code="engine_dead")
 
@@ -72,7 +99,7 @@ class Runner:
         active = sum(
             not (each.finish_reason or each.cancelled) for job in jobs for each in job.requests
         )
-        if active + count > self.max_queue:
+        if active + self._preparing + count > self.max_queue:
             message = f"The queue is full, at {self.max_queue} completions. Try again shortly."
             raise ApiError(429, message, code="queue_full")
 
@@ -93,9 +120,11 @@ class Runner:
     def _work(self) -> None:
         try:
             while not self._is_stopping:
-                self._has_work.wait()
-                self._has_work.clear()
-                self._run_until_idle()
+                if self._has_work.wait(_IDLE_CHECK_SECONDS):
+                    self._has_work.clear()
+                    self._run_until_idle()
+                elif team := self.engine._team:
+                    team.check()
         except BaseException as error:
             _log.exception("The engine has died.")
             with self._lock:
@@ -117,7 +146,7 @@ class Runner:
         except Exception:
             # That step's requests have failed. If the next step fails too, the engine is dead.
             _log.exception("A step of the engine failed.")
-            self.engine.generate([0], SamplingParams(max_tokens=1))
+            self.engine._generate([0], SamplingParams(max_tokens=1))
             self._has_work.set()
 
     def _report(self) -> None:

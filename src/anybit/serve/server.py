@@ -1,5 +1,6 @@
 """Listens, and drains on SIGTERM."""
 
+import asyncio
 import contextlib
 import ipaddress
 import signal
@@ -12,7 +13,32 @@ import uvicorn
 from anybit.engine.engine import Engine
 from anybit.errors import InputError
 from anybit.serve.app import make_app
-from anybit.serve.settings import Settings
+from anybit.serve.connection import Connection
+from anybit.serve.runner import Runner
+from anybit.serve.settings import PATIENCE_SECONDS, Settings
+
+_FAREWELL_SECONDS = 5  # to tell the requests that draining did not finish
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, runner: Runner, settings: Settings) -> None:
+        config = uvicorn.Config(
+            make_app(runner, settings),
+            http=Connection,
+            ws="none",
+            log_level="warning",
+            access_log=False,
+            server_header=False,
+            # The default is just as long as OpenAI's client keeps a connection, so they would race.
+            timeout_keep_alive=PATIENCE_SECONDS,
+            timeout_graceful_shutdown=settings.drain_seconds + _FAREWELL_SECONDS,
+        )
+        super().__init__(config)
+        self._runner, self._drain_seconds = runner, settings.drain_seconds
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        asyncio.get_running_loop().call_later(self._drain_seconds, self._runner.give_up)
+        await super().shutdown(sockets)
 
 
 def serve(
@@ -25,16 +51,8 @@ def serve(
             warnings.warn(
                 f"Anyone who can reach {host} can use this server. Set --api-key.", stacklevel=2
             )
-        config = uvicorn.Config(
-            make_app(load(), settings),
-            ws="none",
-            log_level="warning",
-            access_log=False,
-            server_header=False,
-            timeout_graceful_shutdown=settings.drain_seconds,
-        )
-        listener.listen(config.backlog)
-        server = uvicorn.Server(config)
+        server = _Server(Runner(load(), settings.max_queue), settings)
+        listener.listen(server.config.backlog)
         # uvicorn raises the signal again once it has drained, and that is no failure.
         previous = signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
         try:

@@ -6,7 +6,8 @@ MAX_BODY_BYTES = 2**22
 MAX_CHOICES = 64  # prompts times n
 MAX_TOP_LOGPROBS = 20
 MAX_TOOLS = 128
-PATIENCE_SECONDS = 30  # with a client that stops sending its body, or stops reading
+MAX_BIASES = 1024  # each costs time in every step, which other requests share
+PATIENCE_SECONDS = 30  # with a client that stops sending its request, or stops reading
 
 TOOL_FORMATS = ("hermes", "llama3", "mistral")
 
