@@ -46,7 +46,7 @@ void ProductTasks::take_memory(Scratch& scratch) {
 bool ProductTasks::share_input(const ProductTasks& other) {
     const Matrix &ours = p_.matrix, &theirs = other.p_.matrix;
     if (&path_ != &other.path_ || ours.code_bias != theirs.code_bias ||
-        ours.has_offsets > theirs.has_offsets)
+        ours.has_offsets > theirs.has_offsets || ours.order != theirs.order)
         return false;
     p_.blocks = other.p_.blocks, p_.block_sums = other.p_.block_sums, p_.columns = other.p_.columns;
     return true;

@@ -26,7 +26,7 @@ Matrix describe(const Spec& spec, const void* data) {
     m.row_offsets_at = m.row_scales_at + kRowFloats;
     m.scales_at = m.row_offsets_at + (m.has_offsets ? kRowFloats : 0);
     m.offsets_at = m.scales_at + m.groups * m.scale_stride;
-    m.codes_at = whole_lines(m.offsets_at + (m.has_offsets ? m.groups * kTileRows : 0));
+    m.codes_at = whole_lines(m.offsets_at + (m.has_offsets ? m.groups * m.scale_stride : 0));
     m.tile_bytes = m.codes_at + m.blocks * m.block_bytes;
     m.bytes = int64_t{sizeof(Header)} + m.tiles * m.tile_bytes;
     return m;

@@ -35,7 +35,7 @@ struct Spec {
     int group_size;  // 0 for a whole row
     TableType table_type;
     ScaleType scale_type;
-    bool has_offsets;
+    bool has_offsets;  // of the scales' type; in float16, they count in units of the group's scale
 };
 
 struct Header {
@@ -55,6 +55,7 @@ struct Matrix : Spec {
     int64_t row_scales_at, row_offsets_at, scales_at, offsets_at, codes_at, tile_bytes;
     int64_t bytes;
     const uint8_t* data;
+    const int32_t* order;  // the input that each stored column takes, or null for its own
 };
 
 Matrix describe(const Spec& spec, const void* data);
@@ -65,7 +66,7 @@ struct Parts {
     void* scales;
     float* row_scales;
     void* table;
-    int8_t* offsets;
+    int8_t* offsets;  // or pairs of bytes, in float16
     float* row_offsets;
 };
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <vector>
 
 #include "bitstream.h"
 #include "half.h"
@@ -64,13 +65,16 @@ void for_each_factor(const Matrix& m, const Parts& parts, int64_t row, Visit&& v
         for (int64_t g = 0, count = m.groups; g < count; ++g)
             visit(section + (g * kTileRows + place) * size, values + g * size, size);
     };
-    if (m.scale_type == ScaleType::kFloat16)
-        groups(Constant<2>{}, m.scales_at, parts.scales);
-    else
-        groups(Constant<1>{}, m.scales_at, parts.scales);
+    const auto terms = [&](int64_t section, void* part) {
+        if (m.scale_type == ScaleType::kFloat16)
+            groups(Constant<2>{}, section, part);
+        else
+            groups(Constant<1>{}, section, part);
+    };
+    terms(m.scales_at, parts.scales);
     if (parts.row_scales) visit(m.row_scales_at + place * 4, parts.row_scales + row, 4);
     if (m.has_offsets) {
-        groups(Constant<1>{}, m.offsets_at, parts.offsets);
+        terms(m.offsets_at, parts.offsets);
         visit(m.row_offsets_at + place * 4, parts.row_offsets + row, 4);
     }
 }
@@ -172,6 +176,12 @@ float scale_of(const Matrix& m, const uint8_t* tile, int64_t group, int place) {
     return std::ldexp(1.0f, scales[place] - 127);
 }
 
+float offset_of(const Matrix& m, const uint8_t* tile, int64_t group, int place) {
+    const uint8_t* offsets = tile + m.offsets_at + group * m.scale_stride;
+    if (m.scale_type == ScaleType::kInt8) return int8_t(offsets[place]);
+    return read_float16(offsets + 2 * place) * scale_of(m, tile, group, place);
+}
+
 template <int Bits>
 void dequantize_with(const Matrix& m, int64_t row, float* out) {
     const uint8_t* tile = tile_of(m, row / kTileRows);
@@ -186,8 +196,7 @@ void dequantize_with(const Matrix& m, int64_t row, float* out) {
     for (int64_t block = 0; block < m.blocks; ++block) {
         const int64_t group = block >> m.group_shift;
         const float scale = scale_of(m, tile, group, place) * row_scale;
-        const float offset =
-            m.has_offsets ? int8_t(tile[m.offsets_at + group * kTileRows + place]) * row_offset : 0;
+        const float offset = m.has_offsets ? offset_of(m, tile, group, place) * row_offset : 0;
         uint8_t codes[kBlockCols];
         gather_codes<Bits>(tile + m.codes_at + block * m.block_bytes, place, codes);
         const int cols = int(std::min<int64_t>(kBlockCols, m.cols - block * kBlockCols));
@@ -241,6 +250,9 @@ void dequantize_row(const Matrix& m, int64_t row, float* out) {
         constexpr int kBits = bits;
         dequantize_with<kBits>(m, row, out);
     });
+    if (!m.order) return;
+    const std::vector<float> stored(out, out + m.cols);
+    for (int64_t col = 0; col < m.cols; ++col) out[m.order[col]] = stored[col];
 }
 
 void dequantize_rows(const Matrix& m, const int64_t* rows, int64_t count, float* out, int threads) {

@@ -39,8 +39,13 @@ def decode(state, key="weight"):
         ]
 
     if spec["format"] == "mx4":
-        return entries * 2.0 ** (state[key + "_scales"].double() - 127)[:, group]
-    return entries * term("scales") + (term("offsets") if spec["offsets"] else 0)
+        matrix = entries * 2.0 ** (state[key + "_scales"].double() - 127)[:, group]
+    else:
+        matrix = entries * term("scales")
+    if spec["offsets"]:
+        unit = state[key + "_scales"].double()[:, group] if spec.get("float16_scales") else 1
+        matrix += term("offsets") * unit
+    return matrix[:, state[key + "_order"].argsort()] if spec.get("permuted") else matrix
 
 
 def relative_error(actual, expected):

@@ -50,11 +50,12 @@ void bind_engine(nb::module_& module) {
                  new (self) Value{at<float>(data), width, stride, per_output};
              });
     nb::class_<Weight>(module, "Weight");
-    module.def("quantized_weight", [](const Spec& spec, Address packed, Address bias, bool exact) {
-        return Weight{describe(spec, at<void>(packed)),
-                      {spec.rows, spec.cols, Element::kInt8, nullptr},
-                      at<float>(bias),
-                      exact};
+    module.def("quantized_weight", [](const Spec& spec, Address packed, Address order, Address bias,
+                                      bool exact) {
+        Matrix matrix = describe(spec, at<void>(packed));
+        matrix.order = at<int32_t>(order);
+        return Weight{
+            matrix, {spec.rows, spec.cols, Element::kInt8, nullptr}, at<float>(bias), exact};
     });
     module.def("dense_weight", [](int64_t rows, int64_t cols, Element element, Address tiles,
                                   Address bias) {

@@ -79,7 +79,12 @@ void prepare_int8(const Product& p, int64_t token) {
         }
         const float* x = p.x + token * m.cols + block * kBlockCols;
         float padded[kBlockCols];
-        if (const int64_t left = m.cols - block * kBlockCols; left < kBlockCols) {
+        if (const int64_t left = m.cols - block * kBlockCols; m.order) {
+            const int32_t* order = m.order + block * kBlockCols;
+            for (int col = 0; col < kBlockCols; ++col)
+                padded[col] = col < left ? p.x[token * m.cols + order[col]] : 0;
+            x = padded;
+        } else if (left < kBlockCols) {
             std::memset(padded, 0, sizeof padded);
             std::memcpy(padded, x, left * sizeof(float));
             x = padded;
@@ -95,7 +100,9 @@ void prepare_exact(const Product& p, int64_t token) {
     const int64_t cols = token < p.tokens ? p.matrix.cols : 0;
     const int place = int(token % p.interleave);
     float* out = p.columns + (token - place) * padded + place;
-    for (int64_t col = 0; col < cols; ++col) out[col * p.interleave] = p.x[token * cols + col];
+    const int32_t* order = p.matrix.order;
+    for (int64_t col = 0; col < cols; ++col)
+        out[col * p.interleave] = p.x[token * cols + (order ? order[col] : col)];
     for (int64_t col = cols; col < padded; ++col) out[col * p.interleave] = 0;
 }
 

@@ -90,8 +90,11 @@ ANYBIT_INLINE typename I::F read_scales(const Matrix& m, const uint8_t* tile, in
 template <class I>
 ANYBIT_INLINE typename I::F read_offsets(const Matrix& m, const uint8_t* tile, int64_t block,
                                          int part) {
-    const uint8_t* offsets = tile + m.offsets_at + (block >> m.group_shift) * kTileRows;
-    return I::to_float(I::load_int8(offsets + part * I::kRows));
+    const uint8_t* offsets = tile + m.offsets_at + (block >> m.group_shift) * m.scale_stride;
+    if (m.scale_type == ScaleType::kInt8)
+        return I::to_float(I::load_int8(offsets + part * I::kRows));
+    const uint8_t* halves = offsets + 2 * part * I::kRows;
+    return I::mul(I::load_float16(halves), I::load_float16(halves + (m.scales_at - m.offsets_at)));
 }
 
 template <class I>

@@ -36,7 +36,10 @@ def linear(x: Tensor, packed: Tensor, spec: str, bias: Tensor | None, exact: boo
 @lru_cache(maxsize=4096)
 def _cpu_linear(spec: str) -> Callable[..., Tensor]:
     matrix = parse_spec(spec)
-    return partial(dispatch_for("cpu").kernels[matrix.format].linear, matrix)
+    dispatch = dispatch_for("cpu")
+    return partial(
+        (dispatch if matrix.permuted else dispatch.kernels[matrix.format]).linear, matrix
+    )
 
 
 def _needs_dispatcher(x: Tensor, packed: Tensor, bias: Tensor | None) -> bool:

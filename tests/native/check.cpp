@@ -50,7 +50,7 @@ struct Stored {
         if (s.table_type == TableType::kPerRow) tables.resize(s.rows << s.bits);
         if (s.table_type == TableType::kFloat) float_table.resize(1 << s.bits);
         if (s.scale_type != ScaleType::kExponent) row_scales.resize(s.rows);
-        if (s.has_offsets) offsets.resize(s.rows * groups), row_offsets.resize(s.rows);
+        if (s.has_offsets) offsets.resize(scales.size()), row_offsets.resize(s.rows);
     }
 
     Parts parts() {
@@ -70,16 +70,24 @@ struct Stored {
         if (spec.scale_type == ScaleType::kExponent) return std::ldexp(1.0, scales[at] - 127);
         if (spec.scale_type == ScaleType::kInt8)
             return int8_t(scales[at]) * double(row_scales[row]);
-        const int half = scales[2 * at] | scales[2 * at + 1] << 8, exponent = half >> 10 & 31;
+        return half_at(scales, at) * row_scales[row];
+    }
+
+    template <class Bytes>
+    static double half_at(const Bytes& bytes, int64_t at) {
+        const int half = uint8_t(bytes[2 * at]) | uint8_t(bytes[2 * at + 1]) << 8;
+        const int exponent = half >> 10 & 31;
         const double size =
             std::ldexp((half & 1023) + (exponent ? 1024 : 0), std::max(exponent, 1) - 25);
-        return (half >> 15 ? -size : size) * row_scales[row];
+        return half >> 15 ? -size : size;
     }
 
     double offset(int64_t row, int64_t col) const {
-        return spec.has_offsets
-                   ? offsets[row * groups + col / group_cols] * double(row_offsets[row])
-                   : 0;
+        if (!spec.has_offsets) return 0;
+        const int64_t at = row * groups + col / group_cols;
+        const bool bytes = spec.scale_type == ScaleType::kInt8;
+        return (bytes ? offsets[at] : half_at(offsets, at) * half_at(scales, at)) *
+               row_offsets[row];
     }
 
     double weight(int64_t row, int64_t col) const {
@@ -108,12 +116,13 @@ Spec random_spec(int index, Random& random) {
     const auto format = formats[index % std::size(formats)];
     const int groups[] = {32, 64, 128, 0};
     const int64_t cols = 1 + random.below(random.below(4) ? 200 : 1300);  // past one panel
+    const bool imported = format.table == TableType::kEven && random.below(2);
     return {1 + random.below(70),
             cols,
             format.bits,
             groups[random.below(4)],
             format.table,
-            format.scale,
+            imported ? ScaleType::kFloat16 : format.scale,
             format.table != TableType::kFloat && random.below(2)};
 }
 
@@ -130,6 +139,8 @@ Stored random_matrix(const Spec& spec, int extreme, Random& random) {
     if (spec.scale_type == ScaleType::kFloat16)
         for (size_t i = 1; i < s.scales.size(); i += 2) s.scales[i] &= 0xbf;  // finite
     for (auto& byte : s.offsets) byte = int8_t(random.below(256));
+    if (spec.scale_type == ScaleType::kFloat16)
+        for (size_t i = 1; i < s.offsets.size(); i += 2) s.offsets[i] &= ~0x40;
     for (auto& value : s.row_scales) value = random.unit() / 100;
     for (auto& value : s.row_offsets) value = random.unit();
     return s;
@@ -224,7 +235,7 @@ void check_products(const Kernels& kernels, Stored& stored, Random& random, int6
 }
 
 void check_fit(const Kernels& kernels, Spec spec, Random& random) {
-    if (spec.table_type == TableType::kFloat) return;
+    if (spec.scale_type != ScaleType::kInt8) return;
     spec.rows = std::min<int64_t>(spec.rows, 3);
     const Floats weights = random_tokens(spec.rows, spec.cols, random);
     Floats importance(spec.cols);

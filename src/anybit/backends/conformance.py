@@ -228,7 +228,8 @@ def _decode(spec: Spec, parts: Parts) -> Tensor:
         return entries * torch.exp2(values["scales"] - 127)[:, groups]
     matrix = entries * (values["scales"] * values["row_scales"][:, None])[:, groups]
     if spec.offsets:
-        matrix += (values["offsets"] * values["row_offsets"][:, None])[:, groups]
+        offsets = values["offsets"] * (values["scales"] if spec.float16_scales else 1)
+        matrix += (offsets * values["row_offsets"][:, None])[:, groups]
     return matrix
 
 

@@ -47,7 +47,11 @@ class Kernels(Protocol):
 
 
 class Dispatch:
-    """The kernels of one type of device, for every format and float dtype."""
+    """The kernels of one type of device, for every format and float dtype.
+
+    No backend sees a permutation of the columns. It is kept after the backend's bytes, and applied
+    here to what goes in or comes out.
+    """
 
     def __init__(self, chosen: Mapping[str, Status]) -> None:
         import torch
@@ -64,20 +68,44 @@ class Dispatch:
         }
 
     def packed_bytes(self, spec: Spec) -> int:
+        if spec.permuted:
+            return 4 * (-(-self.packed_bytes(spec.unpermuted) // 4) + spec.cols)
         return self.kernels[spec.format].packed_bytes(spec)
 
+    def split_order(self, spec: Spec, packed: Tensor) -> tuple[Tensor, Tensor]:
+        """Views of a permuted matrix: the bytes of `spec.unpermuted`, and the order."""
+        import torch
+
+        order = packed[-4 * spec.cols :].view(torch.int32)
+        return packed[: self.packed_bytes(spec.unpermuted)], order
+
     def pack(self, spec: Spec, parts: Parts) -> Tensor:
-        return self.kernels[spec.format].pack(spec, parts)
+        if not spec.permuted:
+            return self.kernels[spec.format].pack(spec, parts)
+        plain = self.pack(spec.unpermuted, {name: parts[name] for name in spec.unpermuted.parts})
+        packed = plain.new_zeros(self.packed_bytes(spec))
+        for view, part in zip(self.split_order(spec, packed), (plain, parts["order"]), strict=True):
+            view.copy_(part)
+        return packed
 
     def unpack(self, spec: Spec, packed: Tensor) -> dict[str, Tensor]:
+        if spec.permuted:
+            plain, order = self.split_order(spec, packed)
+            return self.unpack(spec.unpermuted, plain) | {"order": order.clone()}
         return self.kernels[spec.format].unpack(spec, packed)
 
     def dequantize(self, spec: Spec, packed: Tensor, rows: Tensor) -> Tensor:
+        if spec.permuted:
+            plain, order = self.split_order(spec, packed)
+            return _restore_columns(self.dequantize(spec.unpermuted, plain, rows), order)
         return self.kernels[spec.format].dequantize(spec, packed, rows)
 
     def linear(
         self, spec: Spec, packed: Tensor, x: Tensor, bias: Tensor | None, exact: bool
     ) -> Tensor:
+        if spec.permuted:
+            packed, order = self.split_order(spec, packed)
+            spec, x = spec.unpermuted, x[..., order]
         linear = self.kernels[spec.format].linear
         if x.dtype in self._dtypes[spec.format] and (bias is None or bias.dtype is x.dtype):
             return linear(spec, packed, x, bias, exact)
@@ -88,6 +116,9 @@ class Dispatch:
         """y: [n, rows] to [n, cols]. Without a kernel, a few rows are held in float at a time."""
         import torch
 
+        if spec.permuted:
+            plain, order = self.split_order(spec, packed)
+            return _restore_columns(self.linear_transposed(spec.unpermuted, plain, y), order)
         own = getattr(self.kernels[spec.format], "linear_transposed", None)
         if own and y.dtype is not torch.float64:
             x: Tensor = own(spec, packed, y if y.dtype in self._dtypes[spec.format] else y.float())
@@ -107,6 +138,12 @@ class Dispatch:
             own(spec, weights, importance, parts)
         else:
             registry.load("reference").kernels.fit(spec, weights, importance, parts)
+
+
+def _restore_columns(stored: Tensor, order: Tensor) -> Tensor:
+    restored = stored.new_zeros(stored.shape)
+    restored[:, order] = stored
+    return restored
 
 
 def backend_for(device: torch.device) -> Dispatch:

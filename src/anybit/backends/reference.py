@@ -59,7 +59,8 @@ def dequantize(spec: Spec, packed: Tensor, rows: Tensor) -> Tensor:
     groups = torch.arange(spec.cols, device=packed.device) // spec.group_cols
     weights: Tensor = entries * scales[:, groups]
     if spec.offsets:
-        weights += (parts["offsets"].float() * parts["row_offsets"][:, None])[:, groups]
+        offsets = parts["offsets"].float() * (parts["scales"].float() if spec.float16_scales else 1)
+        weights += (offsets * parts["row_offsets"][:, None])[:, groups]
     return weights
 
 

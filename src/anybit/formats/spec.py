@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property, lru_cache
 
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor
 from anybit.errors import InputError
 from anybit.formats import BLOCK, FORMATS, Format, Scheme
 
-PART_NAMES = ("codes", "scales", "row_scales", "table", "offsets", "row_offsets")
+PART_NAMES = ("codes", "scales", "row_scales", "table", "offsets", "row_offsets", "order")
 MAX_SIDE = 2**24
 # Leaves room for a product with an activation to stay finite in fp32.
 MAX_MAGNITUDE = 2.0**100
@@ -21,25 +21,39 @@ Parts = Mapping[str, Tensor]
 
 _SCALE_DTYPES = {"int8": torch.int8, "float16": torch.float16, "exponent": torch.uint8}
 _EXPONENTS = (1, 127 + 100)
+_OPTIONS = ("float16_scales", "permuted")
 
 
 @dataclass(frozen=True)
 class Spec(Scheme):
     rows: int
     cols: int
+    # Other libraries' checkpoints need these two. No fit of ours chooses them.
+    float16_scales: bool = False  # for an `int` format; its offsets are then zero points
+    permuted: bool = False  # the columns are stored in the order that the part "order" gives
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if not all(type(side) is int and 0 < side <= MAX_SIDE for side in self.shape):
             raise InputError(f"Each side of a matrix must be 1 to {MAX_SIDE:,}, not {self.shape}.")
+        if not all(type(getattr(self, name)) is bool for name in _OPTIONS):
+            raise InputError(f"{' and '.join(_OPTIONS)} must be true or false.")
+        if self.float16_scales and self.kind.table != "even":
+            raise InputError(f"float16_scales is for the int formats, not {self.format}.")
 
     @property
     def shape(self) -> tuple[int, int]:
         return self.rows, self.cols
 
-    @property
+    @cached_property
     def kind(self) -> Format:
-        return FORMATS[self.format]
+        kind = FORMATS[self.format]
+        return replace(kind, scale="float16") if self.float16_scales else kind
+
+    @cached_property
+    def unpermuted(self) -> "Spec":
+        """The matrix with its columns as they are stored."""
+        return replace(self, permuted=False)
 
     @property
     def blocks(self) -> int:
@@ -69,8 +83,10 @@ class Spec(Scheme):
         elif kind.table == "fixed":
             parts["table"] = (2**kind.bits,), torch.float32
         if self.offsets:
-            parts["offsets"] = (rows, self.groups), torch.int8
+            parts["offsets"] = parts["scales"]
             parts["row_offsets"] = (rows,), torch.float32
+        if self.permuted:
+            parts["order"] = (self.cols,), torch.int32
         return parts
 
     @property
@@ -83,7 +99,8 @@ class Spec(Scheme):
 
     @cached_property
     def json(self) -> str:
-        return json.dumps(asdict(self), separators=(",", ":"))
+        fields = {key: each for key, each in asdict(self).items() if each or key not in _OPTIONS}
+        return json.dumps(fields, separators=(",", ":"))
 
     def empty_parts(self, device: torch.device | str = "cpu") -> dict[str, Tensor]:
         return {
@@ -96,9 +113,14 @@ class Spec(Scheme):
         step = max(16, weights // self.cols // 16 * 16)
         return [slice(row, min(row + step, self.rows)) for row in range(0, self.rows, step)]
 
+    @property
+    def shared_parts(self) -> tuple[str, ...]:
+        """The names of those that all rows share."""
+        return ("table",) * (self.kind.table == "fixed") + ("order",) * self.permuted
+
     def select_rows(self, parts: Parts, rows: slice | Tensor) -> dict[str, Tensor]:
-        shared = "table" if self.kind.table == "fixed" else None
-        return {name: part if name == shared else part[rows] for name, part in parts.items()}
+        shared = self.shared_parts
+        return {name: part if name in shared else part[rows] for name, part in parts.items()}
 
 
 @lru_cache(maxsize=4096)
@@ -119,6 +141,9 @@ def value_problem(spec: Spec, name: str, part: Tensor) -> str | None:
     if part.is_floating_point():
         largest = part.abs().max().item()
         return None if largest <= MAX_MAGNITUDE else f"holds {largest}, which no weight can have"
+    if name == "order":
+        each_once = torch.arange(spec.cols, dtype=part.dtype, device=part.device)
+        return None if part.sort().values.equal(each_once) else "does not list each column once"
     if name == "table":
         low, high = -64, 63
     elif name == "scales" and spec.kind.scale == "exponent":

@@ -29,17 +29,54 @@ def check_values(weight: Tensor, name: str) -> None:
         )
 
 
-def fit(spec: Spec, weight: Tensor, importance: Tensor | None) -> dict[str, Tensor]:
-    """weight: [rows, cols], already checked; importance: [cols]. Fits on the weight's device."""
+def fit(
+    spec: Spec, weight: Tensor, importance: Tensor | None, like: Parts | None = None
+) -> dict[str, Tensor]:
+    """weight: [rows, cols], already checked; importance: [cols]. Fits on the weight's device.
+
+    The result keeps the shared table and the order of columns of the parts `like`.
+    """
     device = weight.device
+    if spec.permuted:
+        order = (like["order"] if like else torch.arange(spec.cols, dtype=torch.int32)).to(device)
+        importance = None if importance is None else importance.to(device)[order]
+        return fit(spec.unpermuted, weight.detach()[:, order], importance, like) | {"order": order}
+    if spec.float16_scales:
+        parts = fit(replace(spec, float16_scales=False), weight, importance)
+        names = [name for name in ("scales", "offsets") if name in parts]
+        return parts | float16_terms(*(parts[n] * parts[f"row_{n}"][:, None] for n in names))
     column_weights = _column_weights(importance, spec.cols).to(device)
     fit_rows = _fit_fixed_table if spec.kind.table == "fixed" else backend_for(device).fit
     parts = spec.empty_parts(device)
+    if spec.kind.table == "fixed":
+        parts["table"].copy_(like["table"] if like else torch.tensor(spec.kind.entries))
     # A GPU takes more rows at a time, to outweigh the cost of launching each step.
     for some in spec.row_chunks(2**22 if weight.is_cpu else 2**24):
         rows = weight.detach()[some].float().contiguous()
         fit_rows(replace(spec, rows=len(rows)), rows, column_weights, spec.select_rows(parts, some))
     return parts
+
+
+def float16_terms(scales: Tensor, offsets: Tensor | None = None) -> dict[str, Tensor]:
+    """The parts that hold these fp32 terms, each [rows, groups], in a format with fp16 scales."""
+    if offsets is not None:
+        # An offset counts in scales, so a constant group needs one that is not zero.
+        scales = torch.where(scales.abs() * 2**15 < offsets.abs(), offsets / 2**15, scales)
+    if scales.shape[1] == 1:
+        units, halves = scales[:, 0].clone(), torch.ones_like(scales)
+    else:
+        units = _row_units(scales.abs())
+        halves = scales / units[:, None]
+    parts = {"scales": halves.half(), "row_scales": units}
+    if offsets is not None:
+        zero_points = offsets / torch.where(scales != 0, scales, 1)
+        parts |= {"offsets": zero_points.half(), "row_offsets": units.clone()}
+    return parts
+
+
+def _row_units(sizes: Tensor) -> Tensor:
+    """A power of two for each row brings any magnitude into fp16's range, without rounding."""
+    return torch.exp2((_exponent(sizes.amax(1)) - 15).clamp(min=-100).float())
 
 
 def _column_weights(importance: Tensor | None, cols: int) -> Tensor:
@@ -54,7 +91,7 @@ def _column_weights(importance: Tensor | None, cols: int) -> Tensor:
 
 
 def _fit_fixed_table(spec: Spec, weights: Tensor, importance: Tensor, parts: Parts) -> None:
-    table = parts["table"].copy_(weights.new_tensor(spec.kind.entries))
+    table = parts["table"]
     padding = (0, spec.groups * spec.group_cols - spec.cols)
     groups = pad(weights, padding).view(spec.rows, spec.groups, -1)
     exact_scales = groups.abs().amax(-1) / table.abs().max()
@@ -71,9 +108,7 @@ def _fit_fixed_table(spec: Spec, weights: Tensor, importance: Tensor, parts: Par
         parts["scales"].copy_(exponents + 127)
         scales = torch.exp2(exponents.float())
     else:
-        # A power of two for each row brings any magnitude into fp16's range, without rounding.
-        exponents = (_exponent(exact_scales.amax(1)) - 15).clamp(min=-100)
-        row_scales = parts["row_scales"].copy_(torch.exp2(exponents.float()))[:, None]
+        row_scales = parts["row_scales"].copy_(_row_units(exact_scales))[:, None]
         scales = parts["scales"].copy_(exact_scales / row_scales).float() * row_scales
     codes = _nearest(table, groups / torch.where(scales > 0, scales, 1)[..., None])
     parts["codes"].copy_(pack_codes(codes.flatten(1)[:, : spec.blocks * BLOCK], spec.kind.bits))

@@ -94,10 +94,13 @@ class QuantizedTensor(Tensor):
         if not len(changed):
             return
         spec, parts = self._spec, self._parts()
-        for name, rows in fit(replace(spec, rows=len(changed)), values[changed], None).items():
-            if name == "table" and spec.kind.table == "fixed":
-                parts[name] = rows
-            else:
+        if spec.permuted and not parts["order"].any():  # as `to_empty` leaves it
+            parts["order"] = torch.arange(spec.cols, dtype=torch.int32, device=self.device)
+        if "table" in spec.shared_parts and not parts["table"].any():
+            parts["table"] = parts["table"].new_tensor(spec.kind.entries)
+        fitted = fit(replace(spec, rows=len(changed)), values[changed], None, parts)
+        for name, rows in fitted.items():
+            if name not in spec.shared_parts:
                 parts[name][changed] = rows.to(self.device)
         self._packed.copy_(self._from_parts(spec, parts, self.dtype, self.device)._packed)
 

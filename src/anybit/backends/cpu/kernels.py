@@ -47,7 +47,7 @@ def _matrix(spec: Spec, packed: Tensor) -> tuple[_native.Spec, int]:
 
 
 def _part_addresses(spec: Spec, parts: Parts) -> list[int]:
-    addresses = dict.fromkeys(PART_NAMES, 0)
+    addresses = dict.fromkeys((name for name in PART_NAMES if name != "order"), 0)
     for name, (shape, dtype) in spec.parts.items():
         addresses[name] = _address(parts[name], dtype, math.prod(shape))
     return list(addresses.values())

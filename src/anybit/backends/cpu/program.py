@@ -14,6 +14,7 @@ from anybit.backends.cpu.isa import instruction_set
 from anybit.backends.cpu.kernels import _address, _matrix
 from anybit.backends.cpu.memory import allocate, reserve
 from anybit.backends.cpu.threads import thread_count
+from anybit.backends.dispatch import dispatch_for
 from anybit.backends.graph import SECTIONS, Graph, Matrix, Node, Update, Value
 from anybit.backends.step import Capacity, Chunk, page_bytes, table_limits
 
@@ -183,7 +184,12 @@ class NativeProgram:
     def _weight(self, matrix: Matrix) -> _native.Weight:
         bias = 0 if matrix.bias is None else _address(matrix.bias, torch.float32, matrix.rows)
         if matrix.spec is not None:
-            return _native.quantized_weight(*_matrix(matrix.spec, matrix.data), bias, self._exact)
+            spec, packed, order = matrix.spec, matrix.data, 0
+            if spec.permuted:
+                packed, columns = dispatch_for("cpu").split_order(spec, packed)
+                order = _address(columns, torch.int32, spec.cols)
+            native = _matrix(spec.unpermuted, packed)
+            return _native.quantized_weight(*native, order, bias, self._exact)
         element = _native.Element[str(matrix.data.dtype).removeprefix("torch.")]
         return _native.dense_weight(matrix.rows, matrix.cols, element, matrix.data.data_ptr(), bias)
 
