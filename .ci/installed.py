@@ -18,7 +18,16 @@ import torch
 import anybit
 
 ROOT = Path(__file__).resolve().parents[1]
-EXTRAS = ("triton", "lm_eval", "fastapi", "prometheus_client", "pydantic", "starlette", "uvicorn")
+EXTRAS = (
+    "gguf",
+    "triton",
+    "lm_eval",
+    "fastapi",
+    "prometheus_client",
+    "pydantic",
+    "starlette",
+    "uvicorn",
+)
 
 
 def check_files() -> None:

@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 from architectures import random_adapter, random_model, with_quantized_experts
+from foreign import gptq_model
 from launching import LOOPBACK, rank_variables, ranks, torchrun
 
 import anybit
@@ -21,11 +22,11 @@ pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX sig
 
 WORKER = Path(__file__).with_name("split_worker.py")
 TENSOR, PIPELINE = {"tensor_parallel": 2}, {"pipeline_parallel": 2}
-MODELS = ("llama-biases", "gemma3", "phi3", "gpt2", "mixtral", "float", "text")
+MODELS = ("llama-biases", "gemma3", "phi3", "gpt2", "mixtral", "float", "text", "gptq")
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory, _quantized_llama):
+def folder(tmp_path_factory, tiny_llama, _quantized_llama):
     torch.manual_seed(0)
     folder = tmp_path_factory.mktemp("split")
     formats = {"*.0.*": "nf4", "*.1.mlp.*": "int5"}
@@ -41,6 +42,8 @@ def folder(tmp_path_factory, _quantized_llama):
     random_adapter(model, folder / "float/lora", use_dora=True)
     model.save_pretrained(folder / "float")
     shutil.copytree(_quantized_llama, folder / "text")
+    _, model = gptq_model(tiny_llama, folder / "gptq")  # whose columns are permuted
+    random_adapter(model, folder / "gptq/lora", use_dora=True)
     return folder
 
 

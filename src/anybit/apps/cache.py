@@ -4,8 +4,9 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from anybit.checkpoint.config import quantization_entry
-from anybit.checkpoint.locate import cache_folder, model_folder
+from anybit.checkpoint.locate import cache_folder
 from anybit.checkpoint.staging import OutputExistsError
+from anybit.conversion.convert import readable_folder
 from anybit.errors import CheckpointError, InputError
 from anybit.quantization.config import QuantConfig
 
@@ -24,8 +25,13 @@ def quantized_folder(
     cached = cache_folder(model, settings)
     if (cached / "config.json").exists():
         return cached
-    source = model_folder(model)
+    source = readable_folder(model)
     if entry := quantization_entry(source):
+        if (method := entry.get("converted_from")) and (options := ", ".join(asked)):
+            raise InputError(
+                f"{model} is already quantized, by {method}. Drop the options for quantizing "
+                f"({options}), or start from the float model."
+            )
         if not entry.get("embedding_format") and "embedding_format" in asked:
             entry["embedding_format"] = (
                 QuantConfig(entry.get("format", "any4"))._scheme(is_embedding=True).format

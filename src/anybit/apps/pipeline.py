@@ -12,7 +12,7 @@ import torch
 from anybit.accelerator import get_accelerator
 from anybit.apps.cache import quantized_folder
 from anybit.apps.chat import load_engine
-from anybit.checkpoint.locate import model_folder
+from anybit.conversion.convert import readable_folder
 from anybit.engine.config import EngineConfig
 from anybit.engine.engine import Engine
 from anybit.engine.params import Completion, SamplingParams
@@ -96,7 +96,7 @@ def pipeline(
     folder = (
         quantized_folder(name, config, config.to_dict(), lambda cached: None)
         if config
-        else model_folder(name)
+        else readable_folder(name)
     )
     if engine := load_engine(folder, engine_config):
         return _TextGeneration(engine, folder, _checked(options))

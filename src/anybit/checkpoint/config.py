@@ -25,18 +25,28 @@ def read_json(path: Path) -> dict[str, Any]:
     return value
 
 
-def quantization_entry(folder: Path) -> dict[str, Any] | None:
-    """The `quantization_config` of an anybit checkpoint, or None for a float one."""
+def stated_quantization(folder: Path) -> dict[str, Any] | None:
+    """Any library's `quantization_config`, with a `quant_method`, or None for a float model."""
     entry = read_json(folder / "config.json").get("quantization_config")
     if entry is None:
+        older = folder / "quantize_config.json"  # AutoGPTQ's
+        return {"quant_method": "gptq"} | read_json(older) if older.exists() else None
+    entry = entry if isinstance(entry, dict) else {}
+    is_bitsandbytes = entry.get("load_in_4bit") or entry.get("load_in_8bit")
+    return {"quant_method": "bitsandbytes" if is_bitsandbytes else None} | entry
+
+
+def quantization_entry(folder: Path) -> dict[str, Any] | None:
+    """The `quantization_config` of an anybit checkpoint, or None for a float one."""
+    if (entry := stated_quantization(folder)) is None:
         return None
-    method = entry.get("quant_method") if isinstance(entry, dict) else None
-    if method != "anybit":
+    if entry["quant_method"] != "anybit":
         raise CheckpointError(
-            f"{folder} is quantized by {method!r}, which anybit cannot read. Use the float model."
+            f"{folder} is already quantized, by {entry['quant_method']!r}. Start from the float "
+            "model, or from what `anybit convert` makes of this one."
         )
     check_version(entry)
-    return dict(entry)
+    return entry
 
 
 def check_version(entry: Mapping[str, Any]) -> None:

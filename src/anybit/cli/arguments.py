@@ -10,7 +10,7 @@ from anybit.formats import FORMATS
 from anybit.quantization.config import ACTIVATIONS, EFFORTS
 from anybit.serve.settings import TOOL_FORMATS, Settings
 
-_MODEL_HELP = "a Hugging Face Hub name, or a folder"
+_MODEL_HELP = "a Hugging Face Hub name, a folder, or a GGUF file"
 
 
 def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -70,7 +70,7 @@ def _parser() -> argparse.ArgumentParser:
     _add_quantization(run)
 
     quantize = command("quantize", "Quantize a model into a folder.")
-    quantize.add_argument("model", metavar="MODEL", help=_MODEL_HELP)
+    quantize.add_argument("model", metavar="MODEL", help="a Hugging Face Hub name, or a folder")
     quantize.add_argument("-o", "--output", type=Path, required=True, metavar="DIR")
     quantize.add_argument("--force", action="store_true", help="replace DIR and all that is in it")
     _add_quantization(quantize, effort="balanced")
@@ -83,6 +83,23 @@ def _parser() -> argparse.ArgumentParser:
     )
     source.add_argument(
         "--calibration-prompt", metavar="TEXT", help="an opening for the model to continue"
+    )
+
+    convert = command("convert", "Import another library's quantized model, or export one.")
+    convert.add_argument("model", metavar="MODEL", help=_MODEL_HELP)
+    convert.add_argument("-o", "--output", type=Path, required=True, metavar="DIR")
+    convert.add_argument("--force", action="store_true", help="replace DIR and all that is in it")
+    convert.add_argument(
+        "--to",
+        type=str.lower,
+        default="anybit",
+        metavar="KIND",
+        help="anybit, float or compressed-tensors (default: anybit)",
+    )
+    convert.add_argument(
+        "--dtype",
+        type=str.lower,
+        help="float32, bfloat16 or float16, for all that is not packed (default: the model's own)",
     )
 
     serve = command("serve", "Serve a model to OpenAI's clients.", reports=False)

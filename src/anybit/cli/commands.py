@@ -20,10 +20,11 @@ from anybit.apps.chat import Chat
 from anybit.backends.cpu.isa import check_variable
 from anybit.backends.cpu.threads import limit_torch_threads
 from anybit.checkpoint.config import quantization_entry
-from anybit.checkpoint.locate import cache_root, model_folder
+from anybit.checkpoint.locate import cache_root
 from anybit.checkpoint.staging import check_output_file, write_output_file
 from anybit.checkpoint.summary import summarize
 from anybit.cli import reports
+from anybit.conversion.convert import convert, readable_folder
 from anybit.engine.config import EngineConfig
 from anybit.engine.engine import Engine
 from anybit.engine.params import SamplingParams
@@ -46,6 +47,7 @@ def execute(arguments: Namespace) -> None:
     commands = {
         "run": _run,
         "quantize": _quantize,
+        "convert": _convert,
         "serve": _serve,
         "inspect": _inspect,
         "eval": _eval,
@@ -170,6 +172,12 @@ def _quantize(arguments: Namespace) -> None:
     _report(arguments, summary, reports.totals)
 
 
+def _convert(arguments: Namespace) -> None:
+    output = Path(os.path.expanduser(arguments.output))
+    done = convert(arguments.model, output, arguments.to, arguments.dtype, arguments.force)
+    _report(arguments, done, reports.conversion)
+
+
 def _serve(arguments: Namespace) -> None:
     try:
         from anybit.serve.server import serve
@@ -184,7 +192,7 @@ def _serve(arguments: Namespace) -> None:
     # A folder's path would tell clients about this machine.
     folder = Path(os.path.abspath(os.path.expanduser(arguments.model)))
     settings = Settings(
-        name=arguments.name or (folder.name if os.path.isdir(folder) else arguments.model),
+        name=arguments.name or (folder.name if os.path.exists(folder) else arguments.model),
         host=arguments.host,
         port=arguments.port,
         api_key=key and key.strip(),
@@ -207,7 +215,7 @@ def _serve(arguments: Namespace) -> None:
 
 
 def _inspect(arguments: Namespace) -> None:
-    _report(arguments, summarize(model_folder(arguments.model)), reports.tensors)
+    _report(arguments, summarize(readable_folder(arguments.model)), reports.tensors)
 
 
 def _eval(arguments: Namespace) -> None:
@@ -253,7 +261,7 @@ def _analyze(arguments: Namespace) -> None:
     check_output_file(output, arguments.force)
     text = None if arguments.text is None else (arguments.text.name, read_text(arguments.text))
     names = arguments.model, arguments.reference or arguments.model
-    original = model_folder(names[1])
+    original = readable_folder(names[1])
     if quantization_entry(original):
         raise InputError(f"{names[1]} is quantized. Name its float original with --reference.")
     analysis = analyze(_model_to_run(arguments), original, names, text, arguments.max_windows)

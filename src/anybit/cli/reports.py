@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from anybit.checkpoint.summary import Summary
+from anybit.conversion.convert import Conversion
 from anybit.measure.engine import ModelReport
 from anybit.measure.layers import LayerReport
 
@@ -51,6 +52,25 @@ def tensors(summary: Summary) -> str:
             ]
         )
     return f"{table(rows)}\n\n{totals(summary)}"
+
+
+def conversion(result: Conversion) -> str:
+    rows = [["from", "to", "tensors", "weights", "codes", "added error"]]
+    rows += [
+        [
+            each.source,
+            each.target,
+            str(each.tensors),
+            f"{each.weights / 1e6:,.1f}M",
+            "kept" if each.codes_kept else "not kept",
+            f"{100 * each.error:.2g}%" if each.error else "none",
+        ]
+        for each in result.changes
+    ]
+    total = f"{result.folder}: {result.file_bytes / 1e6:,.1f} MB, from {result.source}"
+    if not result.changes:
+        return f"{total}, which held only floats"
+    return f"{table(rows)}\n\n{total} to {result.target}"
 
 
 def scores(result: "Scores") -> str:

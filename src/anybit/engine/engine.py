@@ -14,7 +14,7 @@ import torch
 
 from anybit.backends.step import PAGE_TOKENS, Capacity
 from anybit.checkpoint.config import read_json
-from anybit.checkpoint.locate import model_folder
+from anybit.conversion.convert import readable_folder
 from anybit.engine.batcher import Batcher
 from anybit.engine.blocks import BlockAllocator
 from anybit.engine.capacity import count_pages, fit_limits
@@ -116,12 +116,15 @@ class Engine:
     def from_pretrained(
         cls, model: str | os.PathLike[str], config: EngineConfig | None = None
     ) -> "Engine":
-        """Loads a folder or a Hub name as it is, quantized or not."""
+        """Loads a Hub name, a folder or a GGUF file, quantized or not.
+
+        Another library's checkpoint is converted once, into the cache.
+        """
         if not isinstance(config, EngineConfig | None):
             raise InputError(f"config must be an anybit.EngineConfig, not {config!r}.")
         if not isinstance(model, str | os.PathLike):
             raise InputError(f"model must be a Hub name or a folder, not {type(model).__name__}.")
-        return cls(model_folder(os.fspath(model)), config or EngineConfig())
+        return cls(readable_folder(os.fspath(model)), config or EngineConfig())
 
     @property
     def config(self) -> EngineConfig:
@@ -281,7 +284,7 @@ class Engine:
         return list(map(int, prompt))
 
     def _load_draft(self, name: str) -> Model:
-        folder = model_folder(name)
+        folder = readable_folder(name)
         ours, theirs = self._tokenizer.backend, Tokenizer(folder).backend
         if ours and theirs and ours.get_vocab(False) != theirs.get_vocab(False):
             raise InputError(

@@ -10,7 +10,7 @@ import transformers
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from anybit.checkpoint.locate import model_folder
+from anybit.conversion.convert import readable_folder
 from anybit.errors import InputError
 from anybit.hf.models import load_config, load_model, model_class
 from anybit.hf.tokenizer import load_tokenizer
@@ -45,7 +45,7 @@ def evaluate(
 ) -> Scores:
     """`activations` replaces the model's own setting."""
     text = read_text(text_file)
-    folders = [model_folder(name) for name in (model, reference) if name is not None]
+    folders = [readable_folder(name) for name in (model, reference) if name is not None]
     ids, *others = (_token_ids(folder, text, window) for folder in folders)
     if any(other != ids for other in others):
         raise InputError(

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from anybit.checkpoint.locate import model_folder
+from anybit.conversion.convert import readable_folder
 from anybit.errors import CheckpointError, InputError, check_unicode
 from anybit.hf.models import load_model
 from anybit.hf.tokenizer import load_tokenizer
@@ -57,7 +57,7 @@ def diff(a: str, b: str, text: str | None = None, max_tokens: int = 128) -> Diff
     """Both models read the start of `text`, or of a built-in one."""
     if max_tokens > MAX_TOKENS:
         raise InputError(f"A diff reads at most {MAX_TOKENS} tokens, not {max_tokens}.")
-    folders = model_folder(a), model_folder(b)
+    folders = readable_folder(a), readable_folder(b)
     models = [load_model(folder) for folder in folders]
     ours, theirs = (_layers(model) for model in models)
     if not ours.keys() & theirs.keys():

@@ -5,7 +5,7 @@ from typing import Any
 from lm_eval.models.huggingface import HFLM
 
 from anybit.backends.placement import place
-from anybit.checkpoint.locate import model_folder
+from anybit.conversion.convert import readable_folder
 from anybit.errors import InputError
 from anybit.hf.models import check_writes_text, load_model
 from anybit.hf.tokenizer import load_tokenizer
@@ -28,7 +28,7 @@ class HarnessModel(HFLM):  # type: ignore[misc]
             settings.keys() & {"peft", "delta", "revision", "subfolder", "tokenizer"}
         ):
             raise InputError(f"The model 'anybit' does not take {unread[0]}. Use 'hf' for that.")
-        folder = model_folder(str(pretrained))
+        folder = readable_folder(str(pretrained))
         check_writes_text(folder)
         model = load_model(folder, dtype, device=place(device).device)
         if activations is not None:

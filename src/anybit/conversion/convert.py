@@ -1,0 +1,115 @@
+"""Converts a checkpoint into a folder, or into the cache so that it can be run."""
+
+import warnings
+from collections import defaultdict
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import FileLock
+
+from anybit.checkpoint.config import stated_quantization
+from anybit.checkpoint.locate import cache_folder, gguf_file, model_folder
+from anybit.checkpoint.shards import ShardWriter, write_json
+from anybit.checkpoint.staging import OutputExistsError, check_output, staged_folder
+from anybit.checkpoint.tensors import weight_files
+from anybit.conversion.exporters import EXPORTERS
+from anybit.conversion.exporters.floats import DTYPES
+from anybit.conversion.importers import open_source
+from anybit.conversion.matrices import Matrix
+from anybit.errors import CheckpointError, InputError
+from anybit.quantization.progress import progress
+
+# Rounding to fp16 stays well below this.
+_WORTH_A_WARNING = 1e-3
+
+
+@dataclass(frozen=True)
+class Change:
+    """What became of the matrices of one format."""
+
+    source: str
+    target: str
+    codes_kept: bool
+    tensors: int
+    weights: int
+    error: float  # the most that any gained, as the norm of the change over the norm of the matrix
+
+
+@dataclass(frozen=True)
+class Conversion:
+    folder: str
+    source: str
+    target: str
+    file_bytes: int
+    changes: list[Change]
+
+
+def convert(
+    model: str, output: Path, to: str = "anybit", dtype: str | None = None, force: bool = False
+) -> Conversion:
+    """`model` is a Hub name, a folder or a GGUF file. `dtype` is for all that is not packed."""
+    if to not in EXPORTERS:
+        raise InputError(f"Cannot convert to {to!r}. Choose from {', '.join(EXPORTERS)}.")
+    if dtype not in (None, *DTYPES):
+        raise InputError(f"dtype must be one of {', '.join(DTYPES)}, not {dtype!r}.")
+    check_output(output, force)
+    path = gguf_file(model) or model_folder(model)
+    if path.resolve().is_relative_to(output.resolve()):
+        raise InputError(
+            f"The output {output} would replace the model itself. Choose another folder."
+        )
+    source = open_source(path)
+    if source.method == to == "anybit":
+        raise InputError(f"{model} is already anybit's. To export it, give --to.")
+    groups: dict[tuple[str, str, bool], list[tuple[int, float]]] = defaultdict(list)
+    with staged_folder(output, force) as folder, progress("Converting", 1000) as bar:
+        shards = ShardWriter(folder)
+        exporter = EXPORTERS[to](source, shards, dtype)
+        for item in source.items:
+            if isinstance(item, Matrix):
+                outcome, (rows, cols) = exporter.add_matrix(item), item.shape
+                kind = item.label, outcome.format, outcome.codes_kept
+                groups[kind].append((rows * cols, outcome.error))
+            else:
+                exporter.add_tensor(*item)
+            bar.update(round(1000 * source.share_read()) - bar.n)
+        write_json(folder / "config.json", exporter.finish())
+        shards.finish()
+        source.write_side_files(folder)
+        size = sum(each.stat().st_size for each in weight_files(folder))
+    changes = [
+        Change(*kind, len(each), sum(count for count, _ in each), max(error for _, error in each))
+        for kind, each in sorted(groups.items())
+    ]
+    return Conversion(str(output), source.method, to, size, changes)
+
+
+def readable_folder(model: str) -> Path:
+    """The model's own folder, or for another library's checkpoint, its conversion in the cache."""
+    cached = cache_folder(model, {"format": "converted"})
+    if (cached / "config.json").exists():
+        return cached
+    if not (path := gguf_file(model)):
+        path = model_folder(model)
+        entry = stated_quantization(path)
+        if entry is None or entry["quant_method"] == "anybit":
+            return path
+    with ExitStack() as stack:
+        # Of several processes, one converts. A cache that cannot be written is reported below.
+        with suppress(OSError):
+            stack.enter_context(FileLock(f"{cached}.lock"))
+        if (cached / "config.json").exists():
+            return cached
+        try:
+            changes = convert(str(path), cached).changes
+        except OutputExistsError:
+            raise CheckpointError(f"The cached model {cached} is incomplete. Delete it.") from None
+    for each in changes:
+        if each.error > _WORTH_A_WARNING and not each.codes_kept:
+            warnings.warn(
+                f"{each.source} does not fit anybit's formats. Its {each.tensors} tensors became "
+                f"{each.target}, which adds an error of up to {each.error:.2%}.",
+                stacklevel=3,
+            )
+    return cached

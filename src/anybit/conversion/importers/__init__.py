@@ -1,0 +1,80 @@
+"""The checkpoints that can be read. Each importer yields the quantized matrices of one library."""
+
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from types import MappingProxyType
+
+from anybit.checkpoint.config import read_json, stated_quantization
+from anybit.checkpoint.locate import copy_side_files
+from anybit.checkpoint.tensors import TensorFiles, weight_files
+from anybit.conversion.importers import awq, bitsandbytes, compressed_tensors, gptq, mxfp4, own
+from anybit.conversion.matrices import Matrix
+from anybit.conversion.source import FLOATS, Entry, Item, Source, Tensors, unsupported
+from anybit.errors import AnybitError, InputError
+from anybit.formats.state import damaged
+
+# By the `quant_method` in config.json.
+IMPORTERS: Mapping[str, Callable[[Entry, Tensors], Iterator[Matrix]]] = MappingProxyType(
+    {
+        "anybit": own.read,
+        "bitsandbytes": bitsandbytes.read,
+        "gptq": gptq.read,
+        "awq": awq.read,
+        "compressed-tensors": compressed_tensors.read,
+        "mxfp4": mxfp4.read,
+    }
+)
+
+# Libraries repeat their settings in these, which would mislead a reader of the result.
+_SETTINGS_FILES = ("quantize_config.json", "quant_config.json", "quantization_config.json")
+
+
+def open_source(path: Path) -> Source:
+    """`path` is a Transformers folder or a GGUF file."""
+    if path.is_dir():
+        return _open_folder(path)
+    try:
+        from anybit.conversion.importers.gguf import open_gguf
+    except ModuleNotFoundError as error:
+        raise AnybitError(
+            f"Reading GGUF needs {error.name}. Install it with: pip install 'anybit[gguf]'"
+        ) from error
+    return open_gguf(path)
+
+
+def _open_folder(folder: Path) -> Source:
+    entry = stated_quantization(folder)
+    if entry is None:
+        raise InputError(f"{folder} is not quantized. To quantize it, use `anybit quantize`.")
+    method = entry["quant_method"]
+    if not isinstance(method, str) or method not in IMPORTERS:
+        raise unsupported(f"the quant_method {method!r}", f"{', '.join(IMPORTERS)} and GGUF")
+    config = read_json(folder / "config.json")
+    config.pop("quantization_config", None)
+    tensors = Tensors(TensorFiles(weight_files(folder)))
+
+    def items() -> Iterator[Item]:
+        yield from IMPORTERS[method](entry, tensors)
+        if len(tensors.left) == len(tensors.files):
+            raise InputError(
+                f"config.json says that {folder} is quantized by {method}, but no tensor is. "
+                "If it is a float model, remove its quantization_config."
+            )
+        for key in list(tensors.left):
+            tensor = tensors.take(key)
+            if key.endswith("weight") and tensor.dtype not in FLOATS:
+                raise damaged(key, f"has dtype {tensor.dtype}, and no scales")
+            yield key, tensor
+
+    def write_side_files(target: Path) -> None:
+        copy_side_files(folder, target)
+        for name in _SETTINGS_FILES:
+            (target / name).unlink(missing_ok=True)
+
+    return Source(
+        method,
+        config,
+        items(),
+        lambda: 1 - len(tensors.left) / len(tensors.files),
+        write_side_files,
+    )

@@ -1,0 +1,202 @@
+"""The tokenizer's files, from a GGUF file's vocabulary."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from gguf.constants import TokenType
+from tokenizers import (
+    AddedToken,
+    Regex,
+    Tokenizer,
+    decoders,
+    models,
+    normalizers,
+    pre_tokenizers,
+    processors,
+)
+
+from anybit.checkpoint.shards import write_json
+from anybit.conversion.importers.gguf.header import Header
+from anybit.conversion.source import unsupported
+
+_PREFIX = "tokenizer.ggml"
+_SPACE = "\u2581"
+_LONGEST_MERGED = 256  # characters
+# Files often name only one end, though a chat's turn has another.
+_ENDS = frozenset(("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>", "<eos>"))
+_ENDS |= {"<|endoftext|>", "<|end_of_text|>"}
+
+_CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_LEAD, _BLANKS = r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+
+
+def _words(digits: str) -> str:
+    return rf"{_CONTRACTION}|{_LEAD}\p{{L}}+|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_BLANKS}"
+
+
+def _cased_words(ending: str, digits: str) -> str:
+    words = f"{_LEAD}{_UPPER}*{_LOWER}+{ending}|{_LEAD}{_UPPER}+{_LOWER}*{ending}"
+    return rf"{words}|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_BLANKS}"
+
+
+@dataclass(frozen=True)
+class _Splitting:
+    """How a byte-level tokenizer cuts text before it merges, which a file only names."""
+
+    patterns: tuple[str, ...]
+    whole_words: bool = False  # a piece that is a token is not built up by merges
+    composes: bool = False  # to Unicode's NFC
+    adds_bos: bool = False
+
+
+_SPLITTINGS = {
+    name: splitting
+    for names, splitting in (
+        ("gpt-2", _Splitting((_GPT2,))),
+        ("smollm starcoder refact", _Splitting((r"\p{N}", _GPT2))),
+        (
+            "llama-bpe llama3 llama-v3",
+            _Splitting((_words(r"\p{N}{1,3}"),), whole_words=True, adds_bos=True),
+        ),
+        ("dbrx smaug-bpe", _Splitting((_words(r"\p{N}{1,3}"),))),
+        ("qwen2 deepseek-r1-qwen", _Splitting((_words(r"\p{N}"),), composes=True)),
+        ("tekken", _Splitting((_cased_words("", r"\p{N}"),), whole_words=True, adds_bos=True)),
+        ("gpt-4o", _Splitting((_cased_words(f"{_CONTRACTION}?", r"\p{N}{1,3}"),))),
+    )
+    for name in names.split()
+}
+
+
+class Vocabulary:
+    def __init__(self, header: Header) -> None:
+        self._header = header
+        self._kind = header.get(f"{_PREFIX}.model", str, "none")
+        self._tokens = header.items(f"{_PREFIX}.tokens", str, [])
+        self._types = self._for_each_token("token_type", int, TokenType.NORMAL.value)
+        self._ids: dict[str, int] = {}
+        for index, token in enumerate(self._tokens):
+            # Every id needs a text of its own.
+            self._ids[token if token and token not in self._ids else f"{token}[{index}]"] = index
+        self._tokenizer = None if self._kind in ("none", "no_vocab") else self._build()
+
+    @property
+    def special_ids(self) -> dict[str, Any]:
+        """As config.json has them."""
+        named = [self._id(name) for name in ("eos", "eot", "eom")]
+        found = [self._ids[each] for each in sorted(_ENDS) if each in self._ids]
+        added = [each for each in found if self._types[each] != TokenType.NORMAL]
+        ends = list(dict.fromkeys(each for each in (*named, *added) if each is not None))
+        return {
+            "bos_token_id": self._id("bos"),
+            "eos_token_id": ends if len(ends) > 1 else next(iter(ends), None),
+            "pad_token_id": self._id("padding"),
+        }
+
+    def write(self, folder: Path) -> None:
+        write_json(folder / "generation_config.json", self.special_ids)
+        if self._tokenizer is None:
+            return
+        (folder / "tokenizer.json").write_text(self._tokenizer.to_str(), "utf-8")
+        settings: dict[str, Any] = {"tokenizer_class": "PreTrainedTokenizerFast"}
+        for theirs in ("bos", "eos", "unknown", "padding"):
+            if (index := self._id(theirs)) is not None:
+                settings[f"{theirs[:3]}_token"] = self._tokens[index]
+        templates = [
+            {"name": name, "template": self._header.get(key, str)}
+            for name, suffix in (("default", ""), ("tool_use", ".tool_use"))
+            if (key := f"tokenizer.chat_template{suffix}") in self._header.values
+        ]
+        if templates:
+            settings["chat_template"] = (
+                templates if len(templates) > 1 else templates[0]["template"]
+            )
+        write_json(folder / "tokenizer_config.json", settings)
+
+    def _id(self, name: str) -> int | None:
+        index = self._header.get(f"{_PREFIX}.{name}_token_id", int, -1)
+        return index if 0 <= index < len(self._tokens) else None
+
+    def _for_each_token(self, name: str, kind: type, default: float) -> list[Any]:
+        values = self._header.items(f"{_PREFIX}.{name}", kind, [default] * len(self._tokens))
+        if len(values) != len(self._tokens):
+            raise self._header.damaged(f"{_PREFIX}.{name} does not have a value for each token")
+        return values
+
+    def _build(self) -> Tokenizer:
+        if self._kind not in ("gpt2", "llama"):
+            raise unsupported(f"GGUF's tokenizer {self._kind!r}", "gpt2 and llama")
+        if not self._tokens:
+            raise self._header.damaged(f"it lacks {_PREFIX}.tokens")
+        tokenizer, adds_bos = self._byte_level() if self._kind == "gpt2" else self._sentencepiece()
+        # Phi-3's markers swallow the blanks that follow them.
+        strips = self._kind == "llama" and self._header.values["general.architecture"] == "phi3"
+        tokenizer.add_tokens(
+            [
+                AddedToken(
+                    token,
+                    normalized=False,
+                    special=self._types[index] != TokenType.USER_DEFINED,
+                    rstrip=strips and token not in ("<unk>", "<s>", "<|endoftext|>"),
+                )
+                for token, index in self._ids.items()
+                if self._types[index]
+                in (TokenType.CONTROL, TokenType.USER_DEFINED, TokenType.UNKNOWN)
+            ]
+        )
+        bos = self._id("bos")
+        if self._header.get(f"{_PREFIX}.add_bos_token", bool, adds_bos) and bos is not None:
+            tokenizer.post_processor = processors.TemplateProcessing(
+                single="bos $A",
+                pair="bos $A bos:1 $B:1",
+                special_tokens=[{"id": "bos", "ids": [bos], "tokens": [self._tokens[bos]]}],
+            )
+        return tokenizer
+
+    def _byte_level(self) -> tuple[Tokenizer, bool]:
+        name = self._header.get(f"{_PREFIX}.pre", str, "default")
+        if name not in _SPLITTINGS:
+            raise unsupported(f"GGUF's pre-tokenizer {name!r}", ", ".join(_SPLITTINGS))
+        splitting = _SPLITTINGS[name]
+        merges = [each.partition(" ")[::2] for each in self._header.items(f"{_PREFIX}.merges", str)]
+        if len(self._possible(merges)) < len(merges):
+            raise self._header.damaged("its merges do not fit its tokens")
+        tokenizer = Tokenizer(models.BPE(self._ids, merges, ignore_merges=splitting.whole_words))
+        if splitting.composes:
+            tokenizer.normalizer = normalizers.NFC()
+        tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
+            [
+                *(pre_tokenizers.Split(Regex(each), "isolated") for each in splitting.patterns),
+                pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
+            ]
+        )
+        tokenizer.decoder = decoders.ByteLevel()
+        return tokenizer, splitting.adds_bos
+
+    def _sentencepiece(self) -> tuple[Tokenizer, bool]:
+        """SentencePiece merges any two neighbours that make a token, the best score first."""
+        scores = self._for_each_token("scores", float, 0.0)
+        merges = [
+            pair
+            for token, index in sorted(self._ids.items(), key=lambda each: -scores[each[1]])
+            if self._types[index] == TokenType.NORMAL and len(token) <= _LONGEST_MERGED
+            for pair in self._possible([(token[:at], token[at:]) for at in range(1, len(token))])
+        ]
+        unknown = "<unk>" if "<unk>" in self._ids else None
+        tokenizer = Tokenizer(
+            models.BPE(self._ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
+        )
+        leads = self._header.get(f"{_PREFIX}.add_space_prefix", bool, True)
+        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(
+            _SPACE, prepend_scheme="first" if leads else "never", split=False
+        )
+        steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+        tokenizer.decoder = decoders.Sequence(steps + [decoders.Strip(" ", 1)] * leads)
+        return tokenizer, True
+
+    def _possible(self, pairs: Sequence[tuple[str, str]]) -> list[tuple[str, str]]:
+        ids = self._ids
+        return [(a, b) for a, b in pairs if a in ids and b in ids and a + b in ids]

@@ -1,0 +1,240 @@
+import json
+import shutil
+
+import gguf
+import numpy as np
+import pytest
+import torch
+import transformers as tf
+from architectures import IDS, MODELS, error_of, random_model
+from foreign import GGUF_SETTINGS, imported, write_gguf
+from gguf import GGMLQuantizationType as Type
+from oracle import relative_error
+from safetensors.torch import load_file
+
+import anybit
+from anybit.engine.tokenizer import Tokenizer
+
+FLOATS = {"token_embd.weight": np.ones((8, 64), np.float32)}
+
+
+def random_blocks(kind, rows, cols):
+    """The package writes few types, but any bytes are a block if its scales are sane."""
+    block, size = gguf.GGML_QUANT_SIZES[kind]
+    count = rows * cols // block
+    blocks = np.random.default_rng(0).integers(256, size=(100 * count, size), dtype=np.uint8)
+    with np.errstate(all="ignore"):
+        largest = np.abs(gguf.dequantize(blocks, kind)).max(1)
+    return blocks[(largest > 1) & (largest < 1000)][:count].reshape(rows, -1)
+
+
+@pytest.mark.parametrize(
+    ("name", "target", "error"),
+    [
+        ("Q4_0", "int4", 0),
+        ("Q5_0", "int5", 0),
+        ("Q8_0", "int8", 0),
+        ("IQ4_NL", "nf4", 0),
+        ("MXFP4", "mx4", 0),
+        ("Q4_1", "int4+offsets", 2**-11),
+        ("Q5_1", "int5+offsets", 2**-11),
+        ("Q4_K", "int4+offsets", 2**-11),
+        ("Q5_K", "int5+offsets", 2**-11),
+        ("IQ4_XS", "nf4", 2**-11),
+        ("Q6_K", "int8", 0.01),
+        ("Q3_K", "int5", 0.06),
+        ("Q2_K", "any4", 0.1),
+        ("IQ2_XS", "any4", 0.1),
+    ],
+)
+def test_each_type_has_the_packages_values(tmp_path, name, target, error):
+    data = random_blocks(Type[name], 8, 512)
+    tensors = {"token_embd.weight": (data, Type[name])}
+    report, values = imported(write_gguf(tmp_path / "a.gguf", "llama", GGUF_SETTINGS, tensors))
+    expected = torch.from_numpy(gguf.dequantize(data, Type[name]))
+    measured, [change] = (
+        relative_error(values["model.embed_tokens.weight"], expected),
+        report.changes,
+    )
+    assert measured <= error and change.error == pytest.approx(measured, rel=0.02)
+    assert (change.source, change.target, change.codes_kept) == (name, target, error < 0.001)
+
+
+def as_llama_cpp_writes(model, folder, architecture):
+    """The package's table gives the names."""
+    model.save_pretrained(folder)
+    config, tensors, experts = model.config, {}, {}
+    [known] = [key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture]
+    names = gguf.get_tensor_name_map(known, config.num_hidden_layers)
+    for key, tensor in sorted(load_file(folder / "model.safetensors").items()):
+        if architecture == "llama" and (".q_proj" in key or ".k_proj" in key):
+            halves = tensor.unflatten(
+                0, (-1, 2, config.hidden_size // config.num_attention_heads // 2)
+            )
+            tensor = halves.transpose(1, 2).reshape(tensor.shape)
+        if architecture.startswith("gemma") and key.endswith("norm.weight"):
+            tensor = tensor + 1
+        if ".experts." in key:
+            _, _, layer, module, _, _, projection, _ = key.split(".")
+            key = f"model.layers.{layer}.mlp.experts.{projection}.weight"
+            if module != "mlp":
+                key = f"layers.{layer}.feed_forward.experts.{projection}.weight"
+            experts.setdefault(key, []).append(tensor)
+            tensor = torch.stack(experts[key])
+        tensors[names.get_name(key, (".weight", ".bias"))] = tensor.numpy()
+    values = {
+        "{}.block_count": config.num_hidden_layers,
+        "{}.context_length": config.max_position_embeddings,
+        "{}.embedding_length": config.hidden_size,
+        "{}.feed_forward_length": config.intermediate_size,
+        "{}.attention.head_count": config.num_attention_heads,
+        "{}.attention.head_count_kv": config.num_key_value_heads,
+        "{}.attention.layer_norm_rms_epsilon": config.rms_norm_eps,
+    }
+    return values, tensors
+
+
+THETA, WINDOW = {"{}.rope.freq_base": 500.0}, {"{}.attention.sliding_window": 37}
+GEMMA = WINDOW | {"{}.attention.key_length": 32}
+EXPERTS = {"{}.expert_count": 4, "{}.expert_used_count": 2}
+YARN = {"{}.rope.scaling.type": "yarn", "{}.rope.scaling.factor": 4.0}
+# The GGUF architecture, changes to the model, and what the file says beside the usual.
+CASES = {
+    "llama-3": ("llama", {}, THETA),
+    "llama-yarn": (
+        "llama",
+        {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True},
+        THETA | YARN | {"{}.rope.scaling.original_context_length": 256},
+    ),
+    "qwen2": ("qwen2", {"use_sliding_window": False}, {}),
+    "qwen3": ("qwen3", {}, {"{}.attention.key_length": 128}),
+    "gemma2": (
+        "gemma2",
+        {"query_pre_attn_scalar": 32},
+        GEMMA | {"{}.attn_logit_softcapping": 2.0, "{}.final_logit_softcapping": 3.0},
+    ),
+    "gemma3": (
+        "gemma3",
+        {"query_pre_attn_scalar": 32, "sliding_window_pattern": 6, "num_hidden_layers": 6},
+        GEMMA | {"{}.rope.freq_base": 1e6, "{}.rope.scaling.factor": 8.0},
+    ),
+    "phi3": ("phi3", {}, WINDOW),
+    "mixtral": ("llama", {"sliding_window": None}, EXPERTS | {"{}.rope.freq_base": 1e6}),
+    "qwen3-moe-normalized": (
+        "qwen3moe",
+        {"use_sliding_window": False, "mlp_only_layers": [], "num_experts": 4},
+        EXPERTS | {"{}.expert_feed_forward_length": 40},
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_each_architecture_gives_the_originals_logits(tmp_path, monkeypatch, name):
+    (architecture, changes, more), (kind, settings) = CASES[name], MODELS[name]
+    monkeypatch.setitem(MODELS, name, (kind, settings | changes))
+    model = random_model(name)
+    values, tensors = as_llama_cpp_writes(model, tmp_path / "float", architecture)
+    if name == "llama-3":
+        plain = 500.0 ** -(torch.arange(9) / 9)
+        tensors["rope_freqs.weight"] = (plain / model.model.rotary_emb.inv_freq).numpy()
+    imported(write_gguf(tmp_path / "a.gguf", architecture, values | more, tensors))
+    assert error_of(tmp_path / "a.gguf", model, IDS[:100], steps=()) < 3e-3
+    again = tf.AutoModelForCausalLM.from_pretrained(
+        tmp_path / "out", dtype=torch.float32, attn_implementation="eager"
+    )
+    ids = torch.tensor([IDS[:100]])
+    assert relative_error(again(ids).logits, model(ids).logits) < 1e-4
+
+
+def test_quantized_rows_of_q_are_put_back_in_order_across_split_files(tmp_path):
+    weight = torch.randn(64, 64)
+    paired = weight.view(4, 2, 8, 64).transpose(1, 2).reshape(64, 64).numpy()
+    tensors = FLOATS | {"blk.0.attn_q.weight": (gguf.quantize(paired, Type.Q8_0), Type.Q8_0)}
+    write_gguf(tmp_path / "a.gguf", "llama", GGUF_SETTINGS, tensors, split_max_tensors=1)
+    _, values = imported(tmp_path / "a-00001-of-00002.gguf")
+    assert relative_error(values["model.layers.0.self_attn.q_proj.weight"], weight) < 0.01
+    with pytest.raises(anybit.AnybitError, match="name the first"):
+        imported(tmp_path / "a-00002-of-00002.gguf")
+
+
+TEXTS = ["Hello, world!  It's 2026:\n\tnaïve 日本語 🦙", "x=1234567;   done \n\n"]
+
+
+def test_a_byte_level_tokenizer_and_its_template_are_the_originals(tmp_path, hub):
+    source = hub("HuggingFaceTB/SmolLM2-135M-Instruct")
+    original, stored = Tokenizer(source), json.loads((source / "tokenizer.json").read_bytes())
+    ids = stored["model"]["vocab"]
+    tokens = sorted(ids, key=ids.get)
+    values = {
+        "tokenizer.ggml.model": "gpt2",
+        "tokenizer.ggml.pre": "smollm",
+        "tokenizer.ggml.tokens": tokens,
+        "tokenizer.ggml.token_type": [
+            3 if each in original.special_tokens else 1 for each in tokens
+        ],
+        "tokenizer.ggml.merges": stored["model"]["merges"],
+        "tokenizer.ggml.eos_token_id": 2,
+        "tokenizer.chat_template": original.chat_templates["default"],
+    }
+    imported(write_gguf(tmp_path / "a.gguf", "llama", GGUF_SETTINGS | values, FLOATS))
+    ours, theirs = Tokenizer(tmp_path / "out"), tf.AutoTokenizer.from_pretrained(tmp_path / "out")
+    for text in TEXTS:
+        assert ours.encode(text) == theirs.encode(text) == original.encode(text)
+        assert ours.decode(ours.encode(text)) == text
+    chat = [{"role": "user", "content": TEXTS[0]}]
+    assert ours.encode_chat(chat) == original.encode_chat(chat)
+    assert json.loads((tmp_path / "out/generation_config.json").read_text())["eos_token_id"] == [
+        2,
+        0,
+    ]
+
+
+def test_a_sentencepiece_tokenizer_merges_by_score_and_falls_back_on_bytes(tmp_path):
+    pieces = {"▁": -9.0, "a": -9.0, "b": -9.0, "c": -9.0, "ab": -3.0, "bc": -1.0, "▁a": -2.0}
+    tokens = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *pieces]
+    values = {
+        "tokenizer.ggml.model": "llama",
+        "tokenizer.ggml.tokens": tokens,
+        "tokenizer.ggml.scores": [0.0] * 259 + list(pieces.values()),
+        "tokenizer.ggml.token_type": [2, 3, 3] + [6] * 256 + [1] * len(pieces),
+        "tokenizer.ggml.bos_token_id": 1,
+    }
+    imported(write_gguf(tmp_path / "a.gguf", "llama", GGUF_SETTINGS | values, FLOATS))
+    ours, theirs = Tokenizer(tmp_path / "out"), tf.AutoTokenizer.from_pretrained(tmp_path / "out")
+    ids = ours.encode("abc é</s>")
+    assert [tokens[each] for each in ids] == ["<s>", "▁a", "bc", "▁", "<0xC3>", "<0xA9>", "</s>"]
+    assert theirs.encode("abc é</s>") == ids and ours.decode(ids) == "abc é"
+
+
+BYTE_LEVEL = {"tokenizer.ggml.model": "gpt2", "tokenizer.ggml.tokens": ["a"]}
+
+
+@pytest.mark.parametrize(
+    ("architecture", "values", "tensors", "name"),
+    [
+        ("mamba", {}, {}, "mamba"),
+        ("llama", {"general.type": "adapter"}, {}, "adapter"),
+        ("llama", {"{}.attention.head_count_kv": [1, 2]}, {}, "head_count_kv"),
+        ("llama", {"{}.rope.scaling.type": "ntk"}, {}, "ntk"),
+        ("llama", {"tokenizer.ggml.model": "rwkv"}, {}, "rwkv"),
+        ("llama", BYTE_LEVEL | {"tokenizer.ggml.pre": "viking"}, {}, "viking"),
+        ("llama", {}, {"blk.0.attn_sinks.weight": np.ones(4, np.float32)}, "attn_sinks"),
+        ("llama", {}, {"output.weight": np.ones((8, 64), np.int16)}, "I16"),
+    ],
+)
+def test_an_unsupported_variant_is_refused_by_name(tmp_path, architecture, values, tensors, name):
+    path = write_gguf(tmp_path / "a.gguf", architecture, GGUF_SETTINGS | values, FLOATS | tensors)
+    with pytest.raises(anybit.AnybitError, match=f"cannot import .*{name}"):
+        imported(path)
+
+
+def test_a_file_is_found_on_the_hub_or_without_its_suffix(tmp_path, monkeypatch):
+    from anybit.conversion.convert import readable_folder
+
+    path, asked = write_gguf(tmp_path / "a.gguf", "llama", GGUF_SETTINGS, FLOATS), []
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *a: asked.append(a) or str(path))
+    for name in ["owner/model/q4/a.gguf"] * 2 + [str(shutil.copy(path, tmp_path / "sha256-00"))]:
+        assert (readable_folder(name) / "model.safetensors").exists()
+    assert asked == [("owner/model", "q4/a.gguf")]
+    with pytest.raises(anybit.AnybitError, match="There is no file"):
+        readable_folder(str(tmp_path / "b.gguf"))
