@@ -171,6 +171,27 @@ attempt("a")
 """
 
 
+OWN_GROUP = """
+import sys, anybit, torch.distributed as dist
+dist.init_process_group("gloo")
+engine = anybit.Engine.from_pretrained(sys.argv[1], anybit.EngineConfig(pipeline_parallel=2))
+if dist.get_rank() == 0:
+    print(engine.generate("a", anybit.SamplingParams(max_tokens=8))[0].token_ids)
+dist.barrier()
+dist.destroy_process_group()
+"""
+
+
+def test_a_script_may_own_the_process_group_and_call_from_one_rank(_quantized_llama):
+    engine = Engine.from_pretrained(_quantized_llama)
+    (alone,) = engine.generate("a", anybit.SamplingParams(max_tokens=8))
+    with ranks(rank_variables(2), "-c", OWN_GROUP, _quantized_llama) as started:
+        outputs = [each.communicate(timeout=120) for each in started]
+    assert [out for out, _ in outputs] == [f"{alone.token_ids}\n", ""]
+    assert not any(each.returncode for each in started), outputs
+    assert "lost another rank" not in str(outputs)
+
+
 @pytest.mark.parametrize(("lost", "how"), [(1, "SIGSTOP"), (0, "SIGKILL")])
 def test_a_lost_rank_is_an_error_and_no_hang(lost, how, _quantized_llama):
     with ranks(rank_variables(2), "-c", SCRIPT, _quantized_llama) as started:

@@ -135,6 +135,14 @@ def test_logprobs_are_the_engines(server, engine):
     ] == table.token_logprobs
 
 
+def test_a_stream_that_falls_behind_loses_no_logprobs(server):
+    options = {"n": 32, "logprobs": True, "seed": 1, "temperature": 1}
+    streamed = [[] for _ in range(32)]
+    for chunk in chat(server, stream=True, **options):
+        streamed[chunk.choices[0].index] += chunk.choices[0].logprobs.content
+    assert streamed == [each.logprobs.content for each in chat(server, **options).choices]
+
+
 def test_a_random_model_is_held_to_a_schema(server):
     held = {"type": "json_schema", "json_schema": {"name": "order", "schema": SCHEMA}}
     for choice in chat(server, response_format=held, n=6, temperature=1, max_tokens=99).choices:
@@ -215,6 +223,7 @@ def held_to(schema):
         ({"logit_bias": {"257": 1}}, 400, "logit_bias"),
         ({"logit_bias": dict.fromkeys(map(str, range(1025)), 1)}, 400, "at most 1024 entries"),
         ({"messages": ["Hello"]}, 400, "messages.0: Input should be an object"),
+        ({"n": 64, "logprobs": True, "top_logprobs": 20, "max_tokens": 400}, 400, "at most 390"),
         ({"modalities": ["audio"]}, 400, "modalities.0"),
         (called_with("[" * 300 + "]" * 300), 400, "not valid JSON"),
         ({"tools": [NO_OBJECT], "tool_choice": "required"}, 400, "must have the type object"),

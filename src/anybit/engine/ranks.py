@@ -104,6 +104,11 @@ class Ranks:
                     self._stage = group
         return places.count(places[self.rank])
 
+    @property
+    def were_disbanded(self) -> bool:
+        """By the user's script, which ends every group with its own."""
+        return not dist.is_initialized()
+
     def leave(self) -> None:
         for group in self._groups:
             with suppress(RuntimeError, ValueError, AssertionError):  # the user's script may have

@@ -152,5 +152,7 @@ class Team:
         self._ending.set()
         if self.is_leader or not hasattr(sys, "last_value"):
             self._thread.join()
-        if self.failure and not self._was_reported and not self.is_leader:
+        if self.failure and not (
+            self._was_reported or self.is_leader or self._ranks.were_disbanded
+        ):
             warnings.warn(first_line(self.failure), stacklevel=1)

@@ -14,6 +14,7 @@ from anybit.serve import tools
 from anybit.serve.bodies import Body, ChatBody, CompletionBody
 from anybit.serve.errors import ApiError
 from anybit.serve.reader import END_THINK, THINK, AnswerReader
+from anybit.serve.settings import MAX_LOGPROBS
 
 _COMPLETION_TOKENS = 16  # OpenAI's default; a chat runs to the end of the context
 _LEAST_LOGPROB = -9999.0  # JSON has no infinity
@@ -28,6 +29,10 @@ class Choice:
         self.request, self.index = request, index
         self.is_finished = False
         self._pieces = self._tokens = 0
+
+    @property
+    def untaken_logprobs(self) -> int:
+        return len(self.request.logprobs) - self._tokens
 
     def take(self) -> dict[str, Any] | None:
         """What is new since the last call, as a streamed choice."""
@@ -186,14 +191,11 @@ class Answers:
         )
 
     def complete(self, body: CompletionBody) -> Answer:
-        params = body.sampling(
-            body.max_tokens or _COMPLETION_TOKENS,
-            body.logprobs,
-            body.json_schema,
-            self._adapter(body),
-        )
+        prompts, asked = body.prompts(), body.max_tokens or _COMPLETION_TOKENS
+        limit = self._token_limit(asked, len(prompts) * body.n, body.logprobs)
+        params = body.sampling(limit, body.logprobs, body.json_schema, self._adapter(body))
         choices: list[Choice] = []
-        for prompt in body.prompts():
+        for prompt in prompts:
             requests = self._engine._requests(prompt, params)
             echo = (
                 ""
@@ -225,10 +227,8 @@ class Answers:
             *(tool_format.markers + tool_format.other_tokens if tool_format else ())
         ]
         cue = self._tokenizer.decoder(shown)(ids[-8:])
-        limit = (
-            body.max_completion_tokens or body.max_tokens or self._engine.config.max_seq_len or 1
-        )
         top = body.top_logprobs if body.logprobs else None
+        limit = self._token_limit(body.max_completion_tokens or body.max_tokens, body.n, top)
         choices: list[Choice] = []
         params = body.sampling(limit, top, schema, self._adapter(body))
         for request in self._engine._requests(ids, params, shown):
@@ -241,6 +241,16 @@ class Answers:
             )
             choices.append(_ChatChoice(request, len(choices), reader, top, self._spell))
         return Answer(body, choices, len(ids))
+
+    def _token_limit(self, asked: int | None, choices: int, top: int | None) -> int:
+        """Logprobs are held until they are sent, so an answer may have only so many."""
+        limit = self._engine.config.max_seq_len or 1
+        limit = min(asked or limit, limit)
+        most = limit if top is None else MAX_LOGPROBS // (choices * (top + 1))
+        if asked and limit > most:
+            message = f"With that many logprobs, max_tokens may be at most {most:,}. Lower either."
+            raise ApiError(400, message, "max_tokens")
+        return min(limit, most)
 
     def _adapter(self, body: Body) -> str | None:
         return body.model if body.model in self._engine.config.adapters else None

@@ -11,6 +11,7 @@ from anybit.serve.answers import Answer
 from anybit.serve.errors import ApiError
 from anybit.serve.runner import Job, Runner
 
+_QUICK_LOGPROBS = 64  # tokens' worth; writing more would hold up the event loop
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream"),
     (b"cache-control", b"no-cache"),
@@ -64,16 +65,21 @@ class Delivery(Response):
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         while not all(each.is_finished for each in answer.choices):
             await self._change()
-            new = [found for each in answer.choices if (found := each.take())]
+            is_behind = sum(each.untaken_logprobs for each in answer.choices) > _QUICK_LOGPROBS
+            events = await asyncio.to_thread(self._events) if is_behind else self._events()
             if error := self._error():
                 ending = _event(error.body)
                 break
-            if events := b"".join(_event(answer.envelope([each], False)) for each in new):
+            if events:
                 await send({"type": "http.response.body", "body": events, "more_body": True})
         else:
             if answer.body.stream_options.include_usage:
                 ending = _event(answer.envelope([], True)) + ending
         await send({"type": "http.response.body", "body": ending})
+
+    def _events(self) -> bytes:
+        new = (found for each in self._answer.choices if (found := each.take()))
+        return b"".join(_event(self._answer.envelope([each], False)) for each in new)
 
     async def _change(self) -> None:
         await self._job.changed.wait()

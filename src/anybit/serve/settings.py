@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 MAX_BODY_BYTES = 2**22
 MAX_CHOICES = 64  # prompts times n
 MAX_TOP_LOGPROBS = 20
+MAX_LOGPROBS = 2**19  # in one answer, where each takes hundreds of bytes
 MAX_TOOLS = 128
 MAX_BIASES = 1024  # each costs time in every step, which other requests share
 PATIENCE_SECONDS = 30  # with a client that stops sending its request, or stops reading
