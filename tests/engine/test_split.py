@@ -49,7 +49,8 @@ def folder(tmp_path_factory, tiny_llama, _quantized_llama):
 
 def case(folder, name, split, backend="cpu"):
     adapters = {"it": str(folder / name / "lora")} if (folder / name / "lora").exists() else {}
-    return str(folder / name), {"adapters": adapters} | split, backend
+    device = None if backend == "triton" else "cpu"
+    return str(folder / name), {"adapters": adapters, "device": device} | split, backend
 
 
 def launch(count, cases, folder):
