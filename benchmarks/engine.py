@@ -121,7 +121,8 @@ def memory(arguments: argparse.Namespace) -> None:
 
 def accuracy(arguments: argparse.Namespace) -> None:
     from anybit.hf.models import load_model
-    from anybit.measure.accuracy import Logits, logits_of, score, set_activations, split_windows
+    from anybit.measure.accuracy import Logits, logits_of, score, split_windows
+    from anybit.nn.layers import set_activations
 
     folder = quantized(arguments.model)
     engine, exact = Engine.from_pretrained(folder), load_model(folder)

@@ -5,6 +5,7 @@ include(../cmake/instruction_sets.cmake)
 
 add_library(anybit_kernels STATIC
   bandwidth.cpp dispatch.cpp feedback.cpp fit.cpp linear.cpp matrix.cpp pack.cpp threads.cpp
+  training.cpp
   engine/adapters.cpp engine/attention.cpp engine/experts.cpp engine/program.cpp
   engine/projection.cpp engine/rowwise.cpp engine/step.cpp)
 target_compile_features(anybit_kernels PUBLIC cxx_std_17)

@@ -12,6 +12,7 @@
 #include "linear.h"
 #include "pack.h"
 #include "threads.h"
+#include "training.h"
 
 namespace nb = nanobind;
 using namespace anybit;
@@ -79,6 +80,40 @@ NB_MODULE(_native, module) {
            Address y, int64_t tokens, bool exact, int threads) {
             linear(*isa.kernels, describe(spec, at<void>(packed)), at<float>(x), at<float>(bias),
                    at<float>(y), tokens, exact, threads);
+        },
+        without_gil);
+    module.def(
+        "linear_grouped",
+        [](const InstructionSet& isa, const std::vector<Spec>& specs,
+           const std::vector<Address>& packed, const std::vector<int64_t>& counts, Address x,
+           Address y, bool exact, int threads) {
+            std::vector<Product> products(specs.size());
+            int64_t first = 0;
+            for (size_t i = 0; i < specs.size(); first += counts[i++]) {
+                products[i].matrix = describe(specs[i], at<void>(packed[i]));
+                products[i].x = at<float>(x) + first * specs[i].cols;
+                products[i].y = at<float>(y) + first * specs[i].rows;
+                products[i].tokens = counts[i];
+            }
+            linear_grouped(*isa.kernels, products, exact, threads);
+        },
+        without_gil);
+    module.def(
+        "linear_transposed",
+        [](const InstructionSet& isa, const Spec& spec, Address packed, Address y, Address x,
+           int64_t tokens, int threads) {
+            linear_transposed(*isa.kernels, describe(spec, at<void>(packed)), at<float>(y),
+                              at<float>(x), tokens, threads);
+        },
+        without_gil);
+    module.def(
+        "adamw_step",
+        [](const InstructionSet& isa, std::array<Address, 5> a, int64_t count,
+           std::array<float, 8> f, int threads) {
+            adamw_step(*isa.kernels,
+                       {at<float>(a[0]), at<float>(a[1]), at<int8_t>(a[2]), at<uint8_t>(a[3]),
+                        at<float>(a[4]), count, f[0], f[1], f[2], f[3], f[4], f[5], f[6], f[7]},
+                       threads);
         },
         without_gil);
     module.def(

@@ -87,4 +87,28 @@ void linear(const Kernels& kernels, const Matrix& matrix, const float* x, const 
     }
 }
 
+void linear_grouped(const Kernels& kernels, const std::vector<Product>& products, bool exact,
+                    int threads) {
+    thread_local Scratch scratch;
+    scratch.reset();
+    std::vector<ProductTasks> members;
+    std::vector<int64_t> token_starts{0}, task_starts{0};
+    for (const Product& p : products) {
+        if (!p.tokens) continue;
+        members.emplace_back(kernels, p, exact, threads).take_memory(scratch);
+        token_starts.push_back(token_starts.back() + p.tokens);
+        task_starts.push_back(task_starts.back() + members.back().compute_tasks());
+    }
+    const auto phase = [&](const std::vector<int64_t>& starts, auto work) {
+        return Phase{starts.back(), [&starts, &members, work](int64_t task) {
+                         const auto start =
+                             std::upper_bound(starts.begin(), starts.end(), task) - 1;
+                         (members[start - starts.begin()].*work)(task - *start);
+                     }};
+    };
+    run_phases(
+        {phase(token_starts, &ProductTasks::prepare), phase(task_starts, &ProductTasks::compute)},
+        threads);
+}
+
 }  // namespace anybit

@@ -1,6 +1,8 @@
 // Cuts a product into tasks for the thread pool.
 #pragma once
 
+#include <vector>
+
 #include "kernels/api.h"
 #include "scratch.h"
 
@@ -29,5 +31,9 @@ class ProductTasks {
 // y[tokens, rows] = x[tokens, cols] * matrix^T + bias. With `exact`, x is not rounded to int8.
 void linear(const Kernels& kernels, const Matrix& matrix, const float* x, const float* bias,
             float* y, int64_t tokens, bool exact, int threads);
+
+// Several such products in one parallel region. Each needs its matrix, x, y and tokens.
+void linear_grouped(const Kernels& kernels, const std::vector<Product>& products, bool exact,
+                    int threads);
 
 }  // namespace anybit

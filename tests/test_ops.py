@@ -16,7 +16,10 @@ def test_operators_pass_opcheck(format, dtype):
     cases = [
         (ops.linear, (x, *matrix, bias, False)),
         (ops.linear, (x.detach().transpose(0, 1), *matrix, None, True)),
-        (ops.linear_transposed, (torch.randn(3, 20, dtype=dtype, requires_grad=True), *matrix)),
+        (
+            ops.linear_transposed,
+            (torch.randn(3, 20, dtype=dtype, requires_grad=True), *matrix, True),
+        ),
         (ops.dequantize, (torch.tensor([[0, 19]]), *matrix, dtype)),
     ]
     for op, arguments in cases:
@@ -32,13 +35,31 @@ def test_first_and_second_gradients_match_finite_differences():
     assert torch.autograd.gradgradcheck(lambda x, b: anybit.linear(x, q, b), (x, bias))
 
 
-def test_gradient_is_exact_although_activations_are_rounded():
+@pytest.mark.parametrize(("activations", "tolerance"), [("float", 1e-5), ("int8", 0.015)])
+def test_gradient_is_as_exact_as_the_activations(activations, tolerance):
     q = anybit.quantize_tensor(torch.randn(2100, 2050))  # more than one chunk of rows
-    x, grad = torch.randn(3, 2050, requires_grad=True), torch.randn(3, 2100)
-    y = anybit.linear(x, q)
+    x, grad = torch.randn(3, 2050, requires_grad=True), torch.randn(3, 2100) * 1e-9
+    y = anybit.linear(x, q, activations=activations)
     y.backward(grad)
-    assert torch.equal(y, anybit.linear(x.detach(), q))
-    torch.testing.assert_close(x.grad, grad @ q.dequantize(), rtol=1e-4, atol=1e-3)
+    assert torch.equal(y, anybit.linear(x.detach(), q, activations=activations))
+    wanted = grad.double() @ q.dequantize().double()
+    assert (x.grad - wanted).norm() < tolerance * wanted.norm()
+
+
+def test_a_grouped_product_of_mixed_formats_matches_single_ones():
+    weights = [
+        anybit.quantize_tensor(torch.randn(20, 70), each) for each in ("any4", "int8", "nf4")
+    ]
+    x, counts = torch.randn(30, 70, requires_grad=True), [1, 0, 29]
+    specs = "\n".join(each._spec_json for each in weights)
+    arguments = x, [each._packed for each in weights], specs, counts, False
+    torch.library.opcheck(ops.linear_grouped, arguments)
+    results = [
+        ops.linear_grouped(*arguments),
+        torch.cat(list(map(anybit.linear, x.split(counts), weights))),
+    ]
+    assert torch.equal(*results)
+    assert torch.equal(*(torch.autograd.grad(y.square().sum(), x)[0] for y in results))
 
 
 def test_observers_see_the_operator():

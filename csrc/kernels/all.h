@@ -2,6 +2,7 @@
 #pragma once
 
 #include "activations.h"
+#include "adamw.h"
 #include "attention.h"
 #include "dense.h"
 #include "elementwise.h"
@@ -9,6 +10,7 @@
 #include "feedback.h"
 #include "int8.h"
 #include "read.h"
+#include "transposed.h"
 #include "trial.h"
 
 namespace anybit {
@@ -23,6 +25,8 @@ constexpr Kernels kernels_for() {
         {I::kFewTokens, I::kInt8Tokens, prepare_int8<I>, few_int8<I>, many_int8<I>},
         {kFewExactTokens, I::kExactTokens, prepare_exact<I>, few_exact<I>, many_exact<I>},
         one_int8<I>,
+        transposed_int8<I>,
+        adamw_block<I>,
         run_trial<I>,
         audition<I>,
         read<I>,

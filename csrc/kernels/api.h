@@ -79,6 +79,19 @@ struct Audition {
     float* levels;         // [cols][kCandidates]: the table's entries that were chosen
 };
 
+constexpr int kMomentBlock = 256;
+
+// One tensor's step. backends/torch_adamw.py describes the moments and the factors.
+struct AdamW {
+    float* weights;
+    const float* gradients;
+    int8_t* means;
+    uint8_t* roots;
+    float* scales;  // [blocks][2]
+    int64_t count;
+    float beta1, gain1, beta2, gain2, decay, rate, epsilon, phase;
+};
+
 enum class Element : int { kFloat32, kFloat16, kBFloat16, kInt8 };
 
 // An unquantized matrix, as [tile][column][16 rows].
@@ -148,6 +161,8 @@ struct Kernels {
     ProductKernels exact;
     // One token in int8, on two tiles, which may be the same.
     void (*one_token)(const Product&, int64_t first_tile, int64_t second_tile);
+    void (*transposed)(const Product&, const Matrix&, int64_t block);
+    void (*adamw)(const AdamW&, int64_t block);
     void (*run_trial)(const Trial&);
     void (*audition)(const Audition&);
     int (*read)(const uint8_t* data, int64_t bytes, int streams, int distance);

@@ -11,7 +11,7 @@ from anybit.errors import AnybitError
 from anybit.import_hook import import_after
 
 if TYPE_CHECKING:
-    from anybit import measure, nn
+    from anybit import measure, nn, optim
     from anybit.accelerator import get_accelerator
     from anybit.apps.pipeline import pipeline
     from anybit.apps.quantize import quantize
@@ -34,6 +34,7 @@ __all__ = [
     "linear",
     "measure",
     "nn",
+    "optim",
     "pipeline",
     "quantize",
     "quantize_tensor",
@@ -55,7 +56,7 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("measure", "nn"):
+    if name in ("measure", "nn", "optim"):
         return importlib.import_module(f"anybit.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'anybit' has no attribute {name!r}")
@@ -68,4 +69,5 @@ def __dir__() -> list[str]:
 
 
 import_after("transformers.quantizers.auto", "anybit.hf")
+import_after("peft", "anybit.hf.peft_hook")
 import_after("lm_eval.models", "anybit.measure.harness_hook")

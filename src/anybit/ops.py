@@ -72,11 +72,23 @@ _linear_op = torch.library.custom_op("anybit::linear", _linear, mutates_args=())
 
 
 @torch.library.custom_op("anybit::linear_transposed", mutates_args=())
-def linear_transposed(y: Tensor, packed: Tensor, spec: str) -> Tensor:
-    """y: [..., rows] to [..., cols], holding only a few rows in float at a time."""
-    matrix = parse_spec(spec)
-    x = backend_for(packed.device).linear_transposed(matrix, packed, y.reshape(-1, matrix.rows))
+def linear_transposed(y: Tensor, packed: Tensor, spec: str, exact: bool) -> Tensor:
+    """y: [..., rows] to [..., cols], with no float copy of the matrix."""
+    matrix, backend = parse_spec(spec), backend_for(packed.device)
+    x = backend.linear_transposed(matrix, packed, y.reshape(-1, matrix.rows), exact)
     return x.view(*y.shape[:-1], matrix.cols)
+
+
+@torch.library.custom_op("anybit::linear_grouped", mutates_args=())
+def linear_grouped(
+    x: Tensor, packed: list[Tensor], specs: str, counts: list[int], exact: bool
+) -> Tensor:
+    """x: [sum(counts), cols] in at most 32 bits. Each run of rows meets its own matrix.
+
+    `specs` has a line for each.
+    """
+    matrices = [parse_spec(each) for each in specs.splitlines()]
+    return backend_for(x.device).linear_grouped(matrices, packed, x, counts, exact)
 
 
 @torch.library.custom_op("anybit::dequantize", mutates_args=())
@@ -103,8 +115,13 @@ def _(x: Tensor, packed: Tensor, spec: str, bias: Tensor | None, exact: bool) ->
 
 
 @linear_transposed.register_fake
-def _(y: Tensor, packed: Tensor, spec: str) -> Tensor:
+def _(y: Tensor, packed: Tensor, spec: str, exact: bool) -> Tensor:
     return y.new_empty(*y.shape[:-1], parse_spec(spec).cols)
+
+
+@linear_grouped.register_fake
+def _(x: Tensor, packed: list[Tensor], specs: str, counts: list[int], exact: bool) -> Tensor:
+    return x.new_empty(x.shape[0], parse_spec(specs.splitlines()[0]).rows)
 
 
 @dequantize.register_fake
@@ -114,19 +131,31 @@ def _(rows: Tensor, packed: Tensor, spec: str, dtype: torch.dtype) -> Tensor:
 
 def _keep_matrix(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.save_for_backward(inputs[1])
-    ctx.spec = inputs[2]
+    ctx.spec, ctx.exact = inputs[2], inputs[-1]
+
+
+def _keep_matrices(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[1])
+    ctx.specs, ctx.counts, ctx.exact = inputs[2:]
 
 
 def _linear_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     wants_x, _, _, wants_bias, _ = ctx.needs_input_grad
-    grad_x = linear_transposed(grad, *ctx.saved_tensors, ctx.spec) if wants_x else None
+    grad_x = linear_transposed(grad, *ctx.saved_tensors, ctx.spec, ctx.exact) if wants_x else None
     grad_bias = grad.reshape(-1, grad.shape[-1]).sum(0) if wants_bias else None
     return grad_x, None, None, grad_bias, None
 
 
 def _transposed_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    return _linear_op(grad, *ctx.saved_tensors, ctx.spec, None, True), None, None
+    return _linear_op(grad, *ctx.saved_tensors, ctx.spec, None, True), None, None, None
+
+
+def _grouped_backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+    runs = zip(grad.split(ctx.counts), ctx.saved_tensors, ctx.specs.splitlines(), strict=True)
+    grad_x = torch.cat([linear_transposed(*each, ctx.exact) for each in runs])
+    return grad_x, [None] * len(ctx.counts), None, None, None
 
 
 _linear_op.register_autograd(_linear_backward, setup_context=_keep_matrix)
 linear_transposed.register_autograd(_transposed_backward, setup_context=_keep_matrix)
+linear_grouped.register_autograd(_grouped_backward, setup_context=_keep_matrices)

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import anybit
 from anybit import QuantConfig
-from anybit.measure.accuracy import set_activations
+from anybit.nn.layers import set_activations
 
 IDS = torch.arange(1, 25).view(2, 12)
 load = AutoModelForCausalLM.from_pretrained

@@ -16,6 +16,7 @@
 #include "linear.h"
 #include "pack.h"
 #include "threads.h"
+#include "training.h"
 
 namespace anybit {
 extern const Kernels emulated_avx_vnni, emulated_avx512_vnni;
@@ -184,6 +185,44 @@ Floats rounded(const Kernels& kernels, const Matrix& m, const Floats& x) {
     return out;
 }
 
+// Each weight may be off by half a 7-bit step of the largest near it in its column.
+void check_transposed(const Kernels& kernels, const Matrix& m, const std::vector<double>& weights,
+                      Random& random, int64_t tokens) {
+    const Spec flipped{m.cols, m.rows, 4, 32, TableType::kEven, ScaleType::kInt8, false};
+    const Floats y = random_tokens(tokens, m.rows, random),
+                 seen = rounded(kernels, describe(flipped, nullptr), y);
+    Floats x(tokens * m.cols, NAN);
+    linear_transposed(kernels, m, y.data(), x.data(), tokens, 1 + random.below(3));
+    for (int64_t col = 0; col < m.cols; ++col) {
+        std::vector<double> tops(m.rows / 32 + 1);
+        for (int64_t row = 0; row < m.rows; ++row)
+            tops[row / 32] = std::max(tops[row / 32], std::fabs(weights[row * m.cols + col]));
+        for (int64_t t = 0; t < tokens; ++t) {
+            double sum = 0, slack = 1e-4;
+            for (int64_t row = 0; row < m.rows; ++row) {
+                sum += weights[row * m.cols + col] * seen[t * m.rows + row];
+                slack += std::fabs(seen[t * m.rows + row]) * tops[row / 32] * 0.51 / 63;
+            }
+            require(std::fabs(x[t * m.cols + col] - sum) <= slack, "the transposed product");
+        }
+    }
+}
+
+void check_grouped(const Kernels& kernels, const Matrix& m, Random& random, int64_t tokens) {
+    const Floats x = random_tokens(tokens, m.cols, random);
+    Floats y(tokens * m.rows, NAN), whole(y.size());
+    const bool exact = random.below(2);
+    std::vector<Product> products;
+    for (int64_t first = 0; first < tokens; first += products.back().tokens) {
+        Product& p = products.emplace_back();
+        p.matrix = m, p.x = &x[first * m.cols], p.y = &y[first * m.rows];
+        p.tokens = random.below(int(tokens - first + 1));
+    }
+    linear_grouped(kernels, products, exact, 1 + random.below(3));
+    linear(kernels, m, x.data(), nullptr, whole.data(), tokens, exact, 1);
+    require(y == whole, "a grouped product is the same as a whole one");
+}
+
 void check_products(const Kernels& kernels, Stored& stored, Random& random, int64_t many) {
     const Spec& spec = stored.spec;
     std::vector<float> packed(describe(spec, nullptr).bytes / sizeof(float));
@@ -208,6 +247,8 @@ void check_products(const Kernels& kernels, Stored& stored, Random& random, int6
         }
         bias[row] = random.unit();
     }
+    check_transposed(kernels, m, weights, random, many);
+    check_grouped(kernels, m, random, many);
     const float* maybe_bias = random.below(2) ? bias.data() : nullptr;
     for (const int64_t tokens : {int64_t{1}, int64_t{2 + random.below(7)}, many})
         for (const bool exact : {false, true}) {
@@ -324,6 +365,7 @@ int main(int argc, char** argv) {
             check_fit(*set.kernels, spec, random);
             check_search(*set.kernels, spec, random);
             if (index % 3 == 0) check_layers(*set.kernels, random);
+            if (index % 11 == 0) check_adamw(*set.kernels, random);
         }
         std::printf("%s ok\n", set.name);
     }

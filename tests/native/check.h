@@ -25,4 +25,5 @@ struct Random {
     float unit() { return float(below(20001) - 10000) / 10000; }
 };
 
+void check_adamw(const anybit::Kernels& kernels, Random& random);
 void check_layers(const anybit::Kernels& kernels, Random& random);

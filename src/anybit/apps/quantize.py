@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 from torch import nn
 
 from anybit.errors import InputError
+from anybit.nn.experts import separate_experts
 from anybit.quantization.calibration import Calibration
 from anybit.quantization.config import QuantConfig
 from anybit.quantization.efforts import quantize_targets
@@ -37,17 +38,17 @@ def quantize(
     config = QuantConfig() if config is None else config
     if not isinstance(config, QuantConfig):
         raise InputError(f"config must be an anybit.QuantConfig, not {config!r}.")
-    targets = plan(model, config)
     if "transformers.modeling_utils" not in sys.modules:
         with Workspace() as workspace:
-            quantize_targets(model, targets, config, tokenizer, calibration, workspace)
+            quantize_targets(model, plan(model, config), config, tokenizer, calibration, workspace)
         return model
 
     from anybit import hf
 
-    if tokenizer is None:
-        tokenizer = hf.own_tokenizer(model, warn=calibration is None)
-    with Workspace() as workspace:
+    with separate_experts(model), Workspace() as workspace:
+        targets = plan(model, config)
+        if tokenizer is None:
+            tokenizer = hf.own_tokenizer(model, warn=calibration is None)
         applied = quantize_targets(model, targets, config, tokenizer, calibration, workspace)
     hf.mark_quantized(model, applied)
     return model

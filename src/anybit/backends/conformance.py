@@ -193,7 +193,7 @@ class _Sample:
 
     def transposed(self, dtype: str, tokens: int) -> None:
         y = self.random(tokens, self.spec.rows).to(getattr(torch, dtype))
-        x = self.kernels.linear_transposed(self.spec, self.packed(), y.to(self.device))
+        x = self.kernels.linear_transposed(self.spec, self.packed(), y.to(self.device), True)
         _compare(x, y.double() @ self.matrix, y.dtype, _EXACT[dtype])
 
     def fit(self) -> None:

@@ -9,8 +9,8 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Iterator, Mapping
-from functools import cache
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cache, partial
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Protocol
 
@@ -27,8 +27,8 @@ if TYPE_CHECKING:
 
 
 class Kernels(Protocol):
-    """A backend's module. It may also have `linear_transposed` and `fit`, as `Dispatch` does, and
-    `check_device(device_type)`, which raises where it cannot run."""
+    """A backend's module. It may also have `linear_transposed`, `linear_grouped` and `fit`, as
+    `Dispatch` does, and `check_device(device_type)`, which raises where it cannot run."""
 
     def packed_bytes(self, spec: Spec) -> int: ...
 
@@ -112,22 +112,41 @@ class Dispatch:
         bias = None if bias is None else bias.float()
         return linear(spec, packed, x.float(), bias, exact).to(x.dtype)
 
-    def linear_transposed(self, spec: Spec, packed: Tensor, y: Tensor) -> Tensor:
-        """y: [n, rows] to [n, cols]. Without a kernel, a few rows are held in float at a time."""
+    def linear_transposed(self, spec: Spec, packed: Tensor, y: Tensor, exact: bool) -> Tensor:
+        """y: [n, rows] to [n, cols]. Unless `exact`, y and the weights may be rounded."""
         import torch
+
+        from anybit.backends.reference import transposed_in_float
 
         if spec.permuted:
             plain, order = self.split_order(spec, packed)
-            return _restore_columns(self.linear_transposed(spec.unpermuted, plain, y), order)
+            return _restore_columns(self.linear_transposed(spec.unpermuted, plain, y, exact), order)
         own = getattr(self.kernels[spec.format], "linear_transposed", None)
-        if own and y.dtype is not torch.float64:
-            x: Tensor = own(spec, packed, y if y.dtype in self._dtypes[spec.format] else y.float())
-            return x.to(y.dtype)
-        wide = y.to(torch.promote_types(y.dtype, torch.float32))
-        x, rows = wide.new_zeros(len(y), spec.cols), torch.arange(spec.rows, device=y.device)
-        for some in spec.row_chunks():
-            x.addmm_(wide[:, some], self.dequantize(spec, packed, rows[some]).to(wide.dtype))
+        if own is None or y.dtype is torch.float64:
+            return transposed_in_float(spec, y, partial(self.dequantize, spec, packed))
+        given = y if y.dtype in self._dtypes[spec.format] else y.float()
+        x: Tensor = own(spec, packed, given, exact)
         return x.to(y.dtype)
+
+    def linear_grouped(
+        self,
+        specs: Sequence[Spec],
+        packed: Sequence[Tensor],
+        x: Tensor,
+        counts: Sequence[int],
+        exact: bool,
+    ) -> Tensor:
+        """x: [sum(counts), cols]. Each run of its rows meets its own matrix, all of one shape."""
+        import torch
+
+        kernels, *others = {self.kernels[each.format] for each in specs}
+        own = getattr(kernels, "linear_grouped", None)
+        if others or not own or any(each.permuted for each in specs):
+            runs = zip(specs, packed, x.split(list(counts)), strict=True)
+            return torch.cat([self.linear(*each, None, exact) for each in runs])
+        given = x if x.dtype in self._dtypes[specs[0].format] else x.float()
+        y: Tensor = own(specs, packed, given, counts, exact)
+        return y.to(x.dtype)
 
     def fit(self, spec: Spec, weights: Tensor, importance: Tensor, parts: Parts) -> None:
         """Fills the parts of a format with byte scales, to minimize the weighted squared error.

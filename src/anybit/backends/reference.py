@@ -1,6 +1,7 @@
 """The equation in plain torch: slow, obvious, and able to run on any device."""
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -69,3 +70,12 @@ def linear(spec: Spec, packed: Tensor, x: Tensor, bias: Tensor | None, exact: bo
     y = torch.cat([x @ dequantize(spec, packed, rows[some]).T for some in spec.row_chunks()], -1)
     y = y.to(x.dtype)  # which autocast may have changed
     return y if bias is None else y + bias
+
+
+def transposed_in_float(spec: Spec, y: Tensor, read_rows: Callable[[Tensor], Tensor]) -> Tensor:
+    """y: [n, rows] to [n, cols], for any backend. A few rows are held in float at a time."""
+    wide = y.to(torch.promote_types(y.dtype, torch.float32))
+    x, rows = wide.new_zeros(len(y), spec.cols), torch.arange(spec.rows, device=y.device)
+    for some in spec.row_chunks():
+        x.addmm_(wide[:, some], read_rows(rows[some]).to(wide.dtype))
+    return x.to(y.dtype)

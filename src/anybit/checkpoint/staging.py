@@ -9,7 +9,7 @@ from pathlib import Path
 
 from safetensors import SafetensorError
 
-from anybit.errors import CheckpointError, first_line
+from anybit.errors import CheckpointError, InputError, first_line
 
 
 class OutputExistsError(CheckpointError):
@@ -21,6 +21,12 @@ def check_output(target: Path, force: bool) -> None:
     with _explained(target):
         _check_replaceable(target, force)
         _workspace(target).rmdir()
+
+
+def check_not_replaced(target: Path, *inputs: Path | None) -> None:
+    for given in filter(None, inputs):
+        if given.resolve().is_relative_to(target.resolve()):
+            raise InputError(f"The output {target} would replace {given}. Choose another folder.")
 
 
 @contextmanager

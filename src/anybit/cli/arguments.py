@@ -1,11 +1,14 @@
 """The command line's grammar."""
 
 import argparse
+import contextlib
 import math
+import os
 from collections.abc import Callable, Sequence
 from importlib.metadata import version
 from pathlib import Path
 
+from anybit.finetune.settings import Training
 from anybit.formats import FORMATS
 from anybit.quantization.config import ACTIVATIONS, EFFORTS
 from anybit.serve.settings import TOOL_FORMATS, Settings
@@ -71,8 +74,7 @@ def _parser() -> argparse.ArgumentParser:
 
     quantize = command("quantize", "Quantize a model into a folder.")
     quantize.add_argument("model", metavar="MODEL", help="a Hugging Face Hub name, or a folder")
-    quantize.add_argument("-o", "--output", type=Path, required=True, metavar="DIR")
-    quantize.add_argument("--force", action="store_true", help="replace DIR and all that is in it")
+    _add_output(quantize)
     _add_quantization(quantize, effort="balanced")
     source = quantize.add_argument_group("calibration").add_mutually_exclusive_group()
     source.add_argument(
@@ -87,8 +89,7 @@ def _parser() -> argparse.ArgumentParser:
 
     convert = command("convert", "Import another library's quantized model, or export one.")
     convert.add_argument("model", metavar="MODEL", help=_MODEL_HELP)
-    convert.add_argument("-o", "--output", type=Path, required=True, metavar="DIR")
-    convert.add_argument("--force", action="store_true", help="replace DIR and all that is in it")
+    _add_output(convert)
     convert.add_argument(
         "--to",
         type=str.lower,
@@ -101,6 +102,20 @@ def _parser() -> argparse.ArgumentParser:
         type=str.lower,
         help="float32, bfloat16 or float16, for all that is not packed (default: the model's own)",
     )
+
+    _add_finetune(command("finetune", "Train a LoRA adapter on a quantized model."))
+
+    merge = command("merge", "Merge a LoRA adapter into a model.")
+    merge.add_argument("model", metavar="MODEL", help="quantized and cached as by `run`")
+    merge.add_argument("adapter", metavar="ADAPTER", type=_path, help="a folder that PEFT saved")
+    _add_output(merge)
+    merge.add_argument(
+        "--float", dest="as_float", action="store_true", help="write a plain float model"
+    )
+    merge.add_argument(
+        "--data", type=_path, metavar="FILE", help="to measure on (default: a built-in text)"
+    )
+    _add_quantization(merge)
 
     serve = command("serve", "Serve a model to OpenAI's clients.", reports=False)
     serve.add_argument("model", metavar="MODEL", help="quantized and cached as by `run`")
@@ -243,6 +258,41 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _add_finetune(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="quantized and cached as by `run`")
+    parser.add_argument(
+        "--data", type=_path, required=True, metavar="FILE", help="text or JSON Lines"
+    )
+    parser.add_argument(
+        "--held-out", type=_path, metavar="FILE", help="(default: a twentieth of the data)"
+    )
+    _add_output(parser)
+    group = parser.add_argument_group("training", argument_default=argparse.SUPPRESS)
+    length = group.add_mutually_exclusive_group()
+    for owner, flag, least, purpose in (
+        (length, "--epochs", 1, f"passes over the data (default: {Training.epochs})"),
+        (length, "--steps", 1, "in place of epochs"),
+        (group, "--batch-size", 1, f"sequences in a step (default: {Training.batch_size})"),
+        (group, "--max-length", 2, "tokens in a sequence (default: 1024)"),
+        (group, "--rank", 1, f"LoRA's (default: {Training.rank})"),
+        (group, "--alpha", 1, "LoRA's (default: twice the rank)"),
+        (group, "--seed", 0, f"(default: {Training.seed})"),
+        (group, "--check-every", 1, f"steps to a checkpoint (default: {Training.check_every})"),
+    ):
+        owner.add_argument(flag, type=_at_least(least), metavar="N", help=purpose)
+    group.add_argument(
+        "--learning-rate", type=_rate, metavar="R", help=f"(default: {Training.learning_rate})"
+    )
+    group.add_argument("--dora", action="store_true", help="train each row's length too")
+    group.add_argument("--fsdp", action="store_true", help="under torchrun, shard the model")
+    _add_quantization(parser)
+
+
+def _add_output(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("-o", "--output", type=_path, required=True, metavar="DIR")
+    parser.add_argument("--force", action="store_true", help="replace DIR and all that is in it")
+
+
 def _add_engine(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--engine-config", type=Path, metavar="FILE", help="an EngineConfig as JSON"
@@ -309,6 +359,17 @@ def _at_least(least: int) -> Callable[[str], int]:
         return int(text)
 
     return parse
+
+
+def _path(text: str) -> Path:
+    return Path(os.path.expanduser(text))
+
+
+def _rate(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 < float(text) <= 1:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"must be above 0 and at most 1, not {text!r}")
 
 
 def _port(text: str) -> int:

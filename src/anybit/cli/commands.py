@@ -31,6 +31,7 @@ from anybit.engine.params import SamplingParams
 from anybit.engine.ranks import launched
 from anybit.engine.team import Team
 from anybit.errors import AnybitError, InputError, first_line
+from anybit.finetune.settings import Training
 from anybit.import_hook import import_after
 from anybit.measure.engine import bench_model
 from anybit.measure.layers import DEFAULT_SHAPES, bench_layers
@@ -48,6 +49,8 @@ def execute(arguments: Namespace) -> None:
         "run": _run,
         "quantize": _quantize,
         "convert": _convert,
+        "finetune": _finetune,
+        "merge": _merge,
         "serve": _serve,
         "inspect": _inspect,
         "eval": _eval,
@@ -167,15 +170,39 @@ def _quantize(arguments: Namespace) -> None:
 
     prompt = arguments.calibration_prompt
     calibration = arguments.calibration if prompt is None else Prompt(prompt)
-    output = Path(os.path.expanduser(arguments.output))
-    summary = quantize_to_folder(arguments.model, output, config, arguments.force, calibration)
+    summary = quantize_to_folder(
+        arguments.model, arguments.output, config, arguments.force, calibration
+    )
     _report(arguments, summary, reports.totals)
 
 
 def _convert(arguments: Namespace) -> None:
-    output = Path(os.path.expanduser(arguments.output))
-    done = convert(arguments.model, output, arguments.to, arguments.dtype, arguments.force)
+    done = convert(arguments.model, arguments.output, arguments.to, arguments.dtype, arguments.force)
     _report(arguments, done, reports.conversion)
+
+def _finetune(arguments: Namespace) -> None:
+    from anybit.finetune.job import Job, finetune
+
+    names = {each.name for each in fields(Training)} & vars(arguments).keys()
+    training = Training(**{name: getattr(arguments, name) for name in names})
+    files = arguments.data, arguments.held_out, arguments.output
+    job = Job(arguments.model, *files, arguments.force, training)
+    if outcome := finetune(job, readable_folder(job.model), lambda: _model_to_run(arguments)):
+        _report(arguments, outcome, reports.training)
+
+
+def _merge(arguments: Namespace) -> None:
+    from anybit.finetune.merge import merge
+
+    merged = merge(
+        lambda: _model_to_run(arguments),
+        arguments.adapter,
+        arguments.output,
+        arguments.force,
+        arguments.as_float,
+        arguments.data,
+    )
+    _report(arguments, merged, reports.merged)
 
 
 def _serve(arguments: Namespace) -> None:

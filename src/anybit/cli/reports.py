@@ -10,6 +10,8 @@ from anybit.measure.engine import ModelReport
 from anybit.measure.layers import LayerReport
 
 if TYPE_CHECKING:
+    from anybit.finetune.job import Outcome
+    from anybit.finetune.merge import Merged
     from anybit.measure.accuracy import Scores
     from anybit.measure.analysis import Analysis
     from anybit.measure.diff import Difference
@@ -71,6 +73,22 @@ def conversion(result: Conversion) -> str:
     if not result.changes:
         return f"{total}, which held only floats"
     return f"{table(rows)}\n\n{total} to {result.target}"
+
+def training(outcome: "Outcome") -> str:
+    rows = [[str(each.step), f"{each.held_out_loss:.4f}"] for each in outcome.checks]
+    return (
+        f"{table([['step', 'held-out loss'], *rows])}\n\n{outcome.folder}: an adapter of "
+        f"{outcome.trained_parameters:,} parameters, from {outcome.sequences:,} sequences, with "
+        f"{outcome.held_out_sequences:,} more held out"
+    )
+
+
+def merged(result: "Merged") -> str:
+    return (
+        f"{totals(result.model)}\nKL divergence from the unmerged model, on {result.tokens:,} "
+        f"tokens: {result.kl_divergence:.4f}. Without the adapter it is "
+        f"{result.kl_divergence_without_adapter:.4f}."
+    )
 
 
 def scores(result: "Scores") -> str:

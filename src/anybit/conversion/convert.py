@@ -11,7 +11,7 @@ from filelock import FileLock
 from anybit.checkpoint.config import stated_quantization
 from anybit.checkpoint.locate import cache_folder, gguf_file, model_folder
 from anybit.checkpoint.shards import ShardWriter, write_json
-from anybit.checkpoint.staging import OutputExistsError, check_output, staged_folder
+from anybit.checkpoint.staging import OutputExistsError, check_not_replaced, check_output, staged_folder
 from anybit.checkpoint.tensors import weight_files
 from anybit.conversion.exporters import EXPORTERS
 from anybit.conversion.exporters.floats import DTYPES
@@ -55,10 +55,7 @@ def convert(
         raise InputError(f"dtype must be one of {', '.join(DTYPES)}, not {dtype!r}.")
     check_output(output, force)
     path = gguf_file(model) or model_folder(model)
-    if path.resolve().is_relative_to(output.resolve()):
-        raise InputError(
-            f"The output {output} would replace the model itself. Choose another folder."
-        )
+    check_not_replaced(output, path)
     source = open_source(path)
     if source.method == to == "anybit":
         raise InputError(f"{model} is already anybit's. To export it, give --to.")

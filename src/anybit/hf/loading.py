@@ -17,8 +17,10 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, ren
 
 from anybit.checkpoint.tensors import TensorFiles, check_shape
 from anybit.errors import CheckpointError
-from anybit.formats.state import from_state
+from anybit.formats.state import SPEC_SUFFIX, from_state
+from anybit.hf.experts import Source, StoredExperts
 from anybit.nn.convert import is_transposed
+from anybit.nn.experts import separate_experts
 from anybit.quantization.config import QuantConfig
 from anybit.quantization.plan import (
     Layers,
@@ -41,12 +43,14 @@ class Loader:
         self.files = files
         self.device = device
         self.stored_keys = _stored_keys(model, files, conversions)
+        self.experts = StoredExperts(model, files, conversions)
         self.hooks: list[Any] = []
         self.hidden: list[tuple[Layers, str]] = []  # with the key that the files use
         self.ignored_before = model._keys_to_ignore_on_load_unexpected
 
     def hide_quantized(self, expected_count: object) -> None:
         quantized = set(self.files.quantized_keys(expected_count))
+        self.experts.hide_quantized()
         self._hide([(layers, key) for layers, key in self._stored_groups() if key in quantized])
         # A layer that this model lacks (a head, say) may go unused; one that it has may not.
         taken = {weight_key(name) for layers, _ in self.hidden for name in layers}
@@ -60,7 +64,9 @@ class Loader:
     def hide_float(self, config: QuantConfig) -> None:
         """Also raises what is wrong with the config's patterns, before the load takes time."""
         groups = list(self._stored_groups())
-        planned = {name for target in plan(self.model, config) for name in target.layers}
+        with separate_experts(self.model):
+            planned = {name for target in plan(self.model, config) for name in target.layers}
+        self.experts.hide_float(planned)
         self._hide(
             [
                 (layers, key)
@@ -71,6 +77,12 @@ class Loader:
 
     def load_quantized(self, activations: str) -> None:
         self._reveal()
+        for name, layer, source in self.experts.separate(self.device):
+            assert source is not None
+            if source.key + SPEC_SUFFIX in self.files:
+                self.hidden.append(({name: layer}, source.key))
+            else:
+                layer.weight = nn.Parameter(self._read_float(source, layer.weight).clone())
         for layers, key in self.hidden:
             spec, parts = from_state(key, self.files)
             stand_in, transposed = weight_of(layers), is_transposed(next(iter(layers.values())))
@@ -90,27 +102,37 @@ class Loader:
 
     def float_targets(self, config: QuantConfig) -> list[Target]:
         self._reveal()
-        keys = {weight_key(name): key for layers, key in self.hidden for name in layers}
-        return [
-            replace(
-                target, load=partial(self._read_float, keys[target.key], target.parameter.dtype)
-            )
-            if target.key in keys
+        experts = self.experts.separate(self.device)
+        sources = {weight_key(name): Source(key) for layers, key in self.hidden for name in layers}
+        sources |= {weight_key(name): source for name, _, source in experts if source}
+        with separate_experts(self.model):  # a pattern may name those that stay fused
+            wanted = plan(self.model, config)
+        targets = [
+            replace(target, load=partial(self._read_float, sources[target.key], target.parameter))
+            if target.key in sources
             else target
-            for target in plan(self.model, config)
+            for target in wanted
             # One that the checkpoint lacks, such as a new head, is still to be trained.
             if getattr(target.parameter, "_is_hf_initialized", False)
         ]
+        planned = {name for target in targets for name in target.layers}
+        for name, layer, source in experts:
+            if name not in planned:
+                weight = self._read_float(source, layer.weight) if source else layer.weight.detach()
+                layer.weight = nn.Parameter(weight.clone(memory_format=torch.contiguous_format))
+        return targets
 
-    def _read_float(self, key: str, dtype: torch.dtype) -> Tensor:
+    def _read_float(self, source: Source, like: Tensor) -> Tensor:
+        key = source.key
         self.files.require_float(key)
-        weight = self.files[key]
+        weight = source.cut(self.files[key])
+        check_shape(key, weight.shape, like.shape)
         check_values(weight, key)
-        if weight.dtype != dtype:
-            weight = weight.to(dtype)
+        if weight.dtype != like.dtype:
+            weight = weight.to(like.dtype)
             if not weight.isfinite().all():
                 raise CheckpointError(
-                    f"{key} has values beyond the range of {dtype}. Load it in float32."
+                    f"{key} has values beyond the range of {like.dtype}. Load it in float32."
                 )
         return weight.to(self.device)
 
@@ -173,7 +195,9 @@ class Loader:
                 names.append(name.removeprefix(f"{self.model.base_model_prefix}."))
         # The loader reports what it did not use, after renaming, with or without the prefix.
         unused = rf"(^|\.)({'|'.join(map(re.escape, names))})\.weight(_\w+)?$"
-        self.model._keys_to_ignore_on_load_unexpected = {*(self.ignored_before or ()), unused}
+        of_experts = self.experts.unused_keys(f"{self.model.base_model_prefix}.")
+        ignored = {*(self.ignored_before or ()), unused, *of_experts}
+        self.model._keys_to_ignore_on_load_unexpected = ignored
 
     def _reveal(self) -> None:
         for hook in self.hooks:

@@ -13,7 +13,7 @@ import transformers
 from anybit.backends.placement import place
 from anybit.checkpoint.config import quantization_entry, read_json
 from anybit.checkpoint.locate import copy_side_files, model_folder
-from anybit.checkpoint.staging import check_output, staged_folder
+from anybit.checkpoint.staging import check_not_replaced, check_output, staged_folder
 from anybit.checkpoint.summary import Summary, summarize
 from anybit.checkpoint.tensors import TensorFiles, weight_files
 from anybit.errors import AnybitError, CheckpointError, InputError, first_line
@@ -55,6 +55,25 @@ def check_writes_text(folder: Path) -> None:
         raise InputError(
             f"{kind.__name__} does not write text from a prompt. Choose a language model."
         )
+
+
+def check_predicts_tokens(folder: Path) -> Any:
+    """Returns the config of a causal language model."""
+    config = load_config(folder)
+    kind, causal = model_class(config), transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    if type(config) not in causal or config.is_encoder_decoder or not kind.can_generate():
+        raise InputError(
+            f"{kind.__name__} does not predict next tokens. Choose a causal language model."
+        )
+    return config
+
+
+def working_dtype(device: torch.device) -> torch.dtype:
+    """For training: bf16 where the device computes it natively."""
+    is_native = device.type in ("cuda", "xpu") and torch.get_device_module(
+        device
+    ).is_bf16_supported(including_emulation=False)
+    return torch.bfloat16 if is_native else torch.float32
 
 
 def load_model(
@@ -117,10 +136,7 @@ def quantize_to_folder(
     """Runs that are given one `workspace` share what does not depend on their formats."""
     check_output(output, force)
     source = model_folder(model)
-    if source.resolve().is_relative_to(output.resolve()):
-        raise InputError(
-            f"The output {output} would replace the model itself. Choose another folder."
-        )
+    check_not_replaced(output, source)
     quantized = load_unfitted(source, config, place().device)
     # The workspace outlives a failed save, so that a full disk does not cost the whole run.
     with nullcontext(workspace) if workspace else Workspace() as own:

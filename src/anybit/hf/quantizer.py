@@ -18,6 +18,7 @@ from anybit.formats.state import SPEC_SUFFIX, possible_keys
 from anybit.hf.config import QuantConfig as ConfigEntry
 from anybit.hf.tokenizer import own_tokenizer
 from anybit.nn import Linear
+from anybit.nn.experts import has_experts
 from anybit.quantization.calibration import Calibration
 from anybit.quantization.config import QuantConfig
 from anybit.quantization.efforts import quantize_targets
@@ -155,8 +156,13 @@ def _attach(outer: Any, quantizer: AnybitQuantizer) -> None:
                 hf_quantizer=quantizer,
                 is_quantized=True,
                 quantization_method="anybit",
+                # PEFT, TRL and the Trainer prepare only models with this flag or bitsandbytes'
+                # other one, which makes Transformers import that library.
+                is_loaded_in_8bit=True,
                 get_memory_footprint=partial(_memory_footprint, model),
             )
+            if has_experts(model):
+                vars(model)["load_adapter"] = partial(_load_adapter, model)
 
 
 def _memory_footprint(model: nn.Module, return_buffers: bool = True) -> int:
@@ -172,7 +178,10 @@ def _quantized_weights(model: nn.Module) -> dict[str, QuantizedTensor]:
 
 
 def _reversible_conversions(model: Any, names: list[str]) -> list[Any]:
-    """Those that saving may undo: not one that reshapes codes, or parts them from their scales."""
+    """Those that saving may undo: not one that reshapes codes, or parts them from their scales.
+
+    A mixture keeps its own names, since the older ones are only known with float experts.
+    """
     from transformers.conversion_mapping import get_model_conversion_mapping
     from transformers.core_model_loading import PrefixChange, WeightConverter
 
@@ -181,11 +190,13 @@ def _reversible_conversions(model: Any, names: list[str]) -> list[Any]:
         defaults = get_model_conversion_mapping(model, add_legacy=False)
         conversions = [each for each in defaults if not isinstance(each, PrefixChange)]
 
+    is_mixture = has_experts(model)
+
     def is_harmless(conversion: Any) -> bool:
         reverse = conversion.reverse_transform()
         for name in names:
             renamed, matched = reverse.rename_source_key(name)
-            if matched is not None and isinstance(reverse, WeightConverter):
+            if matched is not None and (is_mixture or isinstance(reverse, WeightConverter)):
                 return False
             if (
                 not renamed.endswith("weight")
@@ -195,6 +206,18 @@ def _reversible_conversions(model: Any, names: list[str]) -> list[Any]:
         return True
 
     return [each for each in conversions if is_harmless(each)]
+
+
+def _load_adapter(model: Any, *args: Any, **kwargs: Any) -> Any:
+    """Transformers' own would fuse the adapters of single experts, which we keep apart."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+
+    kept = [
+        each
+        for each in get_model_conversion_mapping(model)
+        if not any("experts.*." in pattern for pattern in each.source_patterns)
+    ]
+    return type(model).load_adapter(model, *args, **{"weight_mapping": kept} | kwargs)
 
 
 def _only_device(device_map: Any) -> torch.device:

@@ -6,15 +6,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
 from torch import Tensor
 from tqdm.auto import tqdm
 
 from anybit.conversion.convert import readable_folder
 from anybit.errors import InputError
-from anybit.hf.models import load_config, load_model, model_class
+from anybit.hf.models import check_predicts_tokens, load_model
 from anybit.hf.tokenizer import load_tokenizer
-from anybit.nn import Linear
+from anybit.nn.layers import set_activations
 from anybit.quantization.datafile import read_text
 from anybit.quantization.divergence import divergence_terms
 
@@ -64,13 +63,7 @@ def evaluate(
 
 
 def _token_ids(folder: Path, text: str, window: int) -> list[int]:
-    config = load_config(folder)
-    kind = model_class(config)
-    causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-    if type(config) not in causal or config.is_encoder_decoder or not kind.can_generate():
-        raise InputError(
-            f"{kind.__name__} does not predict next tokens. Choose a causal language model."
-        )
+    config = check_predicts_tokens(folder)
     context = getattr(config.get_text_config(), "max_position_embeddings", None)
     if context and window > context:
         raise InputError(
@@ -82,12 +75,6 @@ def _token_ids(folder: Path, text: str, window: int) -> list[int]:
 def split_windows(ids: list[int], window: int, max_windows: int | None) -> list[Tensor]:
     """The last window may be short."""
     return [each for each in torch.tensor(ids).split(window) if len(each) > 1][:max_windows]
-
-
-def set_activations(model: torch.nn.Module, activations: str) -> None:
-    for layer in model.modules():
-        if isinstance(layer, Linear):
-            layer.activations = activations
 
 
 def logits_of(model: Any) -> Logits:

@@ -9,7 +9,7 @@ from anybit.conversion.convert import readable_folder
 from anybit.errors import InputError
 from anybit.hf.models import check_writes_text, load_model
 from anybit.hf.tokenizer import load_tokenizer
-from anybit.measure.accuracy import set_activations
+from anybit.nn.layers import set_activations
 from anybit.quantization.config import QuantConfig
 
 

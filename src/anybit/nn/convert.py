@@ -3,9 +3,10 @@
 from functools import cache
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from anybit.nn.layers import Embedding, Linear
+from anybit.tensor import QuantizedTensor
 
 
 def _is_from_transformers(module: nn.Module, name: str) -> bool:
@@ -41,21 +42,34 @@ def convert(module: nn.Module, weight: nn.Parameter, activations: str) -> None:
     module.weight = weight
 
 
-@cache
+def to_float(model: nn.Module) -> None:
+    """Gives each quantized layer a float weight. Those that shared one still do."""
+    floats: dict[int, tuple[nn.Parameter, Tensor]] = {}
+    for layer in model.modules():
+        if isinstance(weight := layer._parameters.get("weight"), QuantizedTensor):
+            if id(weight) not in floats:
+                floats[id(weight)] = nn.Parameter(weight.dequantize(), weight.requires_grad), weight
+            layer.weight = floats[id(weight)][0]
+
+
 def _quantized_class(original: type) -> type:
     """A subclass keeps its own forward (Gemma scales its embeddings), and ours is its `super()`."""
     if issubclass(original, Linear | Embedding):
         return original
-    ours = Embedding if issubclass(original, nn.Embedding) else Linear
-    if original in (nn.Linear, nn.Embedding):
-        return ours
+    ours: type = Embedding if issubclass(original, nn.Embedding) else Linear
+    return ours if original in (nn.Linear, nn.Embedding) else mixed_class(original, ours)
+
+
+@cache
+def mixed_class(first: Any, second: Any) -> type:
+    """A subclass of both, whose instances can be pickled."""
 
     def reduce(self: nn.Module, protocol: int) -> Any:
-        return _unpickle, (original,), self.__getstate__()
+        return _unpickle, (first, second), self.__getstate__()
 
-    return type(original.__name__, (original, ours), {"__reduce_ex__": reduce})
+    return type(first.__name__, (first, second), {"__reduce_ex__": reduce})
 
 
-def _unpickle(original: type) -> Any:
+def _unpickle(first: type, second: type) -> Any:
     """Stored pickles name this function: keep its place and its arguments."""
-    return object.__new__(_quantized_class(original))
+    return object.__new__(mixed_class(first, second))

@@ -184,3 +184,9 @@ class Embedding(_QuantizedLayer, nn.Embedding):
             self._warn_if_trained(weight)
             return embedding(input, weight)
         return super().forward(input)
+
+
+def set_activations(model: nn.Module, activations: str) -> None:
+    for layer in model.modules():
+        if isinstance(layer, Linear):
+            layer.activations = activations

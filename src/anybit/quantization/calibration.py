@@ -46,6 +46,7 @@ class Source:
     prompts: list[list[int]] = field(default_factory=list)
     statistics_batches: int = MAX_BATCHES  # how many of the batches the statistics need
     is_given: bool = True
+    is_text: bool = False
 
 
 def writes_text(model: nn.Module) -> bool:
@@ -95,8 +96,8 @@ def _builtin(model: nn.Module, tokenizer: Any, effort: str) -> Source:
     has_text = tokenizer is not None and text.reads_text(model)
     if has_text and effort != "fast" and writes_text(model):
         prompts = [text.encode(tokenizer, each) for each in text.builtin_prompts(tokenizer)]
-        half = text.window_size(model) // 2
-        return Source(prompts=[each[-half:] for each in prompts if each], is_given=False)
+        size = text.prompt_size(model)
+        return Source(prompts=[each[-size:] for each in prompts if each], is_given=False)
     lack = "has no tokenizer" if writes_text(model) else "cannot write its own calibration text"
     if effort == "best":
         raise InputError(f"This model {lack}, so effort 'best' needs `calibration`. Give some.")
@@ -127,10 +128,10 @@ def _from_prompt(model: nn.Module, tokenizer: Any, prompt: Example, effort: str)
     if not writes_text(model) or len(ids := text.encode(tokenizer, words)) >= TOKENS[effort][0]:
         return _from_examples(model, tokenizer, [prompt], "calibration", effort)
     # A long prompt is cut into openings that each leave room to write.
-    half = text.window_size(model) // 2
+    size = text.prompt_size(model)
     if not ids:
         raise InputError("The tokenizer makes no tokens of the calibration prompt. Change it.")
-    return Source(prompts=[ids[start : start + half] for start in range(0, len(ids), half)])
+    return Source(prompts=[ids[start : start + size] for start in range(0, len(ids), size)])
 
 
 def _from_examples(
@@ -151,7 +152,7 @@ def _from_examples(
             "Give more text, or leave it out for the model to write its own."
         )
     count = -(-STATISTICS_TOKENS // text.window_size(model))
-    return Source(text.as_batches(model, windows), statistics_batches=count)
+    return Source(text.as_batches(model, windows), statistics_batches=count, is_text=True)
 
 
 def _check_reads_text(model: nn.Module, tokenizer: Any) -> None:

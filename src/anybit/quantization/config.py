@@ -13,6 +13,11 @@ from anybit.formats import Scheme, get_format
 EFFORTS = ("fast", "balanced", "best")
 ACTIVATIONS = ("int8", "float")
 
+_NO_COUNTERPART = {
+    "llm_int8_enable_fp32_cpu_offload": "loads a model onto one device",
+    "llm_int8_has_fp16_weight": "keeps no float weights to train",
+}
+
 
 @dataclass(frozen=True)
 class QuantConfig:
@@ -64,6 +69,27 @@ class QuantConfig:
         object.__setattr__(self, "overrides", overrides)
         for pattern in overrides:
             self._scheme(pattern=pattern)
+
+    @classmethod
+    def from_bitsandbytes(cls, config: Any, **changes: Any) -> "QuantConfig":
+        """The counterpart of a `BitsAndBytesConfig` or its dict, with any settings changed.
+
+        4 bits become any4, and 8 bits int8. `llm_int8_skip_modules` becomes `skip`.
+        """
+        given = config.to_dict() if hasattr(config, "to_dict") else config
+        if not isinstance(given, Mapping):
+            raise InputError(f"config must be a BitsAndBytesConfig, not {type(config).__name__}.")
+        if bool(given.get("load_in_4bit")) == bool(given.get("load_in_8bit")):
+            raise InputError(
+                "The BitsAndBytesConfig must set one of load_in_4bit and load_in_8bit."
+            )
+        for name, what in _NO_COUNTERPART.items():
+            if given.get(name):
+                raise InputError(f"{name} has no counterpart, since anybit {what}. Drop it.")
+        format = "any4" if given.get("load_in_4bit") else "int8"
+        return cls(
+            **{"format": format, "skip": given.get("llm_int8_skip_modules") or (), **changes}
+        )
 
     @property
     def _has_budget(self) -> bool:

@@ -12,8 +12,9 @@ from anybit.errors import InputError
 MAX_TEXT_BYTES = 2**26
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 
-Chat = list[dict[str, str]]
+Chat = list[dict[str, Any]]
 
+_MESSAGE_EXTRAS = ("name", "reasoning_content", "tool_calls", "tool_call_id")
 _SHAPES = (
     'Write {"text": ...}, {"prompt": ..., "completion": ...} or '
     '{"messages": [{"role": ..., "content": ...}]}.'
@@ -24,6 +25,10 @@ _SHAPES = (
 class Example:
     content: str | Chat
     place: str  # names it in an error
+    prompt_size: int | None = (
+        None  # the characters or messages before its completion, if it has one
+    )
+    tools: list[Any] | None = None
 
 
 def read_text(path: Path) -> str:
@@ -71,12 +76,13 @@ def as_example(record: object, place: str) -> Example:
     if isinstance(record, Mapping):
         fields = _lowered(record)
         if fields.get("messages") is not None:
-            return Example(_chat(fields["messages"], place), place)
+            return Example(_chat(fields["messages"], place), place, tools=_tools(fields, place))
         if "text" not in fields and {"prompt", "completion"} <= fields.keys():
             prompt, completion = fields["prompt"], fields["completion"]
             if isinstance(prompt, list) and isinstance(completion, list):
-                return Example(_chat(prompt + completion, place), place)
-            return Example(_text(prompt, place) + _text(completion, place), place)
+                chat = _chat(prompt + completion, place)
+                return Example(chat, place, len(prompt), _tools(fields, place))
+            return Example(_text(prompt, place) + _text(completion, place), place, len(prompt))
         if "text" not in fields:
             raise InputError(f"{place} has neither text nor messages. {_SHAPES}")
         record = fields["text"]
@@ -139,8 +145,16 @@ def _chat(messages: object, place: str) -> Chat:
             content = "".join(_text(part.get("text", ""), place) for part in content)
         if not isinstance(role, str) or not isinstance(content, str):
             raise InputError(f"{place}: message {number} needs a role and a content. {_SHAPES}")
-        chat.append({"role": _text(role, place).strip().lower(), "content": _text(content, place)})
+        turn = {key: fields[key] for key in _MESSAGE_EXTRAS if fields.get(key) is not None}
+        turn |= {"role": _text(role, place).strip().lower(), "content": _text(content, place)}
+        chat.append(turn)
     return chat
+
+
+def _tools(fields: Mapping[str, Any], place: str) -> list[Any] | None:
+    if not isinstance(tools := fields.get("tools"), list | None):
+        raise InputError(f'{place} has "tools" that are not a list. Give a list of JSON schemas.')
+    return tools or None
 
 
 def _text(value: object, place: str) -> str:

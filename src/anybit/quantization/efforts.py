@@ -14,14 +14,14 @@ from anybit.errors import InputError
 from anybit.formats.state import to_state
 from anybit.quantization import text
 from anybit.quantization.budget import Budget
-from anybit.quantization.calibration import TOKENS, Calibration, Source, read_source
+from anybit.quantization.calibration import TOKENS, Calibration, Source, read_source, writes_text
 from anybit.quantization.config import QuantConfig
 from anybit.quantization.costs import comparable_costs, estimate_costs
 from anybit.quantization.distil import distil, held_out_count
 from anybit.quantization.float32 import BatchError, Float32Run
 from anybit.quantization.hessians import collect_hessians, load_hessian
 from anybit.quantization.importance import measure_importance
-from anybit.quantization.plan import Target, install, other_tensors
+from anybit.quantization.plan import Target, install, other_tensors, report_large_floats
 from anybit.quantization.progress import progress
 from anybit.quantization.rough import RoughCopy, stored_weight
 from anybit.quantization.rounding import Objective, round_matrix
@@ -48,6 +48,7 @@ def quantize_targets(
         is_lazy = nn.parameter.is_lazy(parameter)
         if parameter.is_floating_point() and id(parameter) not in on_disk and not is_lazy:
             check_values(parameter, name)
+    report_large_floats(model, targets, config)
     budget = Budget(model, targets, config) if config._has_budget else None
     if not any(target.parameter.is_meta for target in targets):
         source = read_source(model, tokenizer, calibration, config.effort)
@@ -162,9 +163,12 @@ def _statistics_batches(
 ) -> list[Any]:
     if source.prompts:
         windows = sample_windows(model, rough, source.prompts, TOKENS["balanced"][1])
-        return text.as_batches(model, windows)
-    unseen = held_out_count(len(source.batches)) if effort == "best" else 0
-    return source.batches[: min(source.statistics_batches, len(source.batches) - unseen)]
+        batches = text.as_batches(model, windows)
+    else:
+        unseen = held_out_count(len(source.batches)) if effort == "best" else 0
+        batches = source.batches[: min(source.statistics_batches, len(source.batches) - unseen)]
+    is_causal_text = writes_text(model) and (source.prompts or source.is_text)
+    return batches + (text.opening_batches(batches) if is_causal_text else [])
 
 
 def measure_costs(

@@ -18,6 +18,7 @@ from anybit.tensor import QuantizedTensor
 Layers = dict[str, nn.Module]  # by name
 
 _TRAINED = ("lora_*", "modules_to_save")  # PEFT's adapters
+_LARGE = 2**20  # weights
 
 
 @dataclass(frozen=True)
@@ -133,6 +134,28 @@ def plan(model: nn.Module, config: QuantConfig) -> list[Target]:
     if not targets:
         raise InputError("Nothing to quantize: no linear or embedding layer is left after `skip`.")
     return targets
+
+
+def report_large_floats(model: nn.Module, targets: Sequence[Target], config: QuantConfig) -> None:
+    """Warns of what no target covers, unless the user asked to skip it."""
+    covered = {id(target.parameter) for target in targets}
+    left = {
+        name: each.nbytes
+        for name, each in model.named_parameters()
+        if id(each) not in covered
+        and not nn.parameter.is_lazy(each)
+        and each.numel() >= _LARGE
+        and not isinstance(each, QuantizedTensor)
+        and not any(_matches(pattern, [name]) for pattern in (*config.skip, *_TRAINED))
+    }
+    if left:
+        names = ", ".join(sorted(left, key=lambda name: -left[name])[:3])
+        warnings.warn(
+            f"{sum(left.values()) / 1e6:,.0f} MB stay unquantized, in {names}"
+            f"{f' and {len(left) - 3} more' if len(left) > 3 else ''}. anybit quantizes linear "
+            "layers, embeddings and Transformers' standard experts.",
+            stacklevel=4,
+        )
 
 
 def _matches(pattern: str, names: list[str]) -> bool:

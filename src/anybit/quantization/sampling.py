@@ -1,6 +1,7 @@
 """Has the model's rough copy write calibration text."""
 
 import gc
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -25,7 +26,7 @@ from anybit.quantization.progress import progress
 from anybit.quantization.rough import RoughCopy
 from anybit.quantization.text import window_size
 
-_BATCH = 16
+_BATCH = 32
 # Without a floor, a small model drifts into noise that is unlike any real text.
 _MIN_P = 0.01
 
@@ -36,8 +37,11 @@ _Writer = Callable[[list[list[int]], int, int], Tensor]
 def sample_windows(
     model: Any, rough: RoughCopy, prompts: list[list[int]], tokens: int
 ) -> list[Tensor]:
-    """Asking for more tokens only adds windows to the end."""
-    length, workspace = window_size(model), rough.workspace
+    """Asking for more tokens only adds windows to the end.
+
+    A window joins two texts, since a longer one strays from its prompt into bland chat.
+    """
+    length, workspace = max(2, window_size(model) // 2), rough.workspace
     steps = [f"text-{index}" for index in range(-(-tokens // (length * _BATCH)))]
     todo = [index for index, step in enumerate(steps) if not workspace.has(step)]
     if todo:
@@ -53,7 +57,8 @@ def sample_windows(
         del write
         gc.collect()  # the engine's parts refer to each other
         release_freed_memory()
-    return [window for step in steps for window in workspace.require(step)["ids"]]
+    texts = (workspace.require(step)["ids"] for step in steps)
+    return [window for each in texts for window in each.reshape(_BATCH // 2, -1)]
 
 
 def _engine_writer(model: Any, rough: RoughCopy, length: int) -> _Writer | None:
@@ -67,12 +72,21 @@ def _engine_writer(model: Any, rough: RoughCopy, length: int) -> _Writer | None:
         kv_cache_dtype="int8",
     )
     try:
-        return partial(_write_with_engine, Engine(folder, config))
+        return partial(_write_with_engine, Engine(folder, config), _end_tokens(model))
     except (UnsupportedModelError, CheckpointError):  # a variant, or a model that was rearranged
         return None
 
 
-def _write_with_engine(engine: Engine, prompts: list[list[int]], length: int, seed: int) -> Tensor:
+def _end_tokens(model: Any) -> list[int]:
+    ends = getattr(model.config, "eos_token_id", None)
+    ends = ends if isinstance(ends, list) else [ends]
+    return [each for each in ends if isinstance(each, int) and 0 <= each < model.config.vocab_size]
+
+
+def _write_with_engine(
+    engine: Engine, ends: list[int], prompts: list[list[int]], length: int, seed: int
+) -> Tensor:
+    """Only a chat, whose prompt has ended a turn already, may end one."""
     params = [
         SamplingParams(
             max_tokens=length - len(prompt),
@@ -82,6 +96,7 @@ def _write_with_engine(engine: Engine, prompts: list[list[int]], length: int, se
             min_p=_MIN_P,
             repetition_penalty=1,
             ignore_eos=True,
+            logit_bias={} if set(ends) & set(prompt) else dict.fromkeys(ends, -math.inf),
             seed=seed + index,
         )
         for index, prompt in enumerate(prompts)

@@ -23,6 +23,7 @@ from anybit.quantization.gradients import GradientRun, OnGradient
 from anybit.quantization.plan import Target
 from anybit.quantization.progress import progress
 from anybit.quantization.rough import RoughCopy
+from anybit.quantization.text import Openings
 from anybit.quantization.workspace import Tensors
 
 _BATCHES_BETWEEN_SAVES = 4
@@ -61,8 +62,8 @@ class _Surveyor(GradientRun):
         if output is not None:
             random = torch.Generator().manual_seed(index)
             gradient = _sampled_gradient(output.detach(), are_logits, random)
-            counted = unpadded(batch, output)
-            self.backward(output, gradient.mul_(counted))
+            counted = unpadded(batch, output) * (batch.share if isinstance(batch, Openings) else 1)
+            self.backward(output, gradient.mul_(counted.sqrt()))
             self._add("predictions", counted.sum())
 
     def on_lookup(self, target: Target) -> OnGradient:

@@ -16,7 +16,15 @@ from anybit.errors import InputError, first_line
 from anybit.quantization.datafile import Chat, Example
 
 _WINDOW = 512
+_OPENING = 8  # tokens
+_OPENINGS_FOR_A_WINDOW = 8
 _PIECE_CHARACTERS = 2**12  # a long file is tokenized piece by piece, only as far as needed
+
+
+class Openings(dict[str, Tensor]):
+    """A batch of short texts. They are oversampled, so each counts for only a share."""
+
+    share = 1 / _OPENINGS_FOR_A_WINDOW
 
 
 def builtin_texts(tokenizer: Any) -> list[str]:
@@ -49,14 +57,24 @@ def window_size(model: nn.Module) -> int:
     return min(_WINDOW, positions - 2) if isinstance(positions, int) and positions > 2 else _WINDOW
 
 
-def example_text(example: Example, tokenizer: Any) -> str:
+def prompt_size(model: nn.Module) -> int:
+    """The most tokens that leave the model room to write."""
+    return max(1, window_size(model) // 4)
+
+
+def example_text(example: Example, tokenizer: Any, is_open: bool = False) -> str:
+    """`is_open` begins the assistant's next turn."""
     if isinstance(example.content, str):
         return example.content
     if not getattr(tokenizer, "chat_template", None):
         return _plain_chat(example.content)
     try:
-        return str(tokenizer.apply_chat_template(example.content, tokenize=False))
-    except (TemplateError, TypeError, ValueError) as error:
+        return str(
+            tokenizer.apply_chat_template(
+                example.content, tools=example.tools, add_generation_prompt=is_open, tokenize=False
+            )
+        )
+    except (TemplateError, TypeError, ValueError, LookupError, AttributeError) as error:
         raise InputError(
             f"{example.place}: the model's chat template refuses these messages "
             f"({first_line(error)}). Change them, or give plain text."
@@ -113,6 +131,26 @@ def as_batches(model: nn.Module, windows: Iterable[Tensor]) -> list[Any]:
         named = {name: value for name, value in inputs.items() if name in takes}
         batches.append(named if "input_ids" in named else window[None])
     return batches
+
+
+def opening_batches(batches: Sequence[Any]) -> list[Openings]:
+    """Short texts that start anywhere in these batches of one window each.
+
+    A text's first token becomes the attention sink, on a path through the model that no other
+    token takes. With only a few to learn from, a fit fails on the rest.
+    """
+    windows = [
+        each["input_ids"][0]
+        for each in batches
+        if isinstance(each, dict) and each.keys() == {"input_ids"}
+    ]
+    windows = [each for each in windows if len(each) >= _OPENING * _OPENINGS_FOR_A_WINDOW]
+    if len({int(each[0]) for each in windows}) < 2:  # a start token is always the sink
+        return []
+    pieces = [
+        part[-_OPENING:] for each in windows for part in each.tensor_split(_OPENINGS_FOR_A_WINDOW)
+    ]
+    return [Openings(input_ids=some) for some in torch.stack(pieces).split(_WINDOW // _OPENING)]
 
 
 def _resource(name: str) -> dict[str, Any]:

@@ -4,8 +4,7 @@ Libraries read, slice, cast and write a layer's `.weight`, so all of that works:
 has no kernel runs on a dequantized copy, and one that writes refits.
 """
 
-from collections.abc import Callable, Mapping
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -20,7 +19,7 @@ from anybit.errors import InputError
 from anybit.formats import Scheme
 from anybit.formats.spec import Parts, Spec, parse_spec
 from anybit.formats.state import from_state, to_state
-from anybit.tensor.fit import check_values, fit
+from anybit.tensor.fit import check_values, fit, refit_rows
 from anybit.tensor.view import WeightView
 
 aten = torch.ops.aten
@@ -64,8 +63,7 @@ class QuantizedTensor(Tensor):
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
         """The matrix as a plain tensor, by default in this tensor's dtype."""
-        rows = torch.arange(self.shape[0], device=self.device)
-        return ops.dequantize(rows, self._packed, self._spec_json, dtype or self.dtype)  # type: ignore[no-any-return]
+        return self._rows(slice(None), dtype or self.dtype)
 
     @property
     def _spec(self) -> Spec:
@@ -88,21 +86,24 @@ class QuantizedTensor(Tensor):
         """Rows that keep their values keep their codes, so that they are not rounded twice."""
         if self.is_meta:
             return
-        values = values.detach().to(self.device, self.dtype).expand(self.shape)
-        check_values(values, "The tensor written to a quantized weight")
-        changed = (values != self.dequantize()).any(1).nonzero()[:, 0]
-        if not len(changed):
-            return
+        values = values.detach().to(self.device).expand(self.shape)
+        check_values(values.to(self.dtype), "The tensor written to a quantized weight")
         spec, parts = self._spec, self._parts()
         if spec.permuted and not parts["order"].any():  # as `to_empty` leaves it
             parts["order"] = torch.arange(spec.cols, dtype=torch.int32, device=self.device)
         if "table" in spec.shared_parts and not parts["table"].any():
             parts["table"] = parts["table"].new_tensor(spec.kind.entries)
-        fitted = fit(replace(spec, rows=len(changed)), values[changed], None, parts)
-        for name, rows in fitted.items():
-            if name not in spec.shared_parts:
-                parts[name][changed] = rows.to(self.device)
+        for some in spec.row_chunks():
+            old = self._rows(some, torch.float32)
+            differs = values[some].to(self.dtype) != old.to(self.dtype)
+            if len(changed := differs.any(1).nonzero()[:, 0]):
+                new = values[some][changed].float()
+                refit_rows(spec, spec.select_rows(parts, some), changed, old[changed], new)
         self._packed.copy_(self._from_parts(spec, parts, self.dtype, self.device)._packed)
+
+    def _rows(self, some: slice, dtype: torch.dtype) -> Tensor:
+        rows = torch.arange(self.shape[0], device=self.device)[some]
+        return ops.dequantize(rows, self._packed, self._spec_json, dtype)  # type: ignore[no-any-return]
 
     @property
     def data(self) -> Tensor:
@@ -268,13 +269,22 @@ _HANDLERS: dict[Any, Callable[..., Any]] = {
 }
 
 
+_UPDATES = (aten.add_.Tensor, aten.sub_.Tensor)
+
+
 def _run_dequantized(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     # In inference mode, operators such as `to` arrive whole; their parts have handlers.
     if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
         return result
     if torch.Tag.inplace_view in func.tags:
         raise InputError(f"{func} would reshape a quantized tensor in place. Dequantize it first.")
+    if func is aten.slice.Tensor and args[1:2] in ((0,), (-2,)) and type(args[0]._packed) is Tensor:
+        some = slice(*(*args[2:], None, None)[:3])  # as TRL's loss reads a head
+        rows = args[0]._rows(some, args[0].dtype)
+        return WeightView.of(rows, args[0], rows, some)
     copies: dict[int, Tensor] = {}
+    if func in _UPDATES and isinstance(args[0], QuantizedTensor) and args[0].itemsize < 4:
+        copies[id(args[0])] = args[0].dequantize(torch.float32)  # or a small one rounds away
 
     def copy_of(tensor: QuantizedTensor) -> Tensor:
         if id(tensor) not in copies:
@@ -353,11 +363,29 @@ def linear(
         raise InputError(f"The bias must have shape [{rows}], not {list(bias.shape)}.")
     if not (x.is_cpu and packed.is_cpu) and x.device != packed.device:
         raise InputError(f"The input is on {x.device} and the weight on {weight.device}. Move one.")
-    y = ops.linear(x, packed, weight._spec_json, bias, activations == "float")
-    if torch._C._is_any_autocast_enabled() and not y.is_meta and y.dtype != torch.float64:
-        kind = y.device.type
-        return y.to(torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else y
-    return y
+    if not torch._C._is_any_autocast_enabled():
+        return ops.linear(x, packed, weight._spec_json, bias, activations == "float")
+    x, dtype = _autocast(x)
+    bias = None if bias is None else bias.to(x.dtype)
+    return ops.linear(x, packed, weight._spec_json, bias, activations == "float").to(dtype)
+
+
+def linear_grouped(
+    x: Tensor, weights: Sequence[QuantizedTensor], counts: list[int], activations: str
+) -> Tensor:
+    """x: [sum(counts), cols]. Each run of its rows meets its own weight."""
+    x, dtype = _autocast(x)
+    packed, specs = [each._packed for each in weights], (each._spec_json for each in weights)
+    y: Tensor = ops.linear_grouped(x, packed, "\n".join(specs), counts, activations == "float")
+    return y.to(dtype)
+
+
+def _autocast(x: Tensor) -> tuple[Tensor, torch.dtype]:
+    """The input for the kernel, and the result's dtype. The CPU's kernels take only fp32."""
+    if x.is_meta or x.dtype is torch.float64 or not torch.is_autocast_enabled(x.device.type):
+        return x, x.dtype
+    dtype = torch.get_autocast_dtype(x.device.type)
+    return x if x.is_cpu else x.to(dtype), dtype
 
 
 def embedding(indices: Tensor, weight: QuantizedTensor) -> Tensor:

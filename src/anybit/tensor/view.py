@@ -18,11 +18,14 @@ class WeightView(Tensor):
 
     _owner: Tensor
     _copy: Tensor
+    _rows: slice  # of the owner, that the copy holds
 
     @classmethod
-    def of(cls, view: Tensor, owner: Tensor, copy: Tensor) -> "WeightView":
+    def of(
+        cls, view: Tensor, owner: Tensor, copy: Tensor, rows: slice = slice(None)
+    ) -> "WeightView":
         wrapped = view.as_subclass(cls)
-        wrapped._owner, wrapped._copy = owner, copy
+        wrapped._owner, wrapped._copy, wrapped._rows = owner, copy, rows
         return wrapped
 
     @classmethod
@@ -42,9 +45,11 @@ class WeightView(Tensor):
             if not isinstance(written, cls):
                 result = func(*args, **kwargs)
                 return cls._keep_owner(result, tree_leaves((args, kwargs)))
-            written._copy.copy_(written._owner)  # another view may have written since
+            whole = written._owner.dequantize()  # another view may have written since
+            written._copy.copy_(whole[written._rows])
             result = func(*args, **kwargs)
-            written._owner.copy_(written._copy)
+            whole[written._rows] = written._copy
+            written._owner.copy_(whole)
             return result
 
     @classmethod
@@ -56,7 +61,7 @@ class WeightView(Tensor):
 
         def adopt(output: Tensor) -> Tensor:
             shares = type(output) is Tensor and torch._C._is_alias_of(output, source)  # type: ignore[attr-defined]
-            return cls.of(output, source._owner, source._copy) if shares else output
+            return cls.of(output, source._owner, source._copy, source._rows) if shares else output
 
         return tree_map_only(Tensor, adopt, result)
 

@@ -81,7 +81,7 @@ def products(spec, dtype, token_counts=(1, 8, 512), others=True, exact=True):
     for tokens in token_counts:
         kernels.linear(spec, packed, torch.empty(tokens, spec.cols, dtype=dtype), bias, exact)
     if others:
-        kernels.linear_transposed(spec, packed, torch.empty(512, spec.rows, dtype=dtype))
+        kernels.linear_transposed(spec, packed, torch.empty(512, spec.rows, dtype=dtype), True)
         kernels.dequantize(spec, packed, torch.empty(5, dtype=torch.int64))
 
 

@@ -51,6 +51,23 @@ def linear(
     threads: int,
     /,
 ) -> None: ...
+def linear_grouped(
+    isa: InstructionSet,
+    specs: list[Spec],
+    packed: list[int],
+    counts: list[int],
+    x: int,
+    y: int,
+    exact: bool,
+    threads: int,
+    /,
+) -> None: ...
+def linear_transposed(
+    isa: InstructionSet, spec: Spec, packed: int, y: int, x: int, tokens: int, threads: int, /
+) -> None: ...
+def adamw_step(
+    isa: InstructionSet, addresses: list[int], count: int, factors: list[float], threads: int, /
+) -> None: ...
 def fit(
     isa: InstructionSet,
     spec: Spec,

@@ -1,7 +1,8 @@
 """The C++ kernels. They take bare addresses, so every tensor passes `_address` on its way in."""
 
 import math
-from functools import lru_cache
+from collections.abc import Sequence
+from functools import lru_cache, partial
 
 import torch
 from torch import Tensor
@@ -10,6 +11,7 @@ from anybit.backends.cpu import _native
 from anybit.backends.cpu.isa import instruction_set
 from anybit.backends.cpu.memory import allocate
 from anybit.backends.cpu.threads import thread_count
+from anybit.backends.reference import transposed_in_float
 from anybit.errors import InputError
 from anybit.formats.spec import PART_NAMES, Parts, Spec, parse_spec
 
@@ -102,6 +104,38 @@ def linear(
         thread_count(),
     )
     return y
+
+
+def linear_grouped(
+    specs: Sequence[Spec], packed: Sequence[Tensor], x: Tensor, counts: Sequence[int], exact: bool
+) -> Tensor:
+    x, (rows, cols), tokens = x.contiguous(), specs[0].shape, sum(counts)
+    if {each.shape for each in specs} != {(rows, cols)} or min(counts) < 0:
+        raise InputError("A grouped product needs matrices of one shape, and no negative count.")
+    matrices = [_matrix(*each[:2]) for each in zip(specs, packed, counts, strict=True)]
+    y = x.new_empty(tokens, rows)
+    _native.linear_grouped(
+        instruction_set(),
+        [native for native, _ in matrices],
+        [address for _, address in matrices],
+        list(counts),
+        _address(x, torch.float32, tokens * cols),
+        y.data_ptr(),
+        exact,
+        thread_count(),
+    )
+    return y
+
+
+def linear_transposed(spec: Spec, packed: Tensor, y: Tensor, exact: bool) -> Tensor:
+    if exact:
+        return transposed_in_float(spec, y, partial(dequantize, spec, packed))
+    y, x = y.contiguous(), y.new_empty(len(y), spec.cols)
+    given = _address(y, torch.float32, len(y) * spec.rows)
+    _native.linear_transposed(
+        instruction_set(), *_matrix(spec, packed), given, x.data_ptr(), len(y), thread_count()
+    )
+    return x
 
 
 def fit(spec: Spec, weights: Tensor, importance: Tensor, parts: Parts) -> None:

@@ -110,7 +110,9 @@ def _many_tokens(
     run(choose(key, x.device, lambda: options(layout, size, wide), run))
 
 
-def linear_transposed(spec: Spec, packed: Tensor, y: Tensor) -> Tensor:
+def linear_transposed(spec: Spec, packed: Tensor, y: Tensor, exact: bool) -> Tensor:
+    if y.dtype is torch.float32 and not exact and not launch.INTERPRETED:
+        return linear_transposed(spec, packed, y.to(_ROUNDED), exact).float()
     layout, count = _layout(spec, packed, y), len(y)
     x, y = y.new_empty(count, spec.cols), y.contiguous()
 

@@ -1,0 +1,1 @@
+"""Training a LoRA adapter on a quantized model, and merging one into it."""
