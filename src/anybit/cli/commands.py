@@ -177,8 +177,11 @@ def _quantize(arguments: Namespace) -> None:
 
 
 def _convert(arguments: Namespace) -> None:
-    done = convert(arguments.model, arguments.output, arguments.to, arguments.dtype, arguments.force)
+    done = convert(
+        arguments.model, arguments.output, arguments.to, arguments.dtype, arguments.force
+    )
     _report(arguments, done, reports.conversion)
+
 
 def _finetune(arguments: Namespace) -> None:
     from anybit.finetune.job import Job, finetune

@@ -74,6 +74,7 @@ def conversion(result: Conversion) -> str:
         return f"{total}, which held only floats"
     return f"{table(rows)}\n\n{total} to {result.target}"
 
+
 def training(outcome: "Outcome") -> str:
     rows = [[str(each.step), f"{each.held_out_loss:.4f}"] for each in outcome.checks]
     return (

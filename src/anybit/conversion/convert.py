@@ -11,7 +11,12 @@ from filelock import FileLock
 from anybit.checkpoint.config import stated_quantization
 from anybit.checkpoint.locate import cache_folder, gguf_file, model_folder
 from anybit.checkpoint.shards import ShardWriter, write_json
-from anybit.checkpoint.staging import OutputExistsError, check_not_replaced, check_output, staged_folder
+from anybit.checkpoint.staging import (
+    OutputExistsError,
+    check_not_replaced,
+    check_output,
+    staged_folder,
+)
 from anybit.checkpoint.tensors import weight_files
 from anybit.conversion.exporters import EXPORTERS
 from anybit.conversion.exporters.floats import DTYPES

@@ -14,6 +14,7 @@ from torch import nn
 
 from anybit.checkpoint.staging import check_not_replaced, check_output, staged_folder
 from anybit.checkpoint.tensors import weight_files
+from anybit.engine.ranks import launched
 from anybit.errors import InputError
 from anybit.finetune.data import Sample, batches, hold_out, read_samples
 from anybit.finetune.ranks import Ranks, joined_ranks
@@ -26,6 +27,8 @@ from anybit.quantization.progress import progress
 from anybit.quantization.workspace import Fingerprint, Workspace
 
 _USUAL_LENGTH = 1024
+_MOST_STEPS = 10**7
+_MOST_RANK = 1024
 
 
 @dataclass(frozen=True)
@@ -58,12 +61,18 @@ def finetune(job: Job, source: Path, quantized: Callable[[], Path]) -> Outcome |
     """`quantized` gives the base, once the data has passed. Only the first rank has an outcome."""
     check_output(job.output, job.force)
     check_not_replaced(job.output, source, job.data, job.held_out)
+    if job.training.rank > _MOST_RANK:
+        raise InputError(f"--rank is past the limit of {_MOST_RANK}. Lower it.")
+    if job.training.fsdp and launched()[1] == 1:
+        raise InputError("--fsdp shards over processes. Start several with torchrun.")
     seen, held_out = _read_data(job, source)
     training, folder = job.training, quantized()
     steps = training.steps or training.epochs * math.ceil(len(seen) / training.batch_size)
+    if steps > _MOST_STEPS:
+        raise InputError(
+            f"That makes {steps:,} steps, past the limit of {_MOST_STEPS:,}. Lower it."
+        )
     with joined_ranks() as ranks, Workspace() as workspace:
-        if training.fsdp and ranks.count == 1:
-            raise InputError("--fsdp shards over processes. Start several with torchrun.")
         if is_first := ranks.index == 0:
             workspace.open(_fingerprint(folder, training, seen, held_out))
         model = _with_adapter(folder, job, ranks)
@@ -129,7 +138,7 @@ def _train(
 ) -> list[Check]:
     """Only the rank with the workspace keeps checkpoints and shows progress."""
     training, steps = trainer.training, trainer.steps
-    marks = sorted({*range(0, steps, training.check_every), steps})
+    marks = [*range(0, steps, training.check_every), steps]
     losses = torch.full((len(marks),), -1.0)  # at each mark that has been reached
     stored = workspace.load("training") if workspace else None
     trainer.restore(stored)

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch import distributed as dist
 
 from anybit.backends.placement import place
+from anybit.engine.ranks import launched
 from anybit.errors import AnybitError, InputError, first_line
 
 SILENT_SECONDS = 300  # after which a rank counts as lost
@@ -39,7 +40,7 @@ class Ranks:
 @contextmanager
 def joined_ranks() -> Iterator[Ranks]:
     device = place().device
-    if os.environ.get("WORLD_SIZE", "1") == "1":
+    if launched()[1] == 1:
         yield Ranks(0, 1, device)
         return
     if device.type != "cpu":

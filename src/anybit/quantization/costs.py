@@ -49,12 +49,15 @@ def estimate_costs(target: Target, sensitivity: Sensitivity, hessian: Tensor | N
     def calibrated_cost(scheme: Scheme, hessian: Tensor, objective: Objective) -> float:
         spec = replace(target.spec(scheme), rows=len(values))
         errors = values - _dequantized(spec, round_matrix(spec, values, objective, refit=False))
-        return float((errors @ hessian * errors).sum(1).cpu().double() @ shares) / 2
+        # On other text, error feedback gains far less than on the text that it was fitted to.
+        seen, unseen = (errors @ hessian * errors).sum(1), errors.square() @ hessian.diagonal()
+        losses = (seen + objective.doubt * unseen) / (1 + objective.doubt)
+        return float(losses.cpu().double() @ shares) / 2
 
     if hessian is None:
         costs = {each: plain_cost(each) for each in _MEASURED}
     else:
-        objective = Objective(hessian, 32)
+        objective = Objective(hessian, 32, sensitivity.tokens)
         costs = {each: calibrated_cost(each, hessian, objective) for each in _MEASURED}
     gain = costs[_NARROWEST] / (plain_cost(_NARROWEST) or 1)
     costs |= {each: gain * plain_cost(each) for each in _LONG_GROUPS}

@@ -128,7 +128,7 @@ def _calibrated(
         )
     if budget:
         targets = budget.spend(measure_costs(targets, sensitivities, workspace))
-    steps = _round_all(targets, effort, workspace)
+    steps = _round_all(targets, sensitivities, effort, workspace)
     if effort == "best" and source.prompts:  # first, so that the engine is gone before these load
         windows = sample_windows(model, rough, source.prompts, TOKENS["best"][1])
         source = Source(text.as_batches(model, windows))
@@ -192,7 +192,12 @@ def measure_costs(
     return comparable_costs(targets, sensitivities, costs)
 
 
-def _round_all(targets: Sequence[Target], effort: str, workspace: Workspace) -> list[str]:
+def _round_all(
+    targets: Sequence[Target],
+    sensitivities: Mapping[str, Sensitivity],
+    effort: str,
+    workspace: Workspace,
+) -> list[str]:
     """Returns the step that holds each result."""
     # Refitting doubles the time. It gains 3 to 4% below 4 bits, and about 1% from there up.
     refits = [effort == "best" or each.spec().kind.bits < 4 for each in targets]
@@ -208,7 +213,7 @@ def _round_all(targets: Sequence[Target], effort: str, workspace: Workspace) -> 
                 parts = fit(spec, target.matrix(), None)
                 bar.update(spec.rows * spec.cols)
             else:
-                objective = Objective(hessian, spec.group_cols)
+                objective = Objective(hessian, spec.group_cols, sensitivities[target.key].tokens)
                 del hessian
                 parts = round_matrix(spec, target.matrix(), objective, refits[at], bar.update)
                 del objective

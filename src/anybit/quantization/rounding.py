@@ -16,9 +16,10 @@ from anybit.quantization.grid import Grid
 from anybit.quantization.search import search_group
 
 _MAX_RUN = 128  # columns that one search takes
-# A sampled Hessian overstates correlations, and knows little of quiet columns.
-_SHARE_OF_OWN_DIAGONAL = 0.05
-_SHARE_OF_MEDIAN_DIAGONAL = 0.3
+# A sampled Hessian overstates correlations, and knows little of quiet columns. Each share of
+# damping has a floor, and a part that grows with the columns for each token sampled.
+_SHARE_OF_OWN_DIAGONAL = 0.05, 1.2
+_SHARE_OF_MEDIAN_DIAGONAL = 0.25, 1.5
 
 
 @dataclass(frozen=True)
@@ -32,8 +33,14 @@ class _Run:
 class Objective:
     """A Hessian made ready for one size of group: damped, ordered and factored."""
 
-    def __init__(self, hessian: Tensor, group_cols: int) -> None:
-        """hessian: [cols, cols], finite, with a positive trace."""
+    def __init__(self, hessian: Tensor, group_cols: int, tokens: int = 0) -> None:
+        """hessian: [cols, cols], finite, with a positive trace, from that many tokens if known."""
+        scarcity = min(len(hessian) / tokens, 2) if tokens else 0
+        of_own, of_median = (
+            least + slope * scarcity
+            for least, slope in (_SHARE_OF_OWN_DIAGONAL, _SHARE_OF_MEDIAN_DIAGONAL)
+        )
+        self.doubt = of_own + of_median  # how much the diagonal alone counts, beside the whole
         diagonal = hessian.diagonal().cpu()
         groups = torch.arange(len(diagonal), device="cpu").split(group_cols)
         peaks = [float(diagonal[each].max()) for each in groups]
@@ -48,8 +55,8 @@ class Objective:
         self.order = torch.cat(ordered).to(hessian.device)
         self.hessian = hessian[self.order[:, None], self.order].div_(diagonal.max())
         own = self.hessian.diagonal()
-        floor = (_SHARE_OF_MEDIAN_DIAGONAL * own.median()).clamp(min=1e-4 * own.mean())
-        damping = _SHARE_OF_OWN_DIAGONAL * own + floor
+        floor = (of_median * own.median()).clamp(min=1e-4 * own.mean())
+        damping = of_own * own + floor
         while True:
             own += damping
             if factors := _factor(self.hessian):

@@ -39,6 +39,10 @@ class Sensitivity:
     lookups: Tensor | None  # [cols, cols], the part of the Hessian that they give
 
     @property
+    def tokens(self) -> int:
+        return sum(len(each) for _, each in self.token_weights)
+
+    @property
     def is_known(self) -> bool:
         return bool(self.columns.isfinite().all() and self.columns.any())
 

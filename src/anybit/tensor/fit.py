@@ -79,6 +79,7 @@ def _row_units(sizes: Tensor) -> Tensor:
     """A power of two for each row brings any magnitude into fp16's range, without rounding."""
     return torch.exp2((_exponent(sizes.amax(1)) - 15).clamp(min=-100).float())
 
+
 def refit_rows(spec: Spec, parts: Parts, rows: Tensor, old: Tensor, new: Tensor) -> None:
     """Writes to `parts`, whose `rows` are to go from the fp32 values `old` to `new`."""
     moved, follows = nudge(replace(spec, rows=len(rows)), spec.select_rows(parts, rows), old, new)

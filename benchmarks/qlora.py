@@ -1,0 +1,141 @@
+"""One PEFT script, with bitsandbytes' NF4 and with anybit.
+
+Usage: python benchmarks/qlora.py TRAIN.txt HELD_OUT.txt [--model NAME] [--steps N]
+
+Each contestant has its own process, for its own peak memory. They take turns step by step, so both
+meet the same noise. Only the quantization config differs. Then anybit's adapter is merged, saved
+and loaded again.
+"""
+
+import argparse
+import multiprocessing
+import resource
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+CONTESTANTS = ("bitsandbytes", "anybit")
+
+
+class Run:
+    def __init__(self, name, arguments):
+        import torch
+        from peft import LoraConfig, get_peft_model, prepare_model_for_kbit_training
+        from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
+
+        # fp32 is the faster of its compute types on a CPU without bf16.
+        config = BitsAndBytesConfig(
+            load_in_4bit=True,
+            bnb_4bit_quant_type="nf4",
+            bnb_4bit_use_double_quant=True,
+            bnb_4bit_compute_dtype=torch.float32,
+        )
+        if name == "anybit":
+            import anybit
+
+            config = anybit.QuantConfig.from_bitsandbytes(config)
+        model = AutoModelForCausalLM.from_pretrained(
+            arguments.model, quantization_config=config, device_map="cpu"
+        )
+        torch.manual_seed(0)
+        lora = LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")
+        self.model = get_peft_model(prepare_model_for_kbit_training(model), lora)
+        trained = [each for each in self.model.parameters() if each.requires_grad]
+        self.optimizer = torch.optim.AdamW(trained, 2e-4)
+        self.calls = 0
+        model.model.layers[0].mlp.register_forward_pre_hook(self._count_call)
+        tokenizer = AutoTokenizer.from_pretrained(arguments.model)
+
+        def batches(path, count):
+            text = path.read_text("utf-8")[: 8 * count * arguments.length * arguments.batch]
+            ids = tokenizer.encode(text, verbose=False)[
+                : count * arguments.length * arguments.batch
+            ]
+            return torch.tensor(ids).view(count, arguments.batch, arguments.length)
+
+        seen = batches(arguments.train, arguments.steps).flatten(0, 1)
+        order = torch.randperm(len(seen), generator=torch.Generator().manual_seed(0))
+        self.seen = seen[order].split(arguments.batch)
+        self.held_out = batches(arguments.held_out, arguments.held_out_batches)
+
+    def _count_call(self, *_):
+        self.calls += 1
+
+    def step(self, number):
+        start, self.calls = time.perf_counter(), 0
+        self.model.train()(self.seen[number], labels=self.seen[number]).loss.backward()
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        if self.calls != 2:
+            raise RuntimeError("Gradient checkpointing is off: a block did not run twice.")
+        return time.perf_counter() - start
+
+    def loss(self):
+        import torch
+
+        with torch.no_grad():
+            model = self.model.eval()
+            return statistics.mean(model(ids, labels=ids).loss.item() for ids in self.held_out)
+
+    def peak_bytes(self):
+        return 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+    def merge_and_reload(self):
+        from transformers import AutoModelForCausalLM
+
+        with tempfile.TemporaryDirectory() as folder:
+            self.model.merge_and_unload().save_pretrained(folder)
+            self.model = AutoModelForCausalLM.from_pretrained(folder)
+
+
+def work(name, arguments, pipe):
+    run = Run(name, arguments)
+    while request := pipe.recv():
+        pipe.send(getattr(run, request[0])(*request[1:]))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("train", type=Path)
+    parser.add_argument("held_out", type=Path)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    for name, default in (("steps", 50), ("batch", 2), ("length", 256), ("held-out-batches", 12)):
+        parser.add_argument(f"--{name}", type=int, default=default)
+    arguments = parser.parse_args()
+
+    context, pipes = multiprocessing.get_context("spawn"), {}
+    for name in CONTESTANTS:
+        pipes[name], theirs = context.Pipe()
+        context.Process(target=work, args=(name, arguments, theirs), daemon=True).start()
+        theirs.close()
+
+    def ask(*request, names=CONTESTANTS):
+        return [pipes[name].send(request) or pipes[name].recv() for name in names]
+
+    before = ask("loss")
+    seconds = [ask("step", number) for number in range(arguments.steps)][1:]
+    after, peaks = ask("loss"), ask("peak_bytes")
+    print(
+        "| | seconds a step | peak memory, MB | held-out loss before | after "
+        "|\n|---|---|---|---|---|"
+    )
+    for at, name in enumerate(CONTESTANTS):
+        step = statistics.median(each[at] for each in seconds)
+        print(
+            f"| {name} | {step:.2f} | {peaks[at] / 1e6:,.0f} | {before[at]:.4f} | {after[at]:.4f} |"
+        )
+    ratios = statistics.quantiles([theirs / ours for theirs, ours in seconds], n=4)
+    print(
+        f"\nanybit is {ratios[1]:.2f} times as fast (quartiles {ratios[0]:.2f}, {ratios[2]:.2f})."
+    )
+    ask("merge_and_reload", names=["anybit"])
+    (merged,) = ask("loss", names=["anybit"])
+    kept = (before[1] - merged) / (before[1] - after[1])
+    print(f"Merged and reloaded, its loss is {merged:.4f}, which keeps {kept:.0%} of the gain.")
+    for pipe in pipes.values():
+        pipe.send(None)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,178 @@
+import json
+import os
+import shutil
+import subprocess
+import sys
+import time
+
+import launching
+import pytest
+import torch
+import transformers as tf
+from architectures import BASE
+from peft import LoraConfig, PeftModel, get_peft_model
+from safetensors.torch import load_file, save_file
+
+from anybit import QuantizedTensor
+from anybit.finetune.trainer import Trainer
+
+SHORT = "--steps", 12, "--batch-size", 5, "--learning-rate", 5e-3, "--check-every", 4
+PROMPT = "Is 77 very odd?"
+
+
+def adapter_of(folder):
+    return load_file(folder / "adapter_model.safetensors")
+
+
+def loss_of(model, folder):
+    ids = tf.AutoTokenizer.from_pretrained(folder)(PROMPT + " Maybe so.", return_tensors="pt")
+    labels = ids.input_ids.clone()
+    labels[:, : len(PROMPT)] = -100
+    return model(ids.input_ids, labels=labels).loss.item()
+
+
+@pytest.mark.parametrize("dora", [(), ("--dora",)])
+def test_finetune_then_run_and_merge(anybit, tiny_llama, quantized_llama, sums, tmp_path, dora):
+    adapter = tmp_path / "adapter"
+    options = "--data", sums, "-o", adapter, "--epochs", 5, "--learning-rate", 1e-2, *dora
+    report = json.loads(anybit("finetune", tiny_llama, *options, "--json"))
+    assert (report["steps"], report["sequences"], report["held_out_sequences"]) == (25, 39, 2)
+    first, last = report["checks"]
+    assert last["held_out_loss"] < 0.6 * first["held_out_loss"]
+    settings = json.loads((adapter / "adapter_config.json").read_text())
+    assert settings["base_model_name_or_path"] == str(tiny_llama)
+    answers = (
+        anybit("run", tiny_llama, "Hi", "--temperature", 0, "--max-tokens", 9, *each)
+        for each in ((), ("--adapter", adapter))
+    )
+    assert len(set(answers)) == 2
+
+    base = tf.AutoModelForCausalLM.from_pretrained(quantized_llama)
+    start = loss_of(base, tiny_llama)
+    gain = start - loss_of(PeftModel.from_pretrained(base, adapter), tiny_llama)
+    for name, flags, share in (("packed", (), 0.9), ("float", ("--float",), 0.99)):
+        command = "merge", tiny_llama, adapter, "-o", tmp_path / name, "--data", sums, *flags
+        report = json.loads(anybit(*command, "--json"))
+        assert report["kl_divergence"] < (
+            1e-6 if flags else 0.1 * report["kl_divergence_without_adapter"]
+        )
+        merged = tf.AutoModelForCausalLM.from_pretrained(tmp_path / name)
+        assert isinstance(merged.lm_head.weight, QuantizedTensor) != bool(flags)
+        assert start - loss_of(merged, tmp_path / name) > share * gain
+
+
+def test_an_interrupted_run_resumes_to_the_same_adapter(
+    anybit, quantized_llama, sums, tmp_path, monkeypatch
+):
+    command = "finetune", quantized_llama, "--data", sums, *SHORT, "-o"
+    whole, step, taken = anybit(*command, tmp_path / "whole"), Trainer.step, []
+
+    def interrupted(self, number, batch):
+        taken.append(number)
+        if taken == list(range(10)):
+            raise InterruptedError
+        return step(self, number, batch)
+
+    monkeypatch.setattr(Trainer, "step", interrupted)
+    with pytest.raises(InterruptedError):
+        anybit(*command, tmp_path / "again")
+    assert not (tmp_path / "again").exists()
+    assert anybit(*command, tmp_path / "again") == whole.replace("whole", "again")
+    assert taken[10:] == [8, 9, 10, 11]
+    torch.testing.assert_close(
+        adapter_of(tmp_path / "again"), adapter_of(tmp_path / "whole"), rtol=0, atol=0
+    )
+
+
+def test_a_mixture_is_tuned_around_its_experts(anybit, tiny_llama, sums, tmp_path):
+    config = tf.AutoConfig.for_model(
+        "mixtral", **BASE | {"vocab_size": 257, "num_local_experts": 4}
+    )
+    tf.AutoModelForCausalLM.from_config(config).save_pretrained(model := tmp_path / "mixtral")
+    tf.AutoTokenizer.from_pretrained(tiny_llama).save_pretrained(model)
+    anybit("finetune", model, "--data", sums, *SHORT, "-o", tmp_path / "adapter")
+    assert all(".self_attn." in key for key in adapter_of(tmp_path / "adapter"))
+    command = "merge", model, tmp_path / "adapter", "-o", tmp_path / "merged", "--float", "--json"
+    assert json.loads(anybit(*command))["kl_divergence"] < 1e-6
+
+
+def test_mistakes_are_named_before_any_work(anybit, tiny_llama, sums, tmp_path):
+    def refusal(*options):
+        return anybit("finetune", tiny_llama, "--data", sums, *options, fails=True)
+
+    assert "past the model's context" in refusal("-o", tmp_path / "a", "--max-length", 9999)
+    assert "would replace" in refusal("-o", tmp_path, "--force")
+    assert "torchrun" in refusal("-o", tmp_path / "a", "--fsdp")
+    sums.write_text(sums.read_text() + '\n\n{"prompt": 3')
+    assert "line 43 is not valid JSON" in refusal("-o", tmp_path / "a")
+    assert not (tmp_path / "cache").exists()
+
+
+def test_merging_into_a_tied_head_leaves_the_embedding(anybit, quantized_llama, tmp_path):
+    base = tf.AutoModelForCausalLM.from_pretrained(quantized_llama)
+    with pytest.warns(UserWarning, match="tie"):
+        tuned = get_peft_model(
+            base, LoraConfig(target_modules=["lm_head"], init_lora_weights=False)
+        )
+        tuned.save_pretrained(tmp_path / "adapter")
+    command = "merge", quantized_llama, tmp_path / "adapter", "-o", tmp_path / "merged", "--json"
+    report = json.loads(anybit(*command))
+    assert report["kl_divergence"] < 0.02 * report["kl_divergence_without_adapter"]
+    merged = tf.AutoModelForCausalLM.from_pretrained(tmp_path / "merged")
+    assert merged.get_input_embeddings().weight.equal(base.get_input_embeddings().weight)
+
+
+def test_an_adapter_that_does_not_fit_is_refused(anybit, quantized_llama, tmp_path):
+    base = tf.AutoModelForCausalLM.from_pretrained(quantized_llama)
+    get_peft_model(base, LoraConfig(target_modules=["q_proj"])).save_pretrained(tmp_path / "good")
+    tensors = adapter_of(tmp_path / "good")
+    key = next(iter(tensors))
+
+    def refusal(tensors=tensors, **changes):
+        folder = shutil.copytree(tmp_path / "good", tmp_path / "bad", dirs_exist_ok=True)
+        save_file(tensors, folder / "adapter_model.safetensors")
+        path = folder / "adapter_config.json"
+        path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+        return anybit("merge", quantized_llama, folder, "-o", tmp_path / "merged", fails=True)
+
+    assert "lacks" in refusal({name: each for name, each in tensors.items() if name != key})
+    assert "no place" in refusal(tensors | {key.replace("q_proj", "k_proj"): torch.ones(8, 72)})
+    assert "NaN" in refusal(tensors | {key: tensors[key] / 0})
+    assert "does not fit" in refusal(r=4)
+    assert "IA3" in refusal(peft_type="IA3")
+    assert "pissa" in refusal(init_lora_weights="pissa")
+    assert not (tmp_path / "merged").exists()
+
+
+@pytest.mark.parametrize("mode", [(), ("--fsdp",)], ids=["ddp", "fsdp"])
+def test_two_ranks_match_one(anybit, tiny_llama, sums, tmp_path, mode):
+    """The last batch of an epoch has one sequence, so one rank has nothing to do."""
+    options = "--steps", 5, "--batch-size", 19, "--learning-rate", 5e-3, "--activations", "float"
+    command = "finetune", tiny_llama, "--data", sums, *options, "--json", "-o"
+    alone = json.loads(anybit(*command, tmp_path / "one"))
+    words = [*launching.torchrun(2), sys.executable, "-m", "anybit", *command, tmp_path / "two"]
+    done = subprocess.run(
+        [*map(str, words), *mode],
+        capture_output=True, text=True, timeout=400, env=os.environ | launching.LOOPBACK,
+    )  # fmt: skip
+    assert done.returncode == 0, done.stderr
+    for ours, theirs in zip(json.loads(done.stdout)["checks"], alone["checks"], strict=True):
+        assert ours == pytest.approx(theirs, rel=1e-5)
+    torch.testing.assert_close(
+        adapter_of(tmp_path / "two"), adapter_of(tmp_path / "one"), rtol=1e-3, atol=1e-4
+    )
+
+
+def test_a_lost_rank_is_an_error(quantized_llama, sums, tmp_path):
+    options = "--data", sums, "--steps", 10**6, "--check-every", 2, "-o", tmp_path / "adapter"
+    with launching.ranks(
+        launching.rank_variables(2), "-m", "anybit", "finetune", quantized_llama, *options
+    ) as ranks:
+        while not list(tmp_path.glob("cache/unfinished/*/training.safetensors")):
+            assert ranks[0].poll() is None, ranks[0].stderr.read()
+            time.sleep(0.1)
+        ranks[1].kill()
+        _, errors = ranks[0].communicate(timeout=60)
+    assert ranks[0].returncode == 1
+    assert "Another rank was lost" in errors and "Traceback" not in errors
+    assert list(tmp_path.glob("cache/unfinished/*/training.safetensors"))
