@@ -28,6 +28,17 @@ def test_commands_read_anothers_model_as_its_conversion(anybit, gptq, tmp_path):
     assert len(list(tmp_path.glob("cache/*/config.json"))) == 1
 
 
+def test_an_import_is_tuned_and_merged_in_its_own_format(anybit, gptq, tmp_path):
+    data, adapter = tmp_path / "data.txt", tmp_path / "adapter"
+    data.write_text("One and one make two. " * 40)
+    options = "--max-length", 64, "--epochs", 2, "--learning-rate", 1e-2
+    anybit("finetune", gptq, "--data", data, "-o", adapter, *options)
+    command = "merge", gptq, adapter, "-o", tmp_path / "merged", "--data", data, "--json"
+    report = json.loads(anybit(*command))
+    assert report["kl_divergence"] < 0.5 * report["kl_divergence_without_adapter"]
+    assert "int4+offsets" in anybit("inspect", tmp_path / "merged")
+
+
 def test_a_refit_is_announced_and_reported(anybit, tiny_llama, tmp_path):
     source, _ = gptq_model(tiny_llama, tmp_path / "gptq", group_size=16)
     with pytest.warns(UserWarning, match=r"became int6, which adds an error of up to \d"):

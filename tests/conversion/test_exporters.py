@@ -28,7 +28,7 @@ def whole_groups(monkeypatch):
     monkeypatch.setitem(MODELS, "llama", ("llama", MODELS["llama"][1] | sizes))
 
 
-@pytest.mark.parametrize("name", ["llama", "gpt2", "mixtral"])
+@pytest.mark.parametrize("name", ["llama", "gpt2", "mixtral", "qwen3-moe"])
 def test_a_float_export_in_shards_has_the_same_logits(tmp_path, monkeypatch, name):
     monkeypatch.setattr(shards, "SHARD_BYTES", 100_000)
     model = quantized(tmp_path / "ours", name)
@@ -40,6 +40,30 @@ def test_a_float_export_in_shards_has_the_same_logits(tmp_path, monkeypatch, nam
     )
     assert not any(keys.values()) and not hasattr(plain.config, "quantization_config")
     assert relative_error(plain(INPUT).logits, model(INPUT).logits) < 1e-4
+
+
+def test_gpt_oss_in_mxfp4_has_transformers_values_and_is_fused_again_in_float(tmp_path):
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "head_dim": 16, "num_local_experts": 4}
+    config = tf.GptOssConfig(vocab_size=101, num_hidden_layers=1, num_attention_heads=8, **sizes)
+    model = tf.AutoModelForCausalLM.from_config(config).eval()
+    model.save_pretrained(tmp_path / "original")
+    tensors = load_file(tmp_path / "original/model.safetensors")
+    for key in [each for each in tensors if each.endswith("_proj")]:
+        count, cols, rows = tensors.pop(key).shape
+        blocks = torch.randint(256, (count, rows, cols // 32, 16), dtype=torch.uint8)
+        scales = torch.randint(119, 123, blocks.shape[:-1], dtype=torch.uint8)
+        tensors |= {f"{key}_blocks": blocks, f"{key}_scales": scales}
+        model.get_parameter(key).data = convert_moe_packed_tensors(blocks, scales).float()
+    entry = {"quant_method": "mxfp4"}
+    report, _ = imported(write_folder(tmp_path / "source", tensors, entry, tmp_path / "original"))
+    assert [(each.target, each.tensors, each.error) for each in report.changes] == [("mx4", 12, 0)]
+    ours = tf.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+    assert relative_error(ours(INPUT).logits, model(INPUT).logits) < 0.03
+    convert(str(tmp_path / "out"), tmp_path / "float", to="float")
+    plain = tf.AutoModelForCausalLM.from_pretrained(tmp_path / "float")
+    torch.testing.assert_close(plain.state_dict(), model.state_dict(), rtol=0, atol=0)
 
 
 def test_a_float_export_of_anothers_model_takes_a_dtype(tmp_path, tiny_llama):

@@ -1,5 +1,6 @@
 """Converts a checkpoint into a folder, or into the cache so that it can be run."""
 
+import os
 import warnings
 from collections import defaultdict
 from contextlib import ExitStack, suppress
@@ -23,7 +24,7 @@ from anybit.conversion.exporters.floats import DTYPES
 from anybit.conversion.importers import open_source
 from anybit.conversion.matrices import Matrix
 from anybit.errors import CheckpointError, InputError
-from anybit.quantization.progress import progress
+from anybit.progress import progress
 
 # Rounding to fp16 stays well below this.
 _WORTH_A_WARNING = 1e-3
@@ -89,19 +90,20 @@ def convert(
 
 def readable_folder(model: str) -> Path:
     """The model's own folder, or for another library's checkpoint, its conversion in the cache."""
-    cached = cache_folder(model, {"format": "converted"})
-    if (cached / "config.json").exists():
-        return cached
+    is_local = os.path.exists(os.path.expanduser(model))
+    if not is_local and os.path.exists(_cached(model) / "config.json"):
+        return _cached(model)  # with no word to the Hub
     if not (path := gguf_file(model)):
         path = model_folder(model)
         entry = stated_quantization(path)
         if entry is None or entry["quant_method"] == "anybit":
             return path
+    cached = _cached(model)
     with ExitStack() as stack:
         # Of several processes, one converts. A cache that cannot be written is reported below.
         with suppress(OSError):
             stack.enter_context(FileLock(f"{cached}.lock"))
-        if (cached / "config.json").exists():
+        if os.path.exists(cached / "config.json"):
             return cached
         try:
             changes = convert(str(path), cached).changes
@@ -115,3 +117,7 @@ def readable_folder(model: str) -> Path:
                 stacklevel=3,
             )
     return cached
+
+
+def _cached(model: str) -> Path:
+    return cache_folder(model, {"format": "converted"})

@@ -23,7 +23,7 @@ from anybit.finetune.trainer import Trainer
 from anybit.hf.models import check_predicts_tokens, load_model, working_dtype
 from anybit.hf.tokenizer import load_tokenizer
 from anybit.nn import Experts
-from anybit.quantization.progress import progress
+from anybit.progress import progress
 from anybit.quantization.workspace import Fingerprint, Workspace
 
 _USUAL_LENGTH = 1024

@@ -16,6 +16,7 @@ from anybit.errors import InputError
 from anybit.hf.models import load_model, load_unfitted
 from anybit.hf.tokenizer import load_tokenizer
 from anybit.measure.accuracy import logits_of, score, split_windows
+from anybit.progress import progress
 from anybit.quantization import text
 from anybit.quantization.budget import Budget
 from anybit.quantization.calibration import read_source, writes_text
@@ -24,7 +25,6 @@ from anybit.quantization.efforts import measure_costs
 from anybit.quantization.float32 import Float32Run
 from anybit.quantization.importance import measure_importance
 from anybit.quantization.plan import Target
-from anybit.quantization.progress import progress
 from anybit.quantization.rough import RoughCopy
 from anybit.quantization.sampling import sample_windows
 from anybit.quantization.survey import Sensitivity, survey

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from anybit.errors import InputError
+from anybit.progress import progress
 from anybit.quantization.divergence import divergence_terms
 from anybit.quantization.float32 import Float32Run, prediction, unpadded
 from anybit.quantization.gradients import GradientRun, OnGradient
 from anybit.quantization.optimizer import Optimizer
 from anybit.quantization.plan import Target
-from anybit.quantization.progress import progress
 from anybit.quantization.rough import RoughCopy
 from anybit.quantization.trainable import Trainable
 from anybit.quantization.workspace import Tensors

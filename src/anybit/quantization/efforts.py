@@ -12,6 +12,7 @@ from torch import nn
 from anybit.backends.cpu.memory import release_freed_memory
 from anybit.errors import InputError
 from anybit.formats.state import to_state
+from anybit.progress import progress
 from anybit.quantization import text
 from anybit.quantization.budget import Budget
 from anybit.quantization.calibration import TOKENS, Calibration, Source, read_source, writes_text
@@ -22,7 +23,6 @@ from anybit.quantization.float32 import BatchError, Float32Run
 from anybit.quantization.hessians import collect_hessians, load_hessian
 from anybit.quantization.importance import measure_importance
 from anybit.quantization.plan import Target, install, other_tensors, report_large_floats
-from anybit.quantization.progress import progress
 from anybit.quantization.rough import RoughCopy, stored_weight
 from anybit.quantization.rounding import Objective, round_matrix
 from anybit.quantization.sampling import sample_windows

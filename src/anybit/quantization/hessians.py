@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from anybit.backends.cpu.memory import release_freed_memory
+from anybit.progress import progress
 from anybit.quantization.float32 import Float32Run
 from anybit.quantization.plan import Target
-from anybit.quantization.progress import progress
 from anybit.quantization.rough import RoughCopy
 from anybit.quantization.stages import run_in_stages
 from anybit.quantization.survey import Sensitivity

@@ -10,8 +10,8 @@ from torch import Tensor
 from anybit.backends.cpu.memory import release_freed_memory
 from anybit.formats import FORMAT_VERSION, Scheme
 from anybit.formats.state import from_state
+from anybit.progress import progress
 from anybit.quantization.plan import Target, other_tensors
-from anybit.quantization.progress import progress
 from anybit.quantization.workspace import Workspace
 from anybit.tensor import QuantizedTensor
 from anybit.tensor.quantized import quantize_as

@@ -21,8 +21,8 @@ from anybit.errors import (
     first_line,
 )
 from anybit.models import ARCHITECTURES
+from anybit.progress import progress
 from anybit.quantization.float32 import Float32Run
-from anybit.quantization.progress import progress
 from anybit.quantization.rough import RoughCopy
 from anybit.quantization.text import window_size
 

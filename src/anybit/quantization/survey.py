@@ -18,10 +18,10 @@ import torch
 from torch import Tensor, nn
 
 from anybit.backends.cpu.memory import release_freed_memory
+from anybit.progress import progress
 from anybit.quantization.float32 import prediction, unpadded
 from anybit.quantization.gradients import GradientRun, OnGradient
 from anybit.quantization.plan import Target
-from anybit.quantization.progress import progress
 from anybit.quantization.rough import RoughCopy
 from anybit.quantization.text import Openings
 from anybit.quantization.workspace import Tensors

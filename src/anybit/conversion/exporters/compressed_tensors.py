@@ -28,9 +28,10 @@ class CompressedTensorsExporter(FloatExporter):
         self._first: Stored | None = None
 
     def add_matrix(self, matrix: Matrix) -> Outcome:
-        key = matrix.key
-        if not _IN_A_BLOCK.search(key) or _NEVER_PACKED.search(key):
+        if not _IN_A_BLOCK.search(matrix.key) or _NEVER_PACKED.search(matrix.key):
             return super().add_matrix(matrix)
+        if not (key := self.experts.separate_key(matrix.key)):
+            raise _refusal(f"{matrix.key}, since this model's experts are stored fused")
         stored = matrix.store()
         if stored is None:
             return super().add_matrix(matrix)
@@ -59,7 +60,7 @@ class CompressedTensorsExporter(FloatExporter):
 
     def add_floats(self, key: str, tensor: Tensor) -> None:
         if tensor.dim() == 2 and key.endswith(".weight"):
-            self._ignored.add(key.removesuffix(".weight"))
+            self._ignored.add((self.experts.separate_key(key) or key).removesuffix(".weight"))
         super().add_floats(key, tensor)
 
     def finish(self) -> dict[str, Any]:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from anybit.checkpoint.shards import ShardWriter
+from anybit.conversion.exporters.experts import ExpertLayout
 from anybit.conversion.matrices import Matrix
 from anybit.conversion.source import Source
 from anybit.errors import InputError
@@ -32,6 +33,7 @@ class FloatExporter:
     def __init__(self, source: Source, shards: ShardWriter, dtype: str | None) -> None:
         """Without a `dtype`, matrices take the model's own, and other tensors keep theirs."""
         self.source, self.shards, self._casts_all = source, shards, dtype is not None
+        self.experts = ExpertLayout(source.config)
         stated = source.config.get("dtype") or source.config.get("torch_dtype")
         self.dtype_name: str = dtype or (stated if stated in DTYPES else "float32")
         self.dtype: torch.dtype = getattr(torch, self.dtype_name)
@@ -52,10 +54,11 @@ class FloatExporter:
         self.add_floats(key, tensor)
 
     def add_floats(self, key: str, tensor: Tensor) -> None:
-        self.shards.add({key: tensor})
+        self.shards.add(self.experts.arrange(key, tensor))
 
     def finish(self) -> dict[str, Any]:
         """Returns config.json."""
+        self.experts.check_finished()
         config = dict(self.source.config)
         if self._casts_all:
             config.pop("torch_dtype", None)

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from torch import Tensor
+
 from anybit.conversion.exporters.floats import FloatExporter, Outcome
 from anybit.conversion.matrices import Matrix
 from anybit.formats import FORMAT_VERSION
@@ -17,6 +19,9 @@ class OwnExporter(FloatExporter):
         self.shards.add(to_state(matrix.key, stored.spec, stored.parts))
         self._count += 1
         return Outcome(stored.spec.label, stored.codes_kept, stored.error)
+
+    def add_floats(self, key: str, tensor: Tensor) -> None:
+        self.shards.add({key: tensor})  # experts stay apart
 
     def finish(self) -> dict[str, Any]:
         entry = {

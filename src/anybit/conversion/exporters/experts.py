@@ -1,0 +1,101 @@
+"""We store each expert's matrices apart. A model in Transformers may need them renamed or fused."""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from anybit.checkpoint.tensors import check_shape
+from anybit.errors import CheckpointError, first_line
+from anybit.formats.state import damaged
+from anybit.nn.experts import expert_matrices, fused_names
+
+_KEY = re.compile(r"(.+)\.([0-9]{1,6})\.(gate_proj|up_proj|down_proj)\.weight")
+_MIXTRALS = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
+
+
+class ExpertLayout:
+    """Transformers is asked, and imported only when an expert turns up."""
+
+    def __init__(self, config: Mapping[str, Any]) -> None:
+        self._config = config
+        self._waiting: dict[tuple[str, str], dict[tuple[int, str], Tensor]] = defaultdict(dict)
+
+    def separate_key(self, key: str) -> str | None:
+        """The key under which Transformers reads this matrix, or None if it must be fused."""
+        match = _KEY.fullmatch(key)
+        if not match or not self._module_name(match[1]):
+            return key
+        keys = key, f"{match[1]}.{match[2]}.{_MIXTRALS[match[3]]}.weight"
+        return next((each for each in keys if self._loaded_as(each) in self._state), None)
+
+    def arrange(self, key: str, matrix: Tensor) -> dict[str, Tensor]:
+        """What can be written now. A fused tensor waits for the last of its experts."""
+        if separate := self.separate_key(key):
+            return {separate: matrix}
+        stem, index, layer, _ = key.rsplit(".", 3)
+        module = self._model.get_submodule(self._module_name(stem))
+        name = fused_names(module)[layer == "down_proj"]
+        like, waiting = module.get_parameter(name), self._waiting[stem, name]
+        views = expert_matrices(module, name, like, 0)
+        if int(index) >= len(like) or layer not in views:
+            raise damaged(key, "is of an expert that config.json does not describe")
+        check_shape(key, tuple(matrix.shape), tuple(views[layer].shape))
+        waiting[int(index), layer] = matrix
+        if len(waiting) < len(like) * len(views):
+            return {}
+        fused = torch.empty(like.shape, dtype=matrix.dtype)
+        for expert in range(len(like)):
+            for own, view in expert_matrices(module, name, fused, expert).items():
+                view.copy_(waiting.pop((expert, own)))
+        del self._waiting[stem, name]
+        return {f"{stem}.{name}": fused}
+
+    def check_finished(self) -> None:
+        for stem, name in self._waiting:
+            raise damaged(f"{stem}.{name}", "lacks some of its experts")
+
+    def _module_name(self, stem: str) -> str | None:
+        if self._model is None:
+            return None
+        name = self._loaded_as(f"{stem}.down_proj")
+        return name.removesuffix(".down_proj") if name in self._state else None
+
+    def _loaded_as(self, key: str) -> str:
+        from transformers.core_model_loading import rename_source_key
+
+        (renamings, converters), prefix = self._conversions, self._model.base_model_prefix
+        return str(rename_source_key(key, renamings, converters, prefix, self._state)[0])
+
+    @cached_property
+    def _model(self) -> Any:
+        """Without weights. None if Transformers lacks it."""
+        import transformers
+
+        try:
+            names = self._config.get("architectures") or [""]
+            kind: Any = getattr(transformers, str(names[0]), None)
+            if transformers.PreTrainedModel not in getattr(kind, "__mro__", ()):
+                return None
+            with torch.device("meta"):
+                return kind(kind.config_class.from_dict(dict(self._config)))
+        except Exception as error:  # each config class validates in its own way
+            raise CheckpointError(
+                f"Transformers cannot build the model in config.json: {first_line(error)}"
+            ) from error
+
+    @cached_property
+    def _state(self) -> dict[str, Tensor]:
+        return dict(self._model.state_dict())
+
+    @cached_property
+    def _conversions(self) -> list[list[Any]]:
+        from transformers.conversion_mapping import get_model_conversion_mapping
+        from transformers.core_model_loading import WeightConverter, WeightRenaming
+
+        steps = get_model_conversion_mapping(self._model)
+        return [[s for s in steps if isinstance(s, k)] for k in (WeightRenaming, WeightConverter)]
