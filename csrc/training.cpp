@@ -7,6 +7,9 @@
 
 namespace anybit {
 
+// Only an output head has more. Its gradients take tens of megabytes, once a step.
+constexpr int64_t kRowsWorthFreeing = 1 << 15;
+
 void linear_transposed(const Kernels& kernels, const Matrix& matrix, const float* y, float* x,
                        int64_t tokens, int threads) {
     thread_local Scratch scratch;
@@ -27,6 +30,7 @@ void linear_transposed(const Kernels& kernels, const Matrix& matrix, const float
                     {matrix.blocks, [&](int64_t block) { kernels.transposed(p, matrix, block); }}},
                    threads);
     }
+    if (matrix.rows > kRowsWorthFreeing) scratch = Scratch{};
 }
 
 void adamw_step(const Kernels& kernels, const AdamW& step, int threads) {

@@ -6,6 +6,7 @@ import pytest
 import torch
 import transformers as tf
 from peft import LoraConfig, PeftModel, get_peft_model, prepare_model_for_kbit_training
+from peft.tuners import lora
 
 import anybit
 from anybit import QuantConfig, QuantizedTensor
@@ -47,6 +48,27 @@ def test_gradients_match_those_of_the_dequantized_model(quantized_llama, dora):
         )
     assert len(calls) == 2
     assert (gradients[0] - gradients[1]).norm() < 0.06 * gradients[1].norm()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("autocast", [False, True])
+def test_the_short_way_through_lora_is_pefts_own(dtype, autocast):
+    model = torch.nn.Sequential(anybit.nn.Linear(40, 50, dtype=dtype, activations="float"))
+    settings = LoraConfig(
+        target_modules=["0"], init_lora_weights=False, lora_dropout=0.2, lora_alpha=3
+    )
+    layer, x = get_peft_model(model, settings).model[0], torch.randn(2, 3, 40, dtype=dtype)
+    results = []
+    for forward in (type(layer).forward, lora.Linear.forward):
+        torch.manual_seed(0)
+        with torch.autocast("cpu", enabled=autocast):
+            y = forward(layer, x.requires_grad_())
+        inputs = x, layer.lora_A.default.weight, layer.lora_B.default.weight
+        results.append([y, *torch.autograd.grad(y.square().sum(), inputs)])
+    assert type(layer) is not lora.Linear
+    for ours, theirs in zip(*results, strict=True):
+        assert ours.dtype == theirs.dtype
+        assert (ours - theirs).norm() <= (0.02 if y.itemsize == 2 else 1e-5) * theirs.norm()
 
 
 def test_backward_keeps_no_float_matrix():

@@ -1,12 +1,13 @@
 """Turns a float layer into a quantized one in place, so that its hooks and references survive."""
 
-from functools import cache
 from typing import Any
 
 from torch import Tensor, nn
 
 from anybit.nn.layers import Embedding, Linear
 from anybit.tensor import QuantizedTensor
+
+_mixed: dict[tuple[type, type], type] = {}
 
 
 def _is_from_transformers(module: nn.Module, name: str) -> bool:
@@ -60,14 +61,15 @@ def _quantized_class(original: type) -> type:
     return ours if original in (nn.Linear, nn.Embedding) else mixed_class(original, ours)
 
 
-@cache
-def mixed_class(first: Any, second: Any) -> type:
+def mixed_class(first: type, second: type) -> type:
     """A subclass of both, whose instances can be pickled."""
 
     def reduce(self: nn.Module, protocol: int) -> Any:
         return _unpickle, (first, second), self.__getstate__()
 
-    return type(first.__name__, (first, second), {"__reduce_ex__": reduce})
+    if (first, second) not in _mixed:
+        _mixed[first, second] = type(first.__name__, (first, second), {"__reduce_ex__": reduce})
+    return _mixed[first, second]
 
 
 def _unpickle(first: type, second: type) -> Any:

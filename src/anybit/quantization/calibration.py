@@ -18,11 +18,10 @@ from anybit.quantization.datafile import Example, as_example, is_example, read_e
 
 Calibration = str | os.PathLike[str] | Iterable[Any] | None
 
-STATISTICS_TOKENS = 16_384
 # For each effort, the fewest tokens of a user's text that will do, and the most that are used.
 TOKENS = {
-    "fast": (16, STATISTICS_TOKENS),
-    "balanced": (1_024, STATISTICS_TOKENS),
+    "fast": (16, 16_384),
+    "balanced": (1_024, 16_384),
     "best": (16_384, 204_800),
 }
 MAX_BATCHES = 1_024
@@ -47,6 +46,15 @@ class Source:
     statistics_batches: int = MAX_BATCHES  # how many of the batches the statistics need
     is_given: bool = True
     is_text: bool = False
+
+
+def statistics_tokens(effort: str) -> int:
+    """How many the Hessians see. With more, error feedback overfits less."""
+    return (
+        min(4 * TOKENS["balanced"][1], TOKENS["best"][1] // 3)
+        if effort == "best"
+        else TOKENS[effort][1]
+    )
 
 
 def writes_text(model: nn.Module) -> bool:
@@ -151,7 +159,7 @@ def _from_examples(
             f"{name} has {tokens:,} tokens, and effort {effort!r} needs at least {least:,}. "
             "Give more text, or leave it out for the model to write its own."
         )
-    count = -(-STATISTICS_TOKENS // text.window_size(model))
+    count = -(-statistics_tokens(effort) // text.window_size(model))
     return Source(text.as_batches(model, windows), statistics_batches=count, is_text=True)
 
 

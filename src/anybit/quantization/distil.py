@@ -23,7 +23,7 @@ from anybit.tensor import QuantizedTensor
 _HELD_OUT = 8  # batches, or a quarter of them if that is less
 _MAX_PASSES = 4
 _STEPS = 200  # that further passes over a small calibration may add up to
-_CHECKS = 5
+_CHECKS = 8
 _PATIENCE = 3  # checks without a gain
 _STEPS_BETWEEN_SAVES = 5
 

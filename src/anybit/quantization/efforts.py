@@ -15,7 +15,14 @@ from anybit.formats.state import to_state
 from anybit.progress import progress
 from anybit.quantization import text
 from anybit.quantization.budget import Budget
-from anybit.quantization.calibration import TOKENS, Calibration, Source, read_source, writes_text
+from anybit.quantization.calibration import (
+    TOKENS,
+    Calibration,
+    Source,
+    read_source,
+    statistics_tokens,
+    writes_text,
+)
 from anybit.quantization.config import QuantConfig
 from anybit.quantization.costs import comparable_costs, estimate_costs
 from anybit.quantization.distil import distil, held_out_count
@@ -149,7 +156,7 @@ def _fingerprint(
     settings: dict[str, Any] = getattr(getattr(model, "config", None), "to_dict", dict)()
     settings = {key: each for key, each in settings.items() if key != "quantization_config"}
     fingerprint = Fingerprint(version("anybit"), repr(model), settings, TOKENS)
-    fingerprint.add([source.prompts, source.batches, bool(source.batches) and effort])
+    fingerprint.add([source.prompts, source.batches, effort])
     fingerprint.add(other_tensors(model, targets))
     with progress("Checking", len(targets)) as bar:
         for target in targets:
@@ -162,7 +169,7 @@ def _statistics_batches(
     model: nn.Module, rough: RoughCopy, source: Source, effort: str
 ) -> list[Any]:
     if source.prompts:
-        windows = sample_windows(model, rough, source.prompts, TOKENS["balanced"][1])
+        windows = sample_windows(model, rough, source.prompts, statistics_tokens(effort))
         batches = text.as_batches(model, windows)
     else:
         unseen = held_out_count(len(source.batches)) if effort == "best" else 0
