@@ -83,6 +83,18 @@ def test_weights_outside_the_range_of_fp16_multiply_fp16_inputs(format, size, qu
     assert relative_error(anybit.linear(x, weight).cpu(), expected) < 1e-3
 
 
+def test_zero_points_reach_every_kernel(quick):
+    sample = conformance._Sample(
+        kernels, Spec("int4", 64, True, 9, 160, float16_scales=True), quick
+    )
+    sample.dequantize()
+    sample.linear("float32", (1,), exact=True)
+    for dtype in ["float16"] if launch.INTERPRETED else ["float16", "bfloat16"]:
+        sample.transposed(dtype, 3)
+        for tokens in (2, 12):
+            sample.linear(dtype, (tokens,), exact=True)
+
+
 def test_bytes_of_another_matrix_never_reach_a_kernel(device):
     small, large = (anybit.quantize_tensor(torch.ones(n, 64, device=device)) for n in (16, 64))
     for cols, packed in ((64, small._packed), (32, large._packed)):

@@ -16,9 +16,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import anybit
 from anybit import Engine, EngineConfig, SamplingParams
 from anybit.backends.batch import batch_of, flatten
+from anybit.backends.graph import Matrix
 from anybit.backends.torch_program import LayerCache
 from anybit.backends.triton import attention, capture, launch
+from anybit.backends.triton.experts import Bank
 from anybit.backends.triton.program import TritonProgram
+from anybit.formats.spec import Spec
 
 pytestmark = pytest.mark.gpu
 
@@ -86,6 +89,13 @@ def test_quantized_experts(quick, tmp_path):
     folder, model = with_quantized_experts("qwen3-moe", tmp_path)
     steps = {"ids": IDS[:10], "steps": (9,)} if launch.INTERPRETED else {}
     assert error_of(folder, model, **steps, activations="float") < 0.005
+
+
+def test_experts_with_permuted_columns_stay_out_of_banks():
+    """A bank's kernel reads the bytes directly, and would ignore the order."""
+    spec = Spec("int4", 32, False, 16, 64, permuted=True)
+    for each in (spec, spec.unpermuted):
+        assert Bank.holds([Matrix(16, 64, torch.empty(0), each)]) != each.permuted
 
 
 def test_captured_batches_give_the_native_engines_tokens(device, tiny_llama, use_backend):

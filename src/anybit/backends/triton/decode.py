@@ -75,20 +75,36 @@ def _load(packed, AT: tl.constexpr, DTYPE: tl.constexpr, rows, STRIDE: tl.conste
 
 
 @triton.jit
-def group_terms(packed, rows, blocks, L: tl.constexpr):
-    """Each block's scale and offset, [R, B, 1], before the row's own multiply them."""
+def stored_terms(packed, rows, blocks, L: tl.constexpr):
+    """Each block's scale and offset. Converting them would wait for the loads."""
     groups = blocks // L.group_blocks
     if L.scale == "int8":
-        scale = _load(packed, L.at_scales, tl.int8, rows, L.groups, groups).to(tl.float32)
+        scale = _load(packed, L.at_scales, tl.int8, rows, L.groups, groups)
     elif L.scale == "float16":
-        scale = _load(packed, L.at_scales, tl.float16, rows, L.groups, groups).to(tl.float32)
+        scale = _load(packed, L.at_scales, tl.float16, rows, L.groups, groups)
     else:
-        exponent = _load(packed, L.at_scales, tl.uint8, rows, L.groups, groups).to(tl.uint32)
-        scale = (exponent << 23).to(tl.float32, bitcast=True)
-    offset = tl.full(scale.shape, 0, tl.float32)
+        scale = _load(packed, L.at_scales, tl.uint8, rows, L.groups, groups)
+    offset = tl.full(scale.shape, 0, tl.int8)
     if L.offsets:
-        offset = _load(packed, L.at_offsets, tl.int8, rows, L.groups, groups).to(tl.float32)
+        offset = _load(packed, L.at_offsets, scale.dtype, rows, L.groups, groups)
     return scale, offset
+
+
+@triton.jit
+def float_terms(stored, L: tl.constexpr):
+    """The same in fp32, before the row's own multiply them."""
+    scale, offset = stored
+    if L.scale == "exponent":
+        scale = (scale.to(tl.uint32) << 23).to(tl.float32, bitcast=True)
+    scale, offset = scale.to(tl.float32), offset.to(tl.float32)
+    if L.offsets and L.scale == "float16":  # a zero point
+        offset *= scale
+    return scale, offset
+
+
+@triton.jit
+def group_terms(packed, rows, blocks, L: tl.constexpr):
+    return float_terms(stored_terms(packed, rows, blocks, L), L)
 
 
 @triton.jit
@@ -118,11 +134,16 @@ def _nibbles(words, BITS: tl.constexpr):
 def entry_bytes(low, high, table, L: tl.constexpr):
     """Each word's eight columns as eight bytes, in two words: entries of a learned table, or else
     the codes. `entry` knows their order."""
-    codes = _nibbles(low, L.low_bits)
     if L.high_bits != 0:
         high = _nibbles(high, L.high_bits)
-        if L.bits == 3:
-            codes |= high << 2
+    return nibble_bytes(_nibbles(low, L.low_bits), high, table, L)
+
+
+@triton.jit
+def nibble_bytes(codes, high, table, L: tl.constexpr):
+    """The same, from each plane's fields in nibbles."""
+    if L.bits == 3:
+        codes |= high << 2
     if L.table != "learned":
         a, b = codes & 0x0F0F0F0F, (codes >> 4) & 0x0F0F0F0F
         if L.bits > 4:
@@ -133,8 +154,8 @@ def entry_bytes(low, high, table, L: tl.constexpr):
         if L.bits == 4:
             # A code past 7 copied its byte's top bit, which is 0. So the halves need no select.
             flipped = codes ^ 0x88888888
-            a |= prmt(table[2], table[3], flipped, L.native)
-            b |= prmt(table[2], table[3], flipped >> 16, L.native)
+            a += prmt(table[2], table[3], flipped, L.native)
+            b += prmt(table[2], table[3], flipped >> 16, L.native)
     else:
         a, b = _look_up(table, codes, L), _look_up(table, codes >> 4, L)
     return a, b

@@ -24,7 +24,9 @@ class Bank:
     def holds(matrices: Sequence[Matrix]) -> bool:
         """One compiled kernel must be able to read them all."""
         alike = len({(each.spec, each.data.dtype) for each in matrices}) == 1
-        return alike and all(each.bias is None for each in matrices)
+        spec = matrices[0].spec
+        is_permuted = spec is not None and spec.permuted
+        return alike and not is_permuted and all(each.bias is None for each in matrices)
 
     def multiply(self, x: Tensor, choices: Tensor) -> Tensor:
         """A row for each choice. Each row of x serves an equal run of the choices."""

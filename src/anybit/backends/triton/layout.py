@@ -149,7 +149,9 @@ def _unit(spec: Spec, parts: Parts) -> Tensor:
     """A power of two in which every weight is below 2^15, so that tiles can be held in fp16."""
 
     def largest(name: str) -> Tensor:
-        least, most = parts[name].amin(1).float(), parts[name].amax(1).float()
+        is_zero_point = name == "offsets" and spec.float16_scales
+        values = parts[name].float() * parts["scales"] if is_zero_point else parts[name]
+        least, most = values.amin(1).float(), values.amax(1).float()
         return (torch.maximum(-least, most) * parts[f"row_{name}"].abs()).max()
 
     if spec.kind.scale == "exponent":
