@@ -115,6 +115,17 @@ def experts(spec):
         bank.multiply(torch.empty(1, spec.cols), torch.zeros(1, 2, dtype=torch.int64))
 
 
+def optimizer():
+    import torch
+
+    from anybit.backends.torch_adamw import Factors, Moments
+    from anybit.backends.triton import adamw
+
+    pretend.case, weights = "AdamW", torch.empty(4096)
+    moments = Moments(weights.to(torch.int8), weights.to(torch.uint8), weights)
+    adamw.adamw_step(weights, weights, moments, Factors(*[0.5] * len(Factors._fields)))
+
+
 def main(name, everything):
     import torch
 
@@ -149,6 +160,7 @@ def main(name, everything):
     for case in share(rarer):
         attend(*case)
     experts(Spec("any4", 32, False, 768, 2048))
+    optimizer()
 
 
 if __name__ == "__main__":

@@ -14,6 +14,23 @@ INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 collect_ignore_glob = [] if find_spec("triton") else ["test_*.py"]
 
 
+@pytest.fixture(autouse=True)
+def cheap_calls(monkeypatch):
+    """The interpreter patches all of `tl` again at each call within a kernel, which takes most of
+    its time. The launch has already done so."""
+    if INTERPRETED:
+        from triton.runtime.interpreter import InterpretedFunction
+
+        usual = InterpretedFunction.__call__
+
+        def call(self, *args, **kwargs):
+            if self.fn.__module__.startswith("anybit."):
+                return self.rewrite()(*args, **kwargs)
+            return usual(self, *args, **kwargs)
+
+        monkeypatch.setattr(InterpretedFunction, "__call__", call)
+
+
 @pytest.fixture
 def device(use_backend):
     device = torch.device("cpu") if INTERPRETED else anybit.get_accelerator().device
@@ -37,4 +54,11 @@ def quick(device, monkeypatch):
         one_token = tilings.one_token
         monkeypatch.setattr(tilings, "one_token", lambda layout: [enlarged(one_token(layout)[0])])
         monkeypatch.setattr(kernels, "choose", lambda key, device, each, run: enlarged(each()[0]))
+    return device
+
+
+@pytest.fixture
+def hardware(device):
+    if INTERPRETED:
+        pytest.skip("too large for the interpreter")
     return device

@@ -127,6 +127,7 @@ def test_a_large_layer_is_right_after_tuning(tokens, dtype, device):
 
 def test_the_benchmark_runs(quick, monkeypatch, capsys):
     options = "--formats int4 --shape 16 64 --tokens 1 2 --rotation-bytes 1000 --rounds 1"
+    options += " --transposed 3"
     monkeypatch.setattr(sys, "argv", ["gpu.py", *options.split()])
     runpy.run_path(str(Path(__file__).parents[3] / "benchmarks/gpu.py"), run_name="__main__")
     assert re.search(r"^int4 +2 .* \d+\.\d\dx$", capsys.readouterr().out, re.MULTILINE)
