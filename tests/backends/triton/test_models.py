@@ -26,12 +26,8 @@ def logits(model):
 
 @pytest.mark.parametrize(
     "settings",
-    [
-        {"effort": "fast"},
-        {"effort": "balanced"},
-        {"effort": "best"},
-        {"bits": 9},
-    ],  # of which headers take several
+    # In so small a model, headers and padding take several of the bits.
+    [{"effort": "fast"}, {"effort": "balanced"}, {"effort": "best"}, {"bits": 9}],
     ids=lambda settings: str(*settings.values()),
 )
 def test_a_model_is_quantized_where_it_is(settings, hardware, tiny_llama, tmp_path):
