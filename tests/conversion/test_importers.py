@@ -187,6 +187,14 @@ def test_compressed_tensors_of_mixed_schemes_and_with_an_order(tmp_path):
     assert torch.equal(values.bfloat16(), expected[:, order])
 
 
+def test_compressed_tensors_older_key_is_read_and_not_copied(tmp_path):
+    tensors, entry, expected = compressed(torch.randn(8, 64), "int-quantized", strategy="channel")
+    folder = write_folder(tmp_path / "source", tensors, None)
+    (folder / "config.json").write_text(json.dumps({"compression_config": entry}))
+    assert torch.equal(imported(folder)[1]["layer.weight"].float(), expected)
+    assert "compression_config" not in (tmp_path / "out/config.json").read_text()
+
+
 CT = {"quant_method": "compressed-tensors", "format": "pack-quantized", "config_groups": {}}
 
 

@@ -105,7 +105,7 @@ class Dispatch:
     ) -> Tensor:
         if spec.permuted:
             packed, order = self.split_order(spec, packed)
-            spec, x = spec.unpermuted, x[..., order]
+            spec, x = spec.unpermuted, x.index_select(-1, order)
         linear = self.kernels[spec.format].linear
         if x.dtype in self._dtypes[spec.format] and (bias is None or bias.dtype is x.dtype):
             return linear(spec, packed, x, bias, exact)

@@ -9,6 +9,8 @@ from anybit.errors import CheckpointError, first_line
 from anybit.formats import FORMAT_VERSION
 
 MAX_JSON_BYTES = 2**26
+# compressed-tensors once used the second.
+ENTRY_KEYS = ("quantization_config", "compression_config")
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -27,7 +29,8 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def stated_quantization(folder: Path) -> dict[str, Any] | None:
     """Any library's `quantization_config`, with a `quant_method`, or None for a float model."""
-    entry = read_json(folder / "config.json").get("quantization_config")
+    config = read_json(folder / "config.json")
+    entry = next((config[key] for key in ENTRY_KEYS if config.get(key) is not None), None)
     if entry is None:
         older = folder / "quantize_config.json"  # AutoGPTQ's
         return {"quant_method": "gptq"} | read_json(older) if older.exists() else None

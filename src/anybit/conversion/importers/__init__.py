@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from types import MappingProxyType
 
-from anybit.checkpoint.config import read_json, stated_quantization
+from anybit.checkpoint.config import ENTRY_KEYS, read_json, stated_quantization
 from anybit.checkpoint.locate import copy_side_files
 from anybit.checkpoint.tensors import TensorFiles, weight_files
 from anybit.conversion.importers import awq, bitsandbytes, compressed_tensors, gptq, mxfp4, own
@@ -49,8 +49,8 @@ def _open_folder(folder: Path) -> Source:
     method = entry["quant_method"]
     if not isinstance(method, str) or method not in IMPORTERS:
         raise unsupported(f"the quant_method {method!r}", f"{', '.join(IMPORTERS)} and GGUF")
-    config = read_json(folder / "config.json")
-    config.pop("quantization_config", None)
+    settings = read_json(folder / "config.json")
+    config = {key: value for key, value in settings.items() if key not in ENTRY_KEYS}
     tensors = Tensors(TensorFiles(weight_files(folder)))
 
     def items() -> Iterator[Item]:

@@ -117,7 +117,8 @@ def _shared_settings(h: Header, name: str) -> dict[str, Any]:
 
 def _own_settings(h: Header, name: str, shared: Mapping[str, Any]) -> dict[str, Any]:
     own: dict[str, Any] = {}
-    window = h.get(f"{name}.attention.sliding_window", int, 0) or None
+    # Gemma 2's first files left it out.
+    window = h.get(f"{name}.attention.sliding_window", int, 4096 * (name == "gemma2")) or None
     if name != "qwen2" and "blk.0.attn_q.bias" in h.tensors:
         own["attention_bias"] = True
     if "blk.0.ffn_down.bias" in h.tensors:
