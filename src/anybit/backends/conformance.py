@@ -32,6 +32,7 @@ _CASES: tuple[tuple[int | None, bool, int, int, tuple[tuple[int, ...], ...]], ..
     (128, True, 19, 1100, ((1,), (17,))),
     (64, False, 32, 256, ((0,), (1,), (2,))),
     (None, True, 1, 7, ((1,), (5,))),
+    (32, True, 20, 150, ((1,), (9,))),  # with zero points, so only for the `int` formats
 )
 
 
@@ -109,8 +110,10 @@ def _tests(
 ) -> Iterator[tuple[str, Callable[[], None]]]:
     dtypes = [each for each in registry.DTYPES if each in backend.dtypes]
     for format in (each for each in FORMATS.values() if each.name in backend.formats):
-        for index, (group_size, offsets, rows, cols, batches) in enumerate(_CASES):
-            spec = Spec(format.name, group_size, offsets and format.table != "fixed", rows, cols)
+        is_int = format.table == "even"
+        for index, (group_size, offsets, rows, cols, batches) in enumerate(_CASES[: 4 + is_int]):
+            scheme = format.name, group_size, offsets and format.table != "fixed"
+            spec = Spec(*scheme, rows, cols, float16_scales=is_int and index in (2, 4))
             sample, where = _Sample(kernels, spec, device), spec.json
             yield f"pack and unpack, {where}", sample.round_trip
             yield f"dequantize, {where}", sample.dequantize
@@ -143,7 +146,7 @@ class _Sample:
         if name == "table" and kind.table == "fixed":
             return torch.tensor(kind.entries, dtype=dtype, device="cpu")
         if dtype.is_floating_point:
-            size = 100 if name == "scales" else 1e-4
+            size = {"scales": 100, "offsets": 4}.get(name, 1e-4)
             return ((self.random(*shape).abs() + 0.5) * size).to(dtype)
         low, high = {"codes": (0, 256), "table": (-64, 64)}.get(name, (-127, 128))
         if name == "scales" and kind.scale == "exponent":

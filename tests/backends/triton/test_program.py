@@ -10,6 +10,7 @@ from architectures import (
     random_model,
     with_quantized_experts,
 )
+from foreign import gptq_model
 from oracle import relative_error
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -89,6 +90,11 @@ def test_quantized_experts(quick, tmp_path):
     folder, model = with_quantized_experts("qwen3-moe", tmp_path)
     steps = {"ids": IDS[:10], "steps": (9,)} if launch.INTERPRETED else {}
     assert error_of(folder, model, **steps, activations="float") < 0.005
+
+
+def test_an_import_with_permuted_columns_runs_in_a_captured_step(quick, tiny_llama, tmp_path):
+    folder, model = gptq_model(tiny_llama, tmp_path / "gptq")
+    assert error_of(folder, model, list(range(1, 8)), (6,), activations="float") < 3e-3
 
 
 def test_experts_with_permuted_columns_stay_out_of_banks():
