@@ -90,7 +90,10 @@ class TorchProgram:
             if self._is_adapting:
                 owners = [own for own, (ids, *_) in zip(adapters, chunks, strict=True) for _ in ids]
                 self._adapters[: len(owners)].copy_(torch.tensor(owners, device="cpu"))
-            return self._logits(chunks).cpu().numpy()
+            return self._to_host(self._logits(chunks)).numpy()
+
+    def _to_host(self, logits: Tensor) -> Tensor:
+        return logits.cpu()
 
     def _check(self, chunks: Sequence[Chunk]) -> None:
         (vocabulary, positions), capacity = self._limits, self._capacity

@@ -10,6 +10,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -49,6 +50,9 @@ def pretend(name):
         return report
 
     triton.JITFunction.__getitem__ = compile_only
+    from anybit.backends.triton import expansion
+
+    expansion._multiply = lambda *arguments: None
 
 
 def nvidia_usage(asm):
@@ -70,7 +74,7 @@ def amd_usage(asm):
     return {"registers": count("vgpr_count"), "spilled": sum(map(count, spills))}
 
 
-def products(spec, dtype, token_counts=(1, 8, 512), others=True, exact=True):
+def products(spec, dtype, token_counts=(1, 8, 32, 512), others=True, exact=True):
     import torch
 
     from anybit.backends.triton import kernels
@@ -81,7 +85,9 @@ def products(spec, dtype, token_counts=(1, 8, 512), others=True, exact=True):
     for tokens in token_counts:
         kernels.linear(spec, packed, torch.empty(tokens, spec.cols, dtype=dtype), bias, exact)
     if others:
-        kernels.linear_transposed(spec, packed, torch.empty(512, spec.rows, dtype=dtype), True)
+        for tokens in (64, 512):
+            y = torch.empty(tokens, spec.rows, dtype=dtype)
+            kernels.linear_transposed(spec, packed, y, True)
         kernels.dequantize(spec, packed, torch.empty(5, dtype=torch.int64))
 
 
@@ -100,6 +106,16 @@ def attend(heads, group, head_dim, dtype, softcap):
         q, k = (torch.empty(tokens, heads * each * head_dim) for each in (group, 1))
         attention.attention(batch, q, k, k, 0.1, 8192, softcap, cache)
     attention.rope(q, torch.empty(tokens, head_dim), head_dim)
+
+
+def small_operations(width, kind):
+    import torch
+
+    from anybit.backends.triton import rowwise
+
+    pretend.case, x = f"{kind} and a norm of {width}", torch.empty(2, width)
+    rowwise.norm(x, x[0], x[0], 1e-5)
+    rowwise.combine(kind, x, x)
 
 
 def experts(spec):
@@ -143,9 +159,7 @@ def main(name, everything):
     kernels._count[(1,)](torch.empty(4, dtype=torch.int32), enable_fp_fusion=True)
     products(Spec("any4", 32, False, 8192, 8192), torch.float16)
     # As the engine calls them.
-    products(
-        Spec("any4", 32, True, 2048, 2048), torch.float32, (64, 512), others=False, exact=False
-    )
+    products(Spec("any4", 32, True, 2048, 2048), torch.float32, (1, 64), others=False, exact=False)
     formats = list(FORMATS.values())
     for index, format in enumerate(formats):
         if everything or index % len(TARGETS) == turn:
@@ -153,12 +167,16 @@ def main(name, everything):
                 # Sides that no tile divides, and offsets, cost the most registers.
                 spec = Spec(format.name, 64, format.table != "fixed", 4100, 5000)
                 products(spec, dtype, (1, 32, 512), others=everything or index < len(TARGETS))
+                if name.startswith("sm_"):
+                    products(replace(spec, cols=4960), dtype, (8,), others=False, exact=False)
     for case in share([(8, 4, 128, torch.float16, None), (8, 4, 128, torch.int8, None)]):
         attend(*case)
     rarer = [(3, 3, 64, torch.int8, None), (4, 2, 256, torch.float16, 50.0)]
     rarer += [(32, 1, 96, torch.float16, None), (2, 8, 512, torch.int8, None)]
     for case in share(rarer):
         attend(*case)
+    for case in share([(4096, "silu"), (16384, "gelu"), (100, "gelu_tanh"), (768, "add")]):
+        small_operations(*case)
     experts(Spec("any4", 32, False, 768, 2048))
     optimizer()
 

@@ -43,17 +43,25 @@ def device(use_backend):
 @pytest.fixture
 def quick(device, monkeypatch):
     """The interpreter takes a tenth of a second for each program, so there it gets larger tiles."""
-    from anybit.backends.triton import kernels, tilings
+    from anybit.backends.triton import products, tilings
 
     def enlarged(tiling):
         return replace(
             tiling, rows=128, blocks=max(tiling.blocks, 8), tokens=max(tiling.tokens, 128)
         )
 
+    def choose(key, device, candidates, run):
+        default = candidates()[0]
+        if key[0] == "few tokens":  # whose time goes by the registers of a thread
+            return replace(default, rows=16, blocks=64, warps=16)
+        if key[0] == "many tokens":
+            return replace(default, rows=256, warps=16, tokens=128)
+        return enlarged(default)
+
     if INTERPRETED:
         one_token = tilings.one_token
         monkeypatch.setattr(tilings, "one_token", lambda layout: [enlarged(one_token(layout)[0])])
-        monkeypatch.setattr(kernels, "choose", lambda key, device, each, run: enlarged(each()[0]))
+        monkeypatch.setattr(products, "choose", choose)
     return device
 
 

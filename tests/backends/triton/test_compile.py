@@ -55,7 +55,9 @@ def compiled():
 @pytest.mark.parametrize("target", TARGETS)
 def test_every_kernel_compiles_without_spills_or_excess_shared_memory(target, compiled):
     kernels = compiled[target].result()
-    assert {each["kernel"] for each in kernels} == kernel_names()
+    unused = set() if target == "sm_90" else {"many_tokens", "reorder"}
+    unused |= set() if target.startswith("sm_") else {"few_tokens"}
+    assert {each["kernel"] for each in kernels} == kernel_names() - unused
     assert too_large(kernels) == []
 
 
@@ -67,16 +69,22 @@ def test_one_token_passes_only_its_sums_through_shared_memory(target, compiled):
     assert first["shared"] <= 64
 
 
+def test_hoppers_products_pass_only_the_input_through_shared_memory(compiled):
+    """Three stages of 32 tokens. The weights would add 16 KB."""
+    first = next(each for each in compiled["sm_90"].result() if each["kernel"] == "many_tokens")
+    assert first["shared"] <= 3 * 32 * 128 * 2
+
+
 @pytest.mark.parametrize("target", ["sm_86", "gfx1100"])
 def test_the_check_notices_tilings_that_are_too_large(target):
     code = f"""
 import torch, compile_for
-from anybit.backends.triton import kernels
+from anybit.backends.triton import products
 from anybit.backends.triton.tuning import Tiling
 from anybit.formats.spec import Spec
 compile_for.pretend({target!r})
 for rows, tiling in ((256, Tiling(128, 1, 128, warps=1)), (512, Tiling(16, 16, 128, 8, stages=3))):
-    kernels.choose = lambda *arguments: tiling
+    products.choose = lambda *arguments: tiling
     compile_for.products(Spec("int4", 32, False, rows, 2048), torch.float16, [512], others=False)
 """
     spills, crowds = too_large(reports("-c", code))

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-FILES = ["test_kernels.py", "test_program.py"]
+FILES = ["test_kernels.py", "test_products.py", "test_program.py", "test_rowwise.py"]
 
 
 def interpret(file):
@@ -23,7 +23,7 @@ def interpret(file):
 
 @pytest.fixture(scope="module")
 def runs():
-    with ThreadPoolExecutor(len(FILES)) as pool:
+    with ThreadPoolExecutor(2) as pool:
         yield {file: pool.submit(interpret, file) for file in FILES}
 
 

@@ -10,7 +10,7 @@ from oracle import FORMATS, decode, relative_error
 
 import anybit
 from anybit.backends import conformance, registry
-from anybit.backends.triton import kernels, launch, tilings
+from anybit.backends.triton import kernels, launch
 from anybit.formats.spec import Spec
 
 pytestmark = pytest.mark.gpu
@@ -38,25 +38,6 @@ def test_the_lookups_of_amd_and_intel_give_the_same_values(format, quick, monkey
     sample.dequantize()
     for tokens in (1, 5):
         sample.linear("float16", (tokens,), exact=True)
-
-
-@pytest.mark.parametrize("tokens", [1, 3, 40, "transposed"])
-def test_every_tiling_that_tuning_may_choose_is_right(tokens, device, monkeypatch):
-    shape = {1: (9, 8300), 3: (33, 550), 40: (130, 100), "transposed": (70, 140)}[tokens]
-    sample, tried = conformance._Sample(kernels, Spec("any4", 32, False, *shape), device), []
-
-    def choose(key, device, candidates, run):
-        tried.append(candidates())
-        return tried[0][len(tried) - 1]
-
-    monkeypatch.setattr(tilings, "_SMALLEST_TUNED", 0)
-    monkeypatch.setattr(kernels, "choose", choose)
-    while not tried or len(tried) < len(tried[0]):
-        if tokens == "transposed":
-            sample.transposed("float16", 66)
-        else:
-            sample.linear("float16", (tokens,), exact=True)
-    assert len(set(tried[0])) > 2
 
 
 @pytest.mark.parametrize("format", ["any4", "int8", "nf4", "mx4"])
@@ -117,7 +98,7 @@ def test_quantizing_on_the_gpu_is_as_accurate_as_on_the_cpu(format, device):
 
 
 @on_hardware
-@pytest.mark.parametrize("tokens", [1, 8, 512])
+@pytest.mark.parametrize("tokens", [1, 8, 24, 512, 2100])
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
 def test_a_large_layer_is_right_after_tuning(tokens, dtype, device):
     sample = conformance._Sample(kernels, Spec("any4", 32, False, 2048, 8192), device)

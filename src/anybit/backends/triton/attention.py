@@ -12,7 +12,7 @@ from torch import Tensor
 from anybit.backends.batch import Batch
 from anybit.backends.step import PAGE_TOKENS
 from anybit.backends.torch_program import LARGEST_HALF, LayerCache
-from anybit.backends.triton import tilings
+from anybit.backends.triton import overlap, tilings
 from anybit.backends.triton.launch import launch, power_of_two, vendor
 
 _TOKENS = 8  # for each program of the kernels that treat tokens alone
@@ -38,6 +38,7 @@ def _rotate(
     WIDTH: tl.constexpr,
     T: tl.constexpr,
 ):
+    overlap.wait()
     tokens, cols = _tokens(count, T), tl.program_id(1) * 128 + tl.arange(0, 128)[None, :]
     place = cols % HEAD_DIM
     lower, turns = place < HALF, (place < 2 * HALF) & (cols < WIDTH)
@@ -52,7 +53,7 @@ def _rotate(
 def rope(x: Tensor, angles: Tensor, head_dim: int) -> Tensor:
     (count, width), y = x.shape, x.new_empty(x.shape)
     arguments = x, angles, y, count, x.stride(0), head_dim, angles.shape[1] // 2, width, _TOKENS
-    launch(_rotate, (-(-count // _TOKENS), -(-width // 128)), *arguments)
+    launch(_rotate, (-(-count // _TOKENS), -(-width // 128)), *arguments, early=True)
     return y
 
 
@@ -87,6 +88,7 @@ def _store(
     LIMIT: tl.constexpr,
     T: tl.constexpr,
 ):
+    overlap.wait()
     tokens, head = _tokens(count, T), tl.program_id(1)
     own = tl.load(slots + tokens)
     keys, values = k + tokens * k_stride + head * HEAD_DIM, v + tokens * v_stride + head * HEAD_DIM
@@ -132,6 +134,7 @@ def _attend(
     A head wider than C is cut into parts of that width, and a program writes one of them.
     out: [token, head, split, head_dim]. weights: [token, head, split], the log of each one's sum.
     """
+    overlap.wait()
     PARTS: tl.constexpr = (HEAD_DIM + C - 1) // C
     span, split = tl.program_id(0) // tiles, tl.program_id(2)
     head, first_dim = tl.program_id(1) // PARTS, tl.program_id(1) % PARTS * C
@@ -196,6 +199,7 @@ def _attend(
 
 @triton.jit
 def _merge(partials, weights, out, HEAD_DIM: tl.constexpr, D: tl.constexpr, SPLITS: tl.constexpr):
+    overlap.wait()
     query, dims = tl.program_id(0).to(tl.int64), tl.arange(0, D)
     at = query * SPLITS + tl.arange(0, SPLITS)
     logs = tl.load(weights + at)
@@ -223,6 +227,7 @@ def attention(
         (-(-count // _TOKENS), heads),
         *(k, v, batch.slots, cache.entries, cache.scales, count, k.stride(0), v.stride(0)),
         *(slot_count, heads, head_dim, padded, LARGEST_HALF, _TOKENS),
+        early=True,
     )
     t = tilings.attention(padded, batch.longest_span * group)
     tiles, spans = -(-batch.longest_span * group // t.queries), len(batch.span_pages)
@@ -242,9 +247,11 @@ def attention(
         *(t.dims, t.queries, t.positions, splits),
         num_warps=t.warps,
         num_stages=t.stages,
+        early=True,
         # Left alone, ptxas spills a few registers to reach a round number of them.
         **{"maxnreg": 255} if vendor() == "cuda" else {},
     )
     if splits > 1:
-        launch(_merge, (count * heads * group,), partials, weights, out, head_dim, padded, splits)
+        arguments = partials, weights, out, head_dim, padded, splits
+        launch(_merge, (count * heads * group,), *arguments, early=True)
     return out

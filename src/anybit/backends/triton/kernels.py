@@ -1,23 +1,20 @@
-"""The backend's functions: each chooses a kernel and its tiling, and launches it."""
+"""The backend's functions: each checks its arguments, since kernels cannot."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from anybit.backends.triton import launch, one_token, tiles, tilings, tuning
+from anybit.backends.triton import launch, products, tiles, tuning
 from anybit.backends.triton.layout import Layout, layout_of
 from anybit.backends.triton.layout import pack as pack
 from anybit.backends.triton.layout import packed_bytes as packed_bytes
 from anybit.backends.triton.layout import unpack as unpack
-from anybit.backends.triton.tuning import Tiling, choose
 from anybit.errors import InputError
 from anybit.formats.spec import Spec
 
 _OLDEST_TRITON = (3, 6)
 _OLDEST_NVIDIA = 80
-# What fp32 inputs are rounded to for the matrix cores. The interpreter computes bf16 wrongly.
-_ROUNDED = torch.float16 if launch.INTERPRETED else torch.bfloat16
 
 
 @triton.jit
@@ -64,73 +61,20 @@ def dequantize(spec: Spec, packed: Tensor, rows: Tensor) -> Tensor:
     return out
 
 
-def linear(spec: Spec, packed: Tensor, x: Tensor, bias: Tensor | None, exact: bool) -> Tensor:
+def layer(spec: Spec, packed: Tensor, x: Tensor, bias: Tensor | None) -> products.Layer:
     layout = _layout(spec, packed, x, bias)
     if x.shape[-1] != spec.cols or (bias is not None and bias.shape != (spec.rows,)):
         raise InputError(f"The GPU kernels need an input and a bias that fit {spec.json}.")
-    y, count = x.new_empty(*x.shape[:-1], spec.rows), x.numel() // spec.cols
-    x, bias = x.contiguous(), None if bias is None else bias.contiguous()
-    if count == 1:
-        _one_token(layout, packed, x, bias, y)
-    elif count:
-        rounds = x.dtype is torch.float32 and not exact
-        _many_tokens(layout, packed, x.to(_ROUNDED) if rounds else x, bias, y, count)
-    return y
+    # The kernels load 16 bytes at a time, and a view into a larger buffer may start anywhere.
+    aligned = packed if packed.data_ptr() % 16 == 0 else packed.clone()
+    return products.Layer(layout, aligned, None if bias is None else bias.contiguous())
 
 
-def _one_token(layout: Layout, packed: Tensor, x: Tensor, bias: Tensor | None, y: Tensor) -> None:
-    def run(t: Tiling) -> None:
-        grid, arguments = (-(-layout.rows // t.rows),), (x, packed, bias, y, layout)
-        launch.launch(one_token.one_token, grid, *arguments, t.rows, t.blocks, num_warps=t.warps)
-
-    run(choose(("one token", layout, x.dtype), x.device, lambda: tilings.one_token(layout), run))
-
-
-def _many_tokens(
-    layout: Layout, packed: Tensor, x: Tensor, bias: Tensor | None, y: Tensor, count: int
-) -> None:
-    def run(t: Tiling) -> None:
-        whole = t.splits == 1
-        out = y if whole else y.new_empty(t.splits, count, layout.rows, dtype=torch.float32)
-        launch.launch(
-            tiles.product,
-            (-(-layout.rows // t.rows) * -(-count // t.tokens), t.splits),
-            *(x, packed, bias if whole else None, out, count, layout, _precision(x)),
-            *(t.rows, t.blocks, t.tokens, t.splits),
-            num_warps=t.warps,
-            num_stages=t.stages,
-        )
-        if not whole:
-            grid = (-(-layout.rows // 512), count)
-            launch.launch(tiles.add_splits, grid, out, bias, y, count, layout.rows, t.splits, 512)
-
-    size, wide = min(max(16, launch.power_of_two(count)), 256), x.dtype is torch.float32
-    options = tilings.small_batch if count <= tilings.SMALL_BATCH else tilings.many_tokens
-    key = "product", layout, x.dtype, size
-    run(choose(key, x.device, lambda: options(layout, size, wide), run))
+def linear(spec: Spec, packed: Tensor, x: Tensor, bias: Tensor | None, exact: bool) -> Tensor:
+    return products.forward([layer(spec, packed, x, bias)], x.contiguous(), exact)[0]
 
 
 def linear_transposed(spec: Spec, packed: Tensor, y: Tensor, exact: bool) -> Tensor:
     if y.dtype is torch.float32 and not exact and not launch.INTERPRETED:
-        return linear_transposed(spec, packed, y.to(_ROUNDED), exact).float()
-    layout, count = _layout(spec, packed, y), len(y)
-    x, y = y.new_empty(count, spec.cols), y.contiguous()
-
-    def run(t: Tiling) -> None:
-        launch.launch(
-            tiles.transposed_product,
-            (-(-layout.blocks // t.blocks) * -(-count // t.tokens),),
-            *(y, packed, x, count, layout, _precision(y), t.rows, t.blocks, t.tokens),
-            num_warps=t.warps,
-            num_stages=t.stages,
-        )
-
-    if count:
-        key, wide = ("transposed", layout, y.dtype), y.dtype is torch.float32
-        run(choose(key, y.device, lambda: tilings.transposed(layout, wide), run))
-    return x
-
-
-def _precision(operand: Tensor) -> str:
-    """NVIDIA's matrix cores have no fp32, but three products in tf32 are as good."""
-    return "tf32x3" if operand.dtype is torch.float32 and launch.vendor() == "cuda" else "ieee"
+        return linear_transposed(spec, packed, y.to(products.ROUNDED), exact).float()
+    return products.transposed(_layout(spec, packed, y), packed, y.contiguous())

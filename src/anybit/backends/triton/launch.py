@@ -1,5 +1,6 @@
 """Which GPU Triton compiles for, and how a kernel is started on it."""
 
+from contextlib import nullcontext
 from functools import cache
 from typing import Any
 
@@ -21,10 +22,27 @@ def lanes() -> int:
     return 32 if INTERPRETED else triton.runtime.driver.active.get_current_target().warp_size
 
 
-def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **settings: Any) -> None:
-    """On the device of the first argument. Triton itself would use the current one."""
+@cache
+def nvidia_architecture(device: torch.device) -> int:
+    """Such as 90, or 0 for another vendor's GPU. Cards of one machine may differ."""
+    if INTERPRETED:
+        return 90 if vendor() == "cuda" else 0
+    with nullcontext() if device.index is None else torch.accelerator.device_index(device.index):
+        target = triton.runtime.driver.active.get_current_target()
+    return target.arch if target.backend == "cuda" else 0
+
+
+def launch(
+    kernel: Any, grid: tuple[int, ...], *args: Any, early: bool = False, **settings: Any
+) -> None:
+    """On the device of the first argument. Triton itself would use the current one.
+
+    `early` is for kernels that call `overlap.wait`.
+    """
     settings.setdefault("enable_fp_fusion", True)  # whose default differs between releases
     device = args[0].device
+    if early and nvidia_architecture(device) >= 90:
+        settings["launch_pdl"] = True
     if device.index is None or device.index == torch.accelerator.current_device_index():
         kernel[grid](*args, **settings)
     else:

@@ -8,7 +8,7 @@ in one reduction at the end, so there is one launch and no atomic.
 import triton
 import triton.language as tl
 
-from anybit.backends.triton import decode
+from anybit.backends.triton import decode, overlap
 
 
 @triton.jit
@@ -81,6 +81,7 @@ def _row_sums(x, packed, first_row, L: tl.constexpr, R: tl.constexpr, B: tl.cons
 
 @triton.jit
 def one_token(x, packed, bias, y, L: tl.constexpr, R: tl.constexpr, B: tl.constexpr):
+    overlap.wait()
     first = tl.program_id(0) * R
     sums, rows = _row_sums(x, packed, first, L, R, B), first + tl.arange(0, R)
     if bias is not None:

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from anybit.backends.batch import Batch, batch_of, flatten
-from anybit.backends.graph import Graph
+from anybit.backends.graph import Graph, Matrix
 from anybit.backends.step import PAGE_TOKENS, Capacity, Chunk
 from anybit.backends.torch_program import ACTIVATIONS, Expert, LayerCache, TorchProgram
-from anybit.backends.triton import attention, capture
+from anybit.backends.triton import attention, capture, kernels, products, rowwise
 from anybit.backends.triton.experts import Bank
 from anybit.backends.triton.launch import power_of_two
 
@@ -46,6 +46,7 @@ class TritonProgram(TorchProgram):
         # A captured step reads its Batch from here: six entries for each token, and its pages.
         size = (self._most_captured + 1) * (8 + -(-capacity.positions // PAGE_TOKENS))
         self._inputs = torch.zeros(size, dtype=torch.int64, device=device)
+        self._pinned: Tensor | None = None
 
     def _logits(self, chunks: Sequence[Chunk]) -> Tensor:
         """A step in which every token needs logits is padded to a power of two, and replayed."""
@@ -75,6 +76,41 @@ class TritonProgram(TorchProgram):
         if x.is_cuda and weight.dtype.itemsize == 2:  # the sums may be beyond half precision
             return torch.mm(rounded, weight.T, out_dtype=torch.float32)
         return rounded.float() @ weight.T.float()
+
+    def _linears(self, batch: Batch, x: Tensor, weights: Sequence[Matrix]) -> list[Tensor]:
+        """Quantized matrices share the input's rounding, and for a few tokens one launch."""
+        layers = [
+            kernels.layer(each.spec, each.data, x, each.bias)
+            for each in weights
+            if each.spec is not None and not each.spec.permuted
+        ]
+        if len(layers) < len(weights):
+            return super()._linears(batch, x, weights)
+        return products.forward(layers, x.contiguous(), self._exact)
+
+    def _norm(
+        self, batch: Batch, x: Tensor, weight: Tensor, bias: Tensor | None, epsilon: float
+    ) -> Tensor:
+        if len(weight) > rowwise.LONGEST_NORM:
+            return super()._norm(batch, x, weight, bias, epsilon)
+        return rowwise.norm(x, weight, bias, epsilon)
+
+    def _add(self, batch: Batch, a: Tensor, b: Tensor) -> Tensor:
+        return rowwise.combine("add", a, b)
+
+    def _activate(
+        self, batch: Batch, x: Tensor, times: Tensor | None = None, *, kind: str
+    ) -> Tensor:
+        return rowwise.combine(kind, x, times)
+
+    def _to_host(self, logits: Tensor) -> Tensor:
+        """Through pinned memory, which takes a copy several times as fast."""
+        if len(logits) > self._most_captured or logits.is_cpu:
+            return logits.cpu()
+        if self._pinned is None:
+            shape = self._most_captured, logits.shape[1]
+            self._pinned = torch.empty(shape, dtype=logits.dtype, device="cpu", pin_memory=True)
+        return self._pinned[: len(logits)].copy_(logits)
 
     def _rope(self, batch: Batch, x: Tensor, angles: Tensor, head_dim: int) -> Tensor:
         return attention.rope(x, angles, head_dim)

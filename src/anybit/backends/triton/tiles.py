@@ -7,7 +7,7 @@ and since the tokens can then be as few as 16.
 import triton
 import triton.language as tl
 
-from anybit.backends.triton import decode
+from anybit.backends.triton import decode, overlap
 
 
 @triton.jit
@@ -52,6 +52,7 @@ def product(
     SPLITS: tl.constexpr,
 ):
     """y[split, token, row], over that split's share of K. A tile is R rows by T tokens."""
+    overlap.wait()
     # Neighbouring programs share their rows, which are then read from memory once.
     token_tiles, split = tl.cdiv(count, T), tl.program_id(1)
     first_row = tl.program_id(0) // token_tiles * R
@@ -76,6 +77,7 @@ def product(
 @triton.jit(do_not_specialize=["count"])
 def add_splits(partials, bias, y, count, ROWS: tl.constexpr, SPLITS: tl.constexpr, R: tl.constexpr):
     """In a fixed order, so that a result is the same each time, which atomics would not give."""
+    overlap.wait()
     rows, token = tl.program_id(0) * R + tl.arange(0, R), tl.program_id(1)
     sums = tl.zeros([R], tl.float32)
     for split in tl.static_range(SPLITS):
@@ -124,3 +126,30 @@ def look_up_rows(indices, packed, out, count, L: tl.constexpr, R: tl.constexpr, 
     weights = decode.weights(packed, rows, blocks, terms, 1.0, L, True)
     at, cols = first + tl.arange(0, R)[:, None], first_block * 32 + tl.arange(0, B * 32)[None, :]
     tl.store(out + at * L.cols + cols, weights, (at < count) & (cols < L.cols))
+
+
+@triton.jit(do_not_specialize=["first_row", "first_block"])
+def expand(
+    packed,
+    out,
+    first_row,
+    first_block,
+    L: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLS: tl.constexpr,
+    R: tl.constexpr,
+    B: tl.constexpr,
+):
+    """A part of the weights, [ROWS, COLS], for the vendor's own product."""
+    ACROSS: tl.constexpr = (COLS + 32 * B - 1) // (32 * B)
+    row, block = tl.program_id(0) // ACROSS * R, tl.program_id(0) % ACROSS * B
+    rows = tl.minimum(first_row + row + tl.arange(0, R)[:, None, None], L.rows - 1)
+    if L.huge:
+        rows = rows.to(tl.int64)
+    blocks, terms = (
+        decode.block_indices(first_block + block, B, L),
+        decode.row_terms(packed, rows, L),
+    )
+    weights = decode.weights(packed, rows, blocks, terms, 1 / _unit(packed, out, L), L, False)
+    at, cols = row + tl.arange(0, R)[:, None], block * 32 + tl.arange(0, B * 32)[None, :]
+    tl.store(out + at * COLS + cols, weights, (at < ROWS) & (cols < COLS))

@@ -1,13 +1,21 @@
 """The tilings worth trying for each kernel. The first is the default: it is chosen to fit the
 registers and the 64 KB of shared memory of the smallest supported GPU, and to fill a large one."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from anybit.backends.triton.launch import lanes, power_of_two, vendor
 from anybit.backends.triton.layout import Layout
 from anybit.backends.triton.tuning import Tiling
 
+# The most tokens for the kernel of that name.
+FEW_TOKENS = 8
 SMALL_BATCH = 32
+GATHERED = 32  # the most whose columns each program gathers for itself
+# The fewest tokens that repay decoding the weights into memory.
+EXPANDED_FORWARD = 2048
+EXPANDED_TRANSPOSED = 128
+AHEAD = 64  # blocks of each row that are fetched into L2 while the kernel before ends
 _PROGRAMS = 512  # about four for each multiprocessor of a large GPU
 _SMALLEST_TUNED = 2**22  # weights; below this, a product takes little longer than its launch
 
@@ -29,6 +37,36 @@ def one_token(layout: Layout) -> list[Tiling]:
         return Tiling(rows, threads, warps=threads // lanes())
 
     return _for_matrix(layout, [across(128, 4), across(64, 8), across(256, 4), across(128, 2)])
+
+
+def few_tokens(layouts: Sequence[Layout], tokens: int, wide: bool) -> list[Tiling]:
+    """`wide` says that the input is fp32. More rows for each program share its loads."""
+
+    def split(rows: int, warps: int, deep: int) -> Tiling:
+        """A warp takes four blocks at a time, `deep` times in each pass."""
+        steps = power_of_two(-(-layouts[0].blocks // 4))
+        warps = min(warps, steps)
+        return Tiling(rows, 4 * min(warps * deep, steps), max(tokens, 8), warps)
+
+    deep = split(16, 4, 4 if max(each.bits for each in layouts) <= 4 else 2)
+    options = [split(32, 8, 1), split(32, 4, 1), deep]
+    if tokens == 1 and not wide:
+        options.reverse()
+    elif sum(each.rows for each in layouts) >= 24 * _PROGRAMS:  # enough programs for fewer warps
+        options.insert(0, options.pop(1))
+    return _for_matrix(layouts[0], options)
+
+
+def hopper(layout: Layout, tokens: int) -> list[Tiling]:
+    def split(rows: int, tile: int, warps: int, programs: int) -> Tiling:
+        tile = min(tile, tokens)
+        tiles = -(-layout.rows // rows) * (tokens // tile)
+        splits = min(power_of_two(programs // tiles), max(1, layout.blocks // 16), 16)
+        return Tiling(rows, 4, tile, warps, 3, splits)
+
+    if tokens <= 64:
+        return _for_matrix(layout, [split(128, 64, 8, 256), split(128, 64, 4, 256)])
+    return _for_matrix(layout, [split(128, 256, 8, 128), split(64, 128, 4, 256)])
 
 
 def small_batch(layout: Layout, tokens: int, wide: bool) -> list[Tiling]:
@@ -55,7 +93,7 @@ def small_batch(layout: Layout, tokens: int, wide: bool) -> list[Tiling]:
     )
 
 
-def many_tokens(layout: Layout, tokens: int, wide: bool) -> list[Tiling]:
+def large_batch(layout: Layout, tokens: int, wide: bool) -> list[Tiling]:
     if wide:
         return [Tiling(32, 1, 32)]
     return _for_matrix(

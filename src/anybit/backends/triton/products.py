@@ -1,0 +1,172 @@
+"""Chooses a kernel and its tiling for each product, and launches it. Arguments are already checked,
+and contiguous."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from anybit.backends.triton import (
+    expansion,
+    few_tokens,
+    launch,
+    many_tokens,
+    one_token,
+    tiles,
+    tilings,
+)
+from anybit.backends.triton.layout import Layout
+from anybit.backends.triton.tuning import Tiling, choose
+
+# What fp32 inputs are rounded to for the matrix cores. The interpreter computes bf16 wrongly.
+ROUNDED = torch.float16 if launch.INTERPRETED else torch.bfloat16
+_HALVES = {torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
+_MOST_SHARED = 3  # matrices in one launch
+
+
+class Layer(NamedTuple):
+    layout: Layout
+    packed: Tensor
+    bias: Tensor | None
+
+
+def forward(layers: Sequence[Layer], x: Tensor, exact: bool) -> list[Tensor]:
+    """x times each layer."""
+    ys = [x.new_empty(*x.shape[:-1], each.layout.rows) for each in layers]
+    cols = x.shape[-1]
+    count, half = x.numel() // cols, ROUNDED if x.dtype is torch.float32 else x.dtype
+    wide = exact and x.dtype is torch.float32
+    nvidia = launch.vendor() == "cuda" and not wide
+    in_blocks = cols % 32 == 0 and x.data_ptr() % 16 == 0  # so that a block is whole loads
+    if not count:
+        return ys
+    if nvidia and in_blocks and count <= tilings.FEW_TOKENS:
+        for first in range(0, len(layers), _MOST_SHARED):
+            some = slice(first, first + _MOST_SHARED)
+            _few_tokens(layers[some], x, half, ys[some], count)
+    elif count == 1:
+        for layer, y in zip(layers, ys, strict=True):
+            _one_token(layer, x, y)
+    elif count >= tilings.EXPANDED_FORWARD and not wide:
+        x = x.to(half).view(count, cols)
+        for layer, y in zip(layers, ys, strict=True):
+            expansion.product(*layer, x, y.view(count, -1))
+    elif nvidia and launch.nvidia_architecture(x.device) == 90:
+        reorders = count > tilings.GATHERED or x.dtype is not half or not in_blocks
+        x = _reordered(x, half, count) if reorders else x
+        for layer, y in zip(layers, ys, strict=True):
+            _many_tokens(layer, x, reorders, y, count)
+    else:
+        x = x if wide else x.to(half)
+        for layer, y in zip(layers, ys, strict=True):
+            _tiles(layer, x, y, count)
+    return ys
+
+
+def transposed(layout: Layout, packed: Tensor, y: Tensor) -> Tensor:
+    count, wide = len(y), y.dtype is torch.float32
+    x = y.new_empty(count, layout.cols)
+
+    def run(t: Tiling) -> None:
+        launch.launch(
+            tiles.transposed_product,
+            (-(-layout.blocks // t.blocks) * -(-count // t.tokens),),
+            *(y, packed, x, count, layout, _precision(y), t.rows, t.blocks, t.tokens),
+            num_warps=t.warps,
+            num_stages=t.stages,
+        )
+
+    if count >= tilings.EXPANDED_TRANSPOSED and not wide:
+        expansion.transposed_product(layout, packed, y, x)
+    elif count:
+        key = "transposed", layout, y.dtype
+        run(choose(key, y.device, lambda: tilings.transposed(layout, wide), run))
+    return x
+
+
+def _one_token(layer: Layer, x: Tensor, y: Tensor) -> None:
+    layout, packed, bias = layer
+
+    def run(t: Tiling) -> None:
+        grid, arguments = (
+            (-(-layout.rows // t.rows),),
+            (x, packed, bias, y, layout, t.rows, t.blocks),
+        )
+        launch.launch(one_token.one_token, grid, *arguments, num_warps=t.warps, early=True)
+
+    run(choose(("one token", layout, x.dtype), x.device, lambda: tilings.one_token(layout), run))
+
+
+def _few_tokens(
+    layers: Sequence[Layer], x: Tensor, half: torch.dtype, ys: Sequence[Tensor], count: int
+) -> None:
+    layouts, matrices, biases = zip(*layers, strict=True)
+
+    def run(t: Tiling) -> None:
+        launch.launch(
+            few_tokens.few_tokens,
+            (sum(-(-each.rows // t.rows) for each in layouts),),
+            *(x, matrices, biases, tuple(ys), count, *(*layouts, None, None)[:_MOST_SHARED]),
+            *(_HALVES[half], t.rows, t.blocks, t.tokens, t.warps, tilings.AHEAD),
+            num_warps=t.warps,
+            early=True,
+        )
+
+    size = 1 if count == 1 else max(8, launch.power_of_two(count))
+    key = "few tokens", layouts, x.dtype, size
+    run(choose(key, x.device, partial(tilings.few_tokens, layouts, size, x.dtype is not half), run))
+
+
+def _reordered(x: Tensor, half: torch.dtype, count: int) -> Tensor:
+    steps = -(-x.shape[-1] // 128)
+    out, grid = x.new_empty(count, steps * 128, dtype=half), (steps * -(-count // 16),)
+    launch.launch(many_tokens.reorder, grid, x, out, count, x.shape[-1], 16, early=True)
+    return out
+
+
+def _many_tokens(layer: Layer, x: Tensor, reordered: bool, y: Tensor, count: int) -> None:
+    layout, size = layer.layout, min(max(16, launch.power_of_two(count)), 1024)
+
+    def run(t: Tiling) -> None:
+        settings = reordered, t.rows, t.tokens, t.splits, t.warps
+        _in_splits(many_tokens.many_tokens, layer, x, y, count, t, *settings)
+
+    key = "many tokens", layout, x.dtype, size, reordered
+    run(choose(key, x.device, partial(tilings.hopper, layout, size), run))
+
+
+def _tiles(layer: Layer, x: Tensor, y: Tensor, count: int) -> None:
+    def run(t: Tiling) -> None:
+        settings = _precision(x), t.rows, t.blocks, t.tokens, t.splits
+        _in_splits(tiles.product, layer, x, y, count, t, *settings)
+
+    size, wide = min(max(16, launch.power_of_two(count)), 256), x.dtype is torch.float32
+    options = tilings.small_batch if count <= tilings.SMALL_BATCH else tilings.large_batch
+    key = "product", layer.layout, x.dtype, size
+    run(choose(key, x.device, partial(options, layer.layout, size, wide), run))
+
+
+def _in_splits(
+    kernel: object, layer: Layer, x: Tensor, y: Tensor, count: int, t: Tiling, *settings: object
+) -> None:
+    (layout, packed, bias), whole = layer, t.splits == 1
+    out = y if whole else y.new_empty(t.splits, count, layout.rows, dtype=torch.float32)
+    launch.launch(
+        kernel,
+        (-(-layout.rows // t.rows) * -(-count // t.tokens), t.splits),
+        *(x, packed, bias if whole else None, out, count, layout, *settings),
+        num_warps=t.warps,
+        num_stages=t.stages,
+        early=True,
+    )
+    if not whole:
+        grid, sizes = (-(-layout.rows // 512), count), (layout.rows, t.splits, 512)
+        launch.launch(tiles.add_splits, grid, out, bias, y, count, *sizes, early=True)
+
+
+def _precision(operand: Tensor) -> str:
+    """NVIDIA's matrix cores have no fp32, but three products in tf32 are as good."""
+    return "tf32x3" if operand.dtype is torch.float32 and launch.vendor() == "cuda" else "ieee"

@@ -1,0 +1,67 @@
+"""The engine's small operations. Torch has them too, but its kernels do not overlap with ours."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from anybit.backends.triton import overlap
+from anybit.backends.triton.launch import launch, power_of_two
+
+LONGEST_NORM = 16384  # a run is held in registers
+_COLS = 1024  # for each program of the elementwise kernel
+
+
+@triton.jit
+def _normalize(
+    x, weight, bias, y, stride, epsilon, RUNS: tl.constexpr, SIZE: tl.constexpr, C: tl.constexpr
+):
+    overlap.wait()
+    index, cols = tl.program_id(0).to(tl.int64), tl.arange(0, C)
+    values = tl.load(x + index // RUNS * stride + index % RUNS * SIZE + cols, cols < SIZE, 0.0)
+    gains = tl.load(weight + cols, cols < SIZE)
+    if bias is not None:
+        values = tl.where(cols < SIZE, values - tl.sum(values) / SIZE, 0.0)
+    values = values * tl.rsqrt(tl.sum(values * values) / SIZE + epsilon) * gains
+    if bias is not None:
+        values += tl.load(bias + cols, cols < SIZE)
+    tl.store(y + index * SIZE + cols, values, cols < SIZE)
+
+
+def norm(x: Tensor, weight: Tensor, bias: Tensor | None, epsilon: float) -> Tensor:
+    y, size, padded = x.new_empty(x.shape), len(weight), power_of_two(len(weight))
+    runs, warps = x.shape[1] // size, min(max(padded // 512, 1), 16)
+    arguments = x, weight, bias, y, x.stride(0), float(epsilon), runs, size, padded
+    launch(_normalize, (len(x) * runs,), *arguments, num_warps=warps, early=True)
+    return y
+
+
+@triton.jit
+def _activated(x, KIND: tl.constexpr):
+    if KIND == "silu":
+        x *= tl.sigmoid(x)
+    elif KIND == "gelu":
+        x *= 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
+    elif KIND == "gelu_tanh":
+        x *= tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
+    else:
+        tl.static_assert(KIND == "relu")
+        x = tl.where(x < 0, 0.0, x)
+    return x
+
+
+@triton.jit
+def _combine(a, b, y, a_stride, b_stride, KIND: tl.constexpr, WIDTH: tl.constexpr, C: tl.constexpr):
+    overlap.wait()
+    token, cols = tl.program_id(0).to(tl.int64), tl.program_id(1) * C + tl.arange(0, C)
+    values = tl.load(a + token * a_stride + cols, cols < WIDTH, 0.0)
+    other = 1.0 if b is None else tl.load(b + token * b_stride + cols, cols < WIDTH, 0.0)
+    values = values + other if KIND == "add" else _activated(values, KIND) * other
+    tl.store(y + token * WIDTH + cols, values, cols < WIDTH)
+
+
+def combine(kind: str, a: Tensor, b: Tensor | None) -> Tensor:
+    """a + b if `kind` is "add", and else that activation of a, times b."""
+    (count, width), y = a.shape, a.new_empty(a.shape)
+    arguments = a, b, y, a.stride(0), 0 if b is None else b.stride(0), kind, width, _COLS
+    launch(_combine, (count, -(-width // _COLS)), *arguments, early=True)
+    return y
