@@ -1,6 +1,8 @@
 """Loads and quantizes model folders, for the commands."""
 
+import copy
 import math
+import re
 import warnings
 from contextlib import nullcontext
 from dataclasses import replace
@@ -18,9 +20,13 @@ from anybit.checkpoint.summary import Summary, summarize
 from anybit.checkpoint.tensors import TensorFiles, weight_files
 from anybit.errors import AnybitError, CheckpointError, InputError, first_line
 from anybit.hf.quantizer import Postponed
+from anybit.models.settings import MAX_LAYERS, Settings
 from anybit.quantization.calibration import Calibration
 from anybit.quantization.config import QuantConfig
 from anybit.quantization.workspace import Workspace
+
+_MOST_WEIGHTS_IN_A_BYTE = 8
+_LAYER_COUNT = re.compile(r"(n|num|encoder|decoder)_(\w+_)?layers?")
 
 
 def load_config(folder: Path) -> Any:
@@ -31,6 +37,10 @@ def load_config(folder: Path) -> Any:
             f"Transformers {transformers.__version__} does not know the model_type {kind!r} of "
             f"{folder}, and anybit never runs a checkpoint's own code. Try a newer Transformers."
         )
+    for section in (settings, *(each for each in settings.values() if isinstance(each, dict))):
+        for key in filter(_LAYER_COUNT.fullmatch, section):
+            if type(section[key]) is int:
+                Settings(section).count(key, least=-1, most=MAX_LAYERS)
     try:
         return transformers.CONFIG_MAPPING[kind].from_dict(settings)
     except Exception as error:  # each config class validates in its own way
@@ -87,6 +97,7 @@ def load_model(
         raise InputError(f"{folder} is already quantized. Start from the float model.")
     TensorFiles(weight_files(folder))  # names a damaged file before Transformers trips on it
     config, path = load_config(folder), folder / "generation_config.json"
+    _check_size(folder, config)
     try:
         # Transformers would pass over one that it cannot read, such as one with a BOM.
         generation = (
@@ -118,6 +129,24 @@ def load_model(
             "Download or copy it again."
         )
     return model
+
+
+def _check_size(folder: Path, config: Any) -> None:
+    """Transformers would allocate whatever the config describes, before it finds a mismatch."""
+    try:
+        with torch.device("meta"):
+            model = model_class(config)(copy.deepcopy(config))
+    except Exception as error:  # each architecture fails in its own way
+        raise CheckpointError(
+            f"{folder / 'config.json'} describes no model that can be built "
+            f"({first_line(error)}). Download or copy it again."
+        ) from error
+    weights = sum(each.numel() for each in model.parameters())
+    if weights > _MOST_WEIGHTS_IN_A_BYTE * sum(each.stat().st_size for each in weight_files(folder)):
+        raise CheckpointError(
+            f"{folder} does not match its config.json, which describes {weights:,} weights. "
+            "Download or copy it again."
+        )
 
 
 def load_unfitted(folder: Path, config: QuantConfig, device: torch.device | None = None) -> Any:
