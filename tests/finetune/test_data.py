@@ -55,6 +55,19 @@ def test_a_template_that_rewrites_earlier_turns_still_marks_them(learned):
     ]
 
 
+def test_a_tool_call_is_learned_where_the_template_drops_earlier_reasoning(learned):
+    template = (
+        "{% for m in messages %}<|im_start|>{{ m.role }}\n"
+        "{% if loop.last and m.role == 'assistant' %}<think></think>{% endif %}{{ m.content }}"
+        "{% for c in m.tool_calls %}call {{ c.name }}{% endfor %}<|im_end|>{% endfor %}"
+        "{% if add_generation_prompt %}<|im_start|>assistant\n<think>{% endif %}"
+    )
+    call = {"role": "assistant", "content": "So ", "tool_calls": [{"name": "look"}]}
+    chat = [CHAT[1], call, {"role": "tool", "content": "seen"}, CHAT[2]]
+    (found,) = learned({"messages": chat}, template=template)
+    assert found.startswith("So call look<|im_end|>") and found.endswith("think>yes<|im_end|>")
+
+
 def test_tools_and_their_calls_reach_the_template(learned):
     call = {"role": "assistant", "tool_calls": [{"function": {"name": "look"}}]}
     template = (

@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 import transformers as tf
+from architectures import random_model
 from peft import LoraConfig, PeftModel, get_peft_model, prepare_model_for_kbit_training
 from peft.tuners import lora
 
@@ -104,7 +105,7 @@ def test_trl_trains_from_a_bitsandbytes_config(tiny_llama, tmp_path):
     from datasets import Dataset
     from trl import SFTConfig, SFTTrainer
 
-    theirs = tf.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    theirs = tf.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", llm_int8_skip_modules=["score"])
     config = QuantConfig.from_bitsandbytes(theirs)
     trainer = SFTTrainer(
         tf.AutoModelForCausalLM.from_pretrained(tiny_llama, quantization_config=config),
@@ -126,6 +127,35 @@ def test_modules_to_save_are_trained_in_float(quantized_llama, tmp_path):
     start, again = loss_of(base), PeftModel.from_pretrained(base, tmp_path)
     assert loss_of(again) == pytest.approx(loss_of(model))
     assert loss_of(again) < start - 0.1
+
+
+def test_a_saved_conv1d_keeps_its_orientation(tmp_path):
+    model = anybit.quantize(random_model("gpt2"), QuantConfig(activations="float"))
+    wanted = model(IDS % 101).logits
+    settings = LoraConfig(target_modules=["c_attn"], modules_to_save=["c_proj"])
+    get_peft_model(model, settings).merge_and_unload().save_pretrained(tmp_path)
+    again = tf.AutoModelForCausalLM.from_pretrained(tmp_path)
+    torch.testing.assert_close(again(IDS % 101).logits, wanted, rtol=1e-3, atol=1e-3)
+
+
+def test_an_adapter_with_new_tokens_loads_on_the_float_model(tiny_llama, quantized_llama, tmp_path):
+    quantized, plain = map(tf.AutoModelForCausalLM.from_pretrained, (quantized_llama, tiny_llama))
+    for each in (quantized, plain):
+        each.resize_token_embeddings(260)
+    tuned = get_peft_model(quantized, LoraConfig(target_modules=["q_proj"]))
+    tuned.save_pretrained(tmp_path, save_embedding_layers=True)
+    PeftModel.from_pretrained(plain, tmp_path)
+    assert plain.get_input_embeddings().weight.equal(quantized.get_input_embeddings().weight)
+
+
+@pytest.mark.parametrize("dora", [False, True])
+def test_unmerging_restores_the_base_exactly(quantized_llama, dora):
+    model = prepared(quantized_llama, init_lora_weights=False, use_dora=dora)
+    before = loss_of(model)
+    model.merge_adapter()
+    assert loss_of(model) != before
+    model.unmerge_adapter()
+    assert loss_of(model) == before
 
 
 def test_a_bitsandbytes_config_is_mapped_or_refused_by_name():

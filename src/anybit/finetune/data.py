@@ -13,9 +13,10 @@ from torch import Tensor
 
 from anybit.errors import InputError
 from anybit.quantization.datafile import Example, read_examples
-from anybit.quantization.text import encode, example_text
+from anybit.quantization.text import encode, example_text, has_start_token
 
 IGNORED = -100
+_MOST_BYTES = 2**29
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.05, 128
 _PIECE_CHARACTERS = 2**16  # a long text is tokenized in pieces, to bound the memory
 
@@ -33,7 +34,7 @@ class Sample:
 def read_samples(path: Path, tokenizer: Any, max_length: int) -> list[Sample]:
     """A long text becomes several samples. A long chat or completion is cut short."""
     samples, cut = [], []
-    for example in read_examples(path):
+    for example in read_examples(path, _MOST_BYTES):
         if isinstance(example.content, str) and example.prompt_size is None:
             samples += _text_samples(example, tokenizer, max_length)
             continue
@@ -143,8 +144,9 @@ def _answer_sample(example: Example, tokenizer: Any) -> Sample:
         lack = "no assistant's message" if is_chat else "an empty completion"
         raise InputError(f"{example.place} has {lack}, so nothing to learn. Add one, or remove it.")
     try:
+        is_bare = not (is_chat or has_start_token(tokenizer, text))
         found = tokenizer(
-            text, add_special_tokens=not is_chat, return_offsets_mapping=True, verbose=False
+            text, add_special_tokens=is_bare, return_offsets_mapping=True, verbose=False
         )
         ids, ends = list(found["input_ids"]), [end for _, end in found["offset_mapping"]]
     except (NotImplementedError, KeyError) as error:
@@ -158,24 +160,31 @@ def _answer_sample(example: Example, tokenizer: Any) -> Sample:
 
 def _turns(example: Example, tokenizer: Any, text: str) -> list[tuple[int, int]]:
     """The characters of each of the assistant's turns, with the mark that ends it."""
-    spans, chat, at = [], example.content, 0
+    spans, chat = [], example.content
     assert not isinstance(chat, str)
     for index, message in enumerate(chat):
         if message["role"] != "assistant" or index < max(1, example.prompt_size or 0):
             continue
         before = example_text(replace(example, content=chat[:index]), tokenizer, is_open=True)
         after = example_text(replace(example, content=chat[: index + 1]), tokenizer)
-        start, end = (len(os.path.commonprefix([text, each])) for each in (before, after))  # noqa: RUF071
+        start = _shared_length(text, before)
+        if text.startswith(after.rstrip()) and start >= _shared_length(before, after):
+            spans.append((start, _shared_length(text, after)))
+            continue
         # A template may write a turn otherwise once others follow, as to drop its reasoning.
-        if start < at or not text.startswith(after.rstrip()):
-            content = message["content"].rpartition("</think>")[2].strip()
-            if not content or (found := text.find(content, max(start, at))) < 0:
-                continue
-            start, end = found, _end_of_mark(text, found + len(content), tokenizer)
-        spans.append((start, at := end))
+        marks = [each for each in tokenizer.get_added_vocab() if after.rstrip().endswith(each)]
+        mark = max(marks, key=len, default=None)
+        turns = [] if mark is None else text.split(mark)[: after.count(mark)]
+        if mark is None or len(turns) != after.count(mark):
+            raise InputError(
+                f"{example.place}: the chat template hides where message {index + 1} ends. Give "
+                'each answer a line of its own, as {"prompt": [...], "completion": [...]}.'
+            )
+        end = len(mark.join(turns))
+        header = _shared_length(turns[-1], before.rpartition(mark)[2])
+        spans.append((end - len(turns[-1]) + header, end + len(mark)))
     return spans
 
 
-def _end_of_mark(text: str, at: int, tokenizer: Any) -> int:
-    marks = [each for each in tokenizer.get_added_vocab() if text.startswith(each, at)]
-    return at + max(map(len, marks), default=0)
+def _shared_length(first: str, second: str) -> int:
+    return len(os.path.commonprefix([first, second]))  # noqa: RUF071

@@ -22,7 +22,7 @@ from anybit.finetune.settings import Training
 from anybit.finetune.trainer import Trainer
 from anybit.hf.models import check_predicts_tokens, load_model, working_dtype
 from anybit.hf.tokenizer import load_tokenizer
-from anybit.nn import Experts
+from anybit.nn import Experts, Linear
 from anybit.progress import progress
 from anybit.quantization.workspace import Fingerprint, Workspace
 
@@ -109,14 +109,14 @@ def _fingerprint(folder: Path, training: Training, *parts: Sequence[Sample]) -> 
 
 
 def _with_adapter(folder: Path, job: Job, ranks: Ranks) -> Any:
-    """On every linear layer but the head and routed experts."""
+    """On the text decoder's plain linear layers, but not on the head or routed experts."""
     training = job.training
     device = None if training.fsdp else ranks.device  # the whole of it may not fit there
     model = load_model(folder, working_dtype(ranks.device), device=device)
     if model.supports_gradient_checkpointing:
         model.activation_checkpointing_enable({"use_reentrant": False})
     routed = (each.modules() for each in model.modules() if isinstance(each, Experts))
-    frozen = {model.get_output_embeddings(), *(layer for own in routed for layer in own)}
+    in_use = set(model.get_decoder().modules()).difference(*routed, [model.get_output_embeddings()])
     settings = LoraConfig(
         task_type="CAUSAL_LM",
         r=training.rank,
@@ -125,7 +125,7 @@ def _with_adapter(folder: Path, job: Job, ranks: Ranks) -> Any:
         target_modules=[
             name
             for name, each in model.named_modules()
-            if isinstance(each, nn.Linear) and each not in frozen
+            if type(each) in (Linear, nn.Linear) and each in in_use
         ],
     )
     vars(model)["name_or_path"] = job.model  # PEFT records it, and a cache's path would mislead

@@ -22,6 +22,7 @@ from anybit.conversion.convert import convert
 from anybit.errors import CheckpointError, InputError
 from anybit.hf.models import check_predicts_tokens, load_model
 from anybit.hf.tokenizer import load_tokenizer
+from anybit.models.adapter import KNOWN_SETTINGS
 from anybit.nn import Linear
 from anybit.nn.layers import set_activations
 from anybit.quantization import text
@@ -30,8 +31,8 @@ from anybit.quantization.divergence import divergence_terms
 from anybit.tensor.fit import check_values
 
 _SCORED_TOKENS = 2048
-# The first would also make PEFT import a module that the file names.
-_UNMERGEABLE = ("megatron_config", "layer_replication", "alora_invocation_tokens", "arrow_config")
+# Any other must be off. One of them would make PEFT import a module that the file names.
+_MERGEABLE = {*KNOWN_SETTINGS, "modules_to_save", "target_parameters", "trainable_token_indices"}
 _REWRITE_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
 
 
@@ -77,7 +78,13 @@ def merge(
         copy_side_files(source, folder)
         summary = replace(summarize(folder), folder=str(output))
         found = _predictions(load_model(folder, device=device), windows)
-    return Merged(summary, sum(map(len, windows)), _divergence(wanted, found), without_adapter)
+    if (divergence := _divergence(wanted, found)) > max(without_adapter / 2, 1e-4):
+        warnings.warn(
+            "The merged model has lost much of the adapter's effect on this text. Run the adapter "
+            "unmerged, or merge with --float and quantize that.",
+            stacklevel=2,
+        )
+    return Merged(summary, sum(map(len, windows)), divergence, without_adapter)
 
 
 def _dequantized(source: Path, scratch: Path, device: torch.device) -> Any:
@@ -99,7 +106,7 @@ def _read_adapter(folder: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
     settings = read_json(folder / names[0])
     if (kind := settings.get("peft_type")) != "LORA":
         raise InputError(f"{folder} holds a {kind} adapter. anybit merges only LoRA and DoRA.")
-    if refused := [key for key in _UNMERGEABLE if settings.get(key)]:
+    if refused := [key for key, each in settings.items() if each and key not in _MERGEABLE]:
         raise InputError(f"{folder} sets {refused[0]}, which anybit cannot merge.")
     if str(start := settings.get("init_lora_weights")).lower().startswith(_REWRITE_THE_BASE):
         raise InputError(
@@ -116,7 +123,7 @@ def _read_adapter(folder: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
 def _attach(model: Any, settings: dict[str, Any], tensors: dict[str, Tensor], folder: Path) -> Any:
     """PEFT itself would only warn of tensors that are missing or left over."""
     known = {each.name for each in fields(LoraConfig) if each.init}
-    own = {key: each for key, each in settings.items() if key in known}
+    own = {key: each for key, each in settings.items() if key in known & _MERGEABLE}
     own |= {"init_lora_weights": True, "inference_mode": True, "base_model_name_or_path": None}
     _untie_if_adapted(model, tensors)
     try:

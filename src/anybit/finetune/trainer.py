@@ -35,7 +35,9 @@ class Trainer:
             shard_frozen(self.loss, ranks.device)
         elif ranks.count > 1:
             # Every rank has read the same frozen weights, and `restore` shares the rest.
-            self.loss = DistributedDataParallel(self.loss, init_sync=False, broadcast_buffers=False)
+            self.loss = DistributedDataParallel(self.loss, init_sync=False, broadcast_buffers=False,
+                # Text alone may skip some of a multimodal decoder.
+                find_unused_parameters=model.config is not model.config.get_text_config())
         self.optimizer = torch.optim.AdamW(self.trained.values(), weight_decay=0)
         for each in self.trained.values():
             moments = {name: torch.zeros_like(each) for name in _MOMENTS}
@@ -71,6 +73,8 @@ class Trainer:
         for ids, labels, _ in self._own_share(samples):
             total += self.loss(ids, labels).item()
         self.ranks.sum([total])
+        if not total.isfinite():
+            raise InputError("The held-out loss is not finite. Lower --learning-rate.")
         return total.item() / sum(each.learned for each in samples)
 
     def state(self) -> Tensors:

@@ -13,7 +13,7 @@ from anybit.checkpoint.tensors import TensorFiles
 from anybit.formats.state import SPEC_SUFFIX, damaged
 from anybit.nn.experts import Separation, expert_matrices, fused_names
 
-_LAYERS = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}  # Mixtral's names, and ours
+MIXTRAL_LAYERS = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 _SEPARATE_KEY = re.compile(r"(.+)\.(\d+)\.(w[123]|gate_proj|up_proj|down_proj)\.weight")
 
 
@@ -90,7 +90,7 @@ class StoredExperts:
             if match := _SEPARATE_KEY.fullmatch(key):
                 fused, _ = rename_source_key(f"{match[1]}.down_proj", renamings, [], prefix, state)
                 if (name := fused.removesuffix(".down_proj")) in self._modules:
-                    layer = _LAYERS.get(match[3], match[3])
+                    layer = MIXTRAL_LAYERS.get(match[3], match[3])
                     self._sources[name][f"{match[2]}.{layer}"] = Source(key)
             elif len(shape := self._files.shape(key)) == 3:
                 fused, converter = rename_source_key(key, renamings, converters, prefix, state)

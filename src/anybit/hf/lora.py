@@ -1,13 +1,29 @@
-"""PEFT's LoRA layer, with a shorter way through its usual case."""
+"""PEFT's LoRA layer, with a shorter way through its usual case, and an exact way back from a merge."""
 
 from typing import Any
 
 from peft.tuners import lora
 from torch import Tensor, nn
 
+from anybit.tensor import QuantizedTensor
+
 
 class Linear(lora.Linear):
     """Adds the update into the base's output, where PEFT makes three more tensors of that size."""
+
+    _unmerged: Tensor | None = None
+
+    def merge(self, *args: Any, **kwargs: Any) -> None:
+        if not self.merged and isinstance(weight := self.base_layer.weight, QuantizedTensor):
+            self._unmerged = weight.detach().to("cpu", copy=True)
+        super().merge(*args, **kwargs)
+
+    def unmerge(self) -> None:
+        """Subtracting the update would add a merge's noise a second time."""
+        super().unmerge()
+        if self._unmerged is not None:
+            self.base_layer.weight.data.copy_(self._unmerged)
+            self._unmerged = None
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if args or kwargs or x.dim() < 2 or not self._is_plain():

@@ -42,7 +42,8 @@ def load_config(folder: Path) -> Any:
             if type(section[key]) is int:
                 Settings(section).count(key, least=-1, most=MAX_LAYERS)
     try:
-        return transformers.CONFIG_MAPPING[kind].from_dict(settings)
+        own = transformers.CONFIG_MAPPING[kind]
+        return own.from_dict(own._decode_special_floats(settings))
     except Exception as error:  # each config class validates in its own way
         raise CheckpointError(
             f"{folder / 'config.json'} is not valid: {' '.join(str(error).split())}"

@@ -3,48 +3,97 @@
 Each wrapper leaves other models as they were.
 """
 
+from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
+import torch
+from peft import peft_model
 from peft.tuners import lora
 from peft.utils import transformers_weight_conversion as conversion
 from peft.utils.other import ModulesToSaveWrapper
 
+from anybit.errors import InputError
+from anybit.formats.state import SPEC_SUFFIX, from_state, possible_keys
+from anybit.hf.experts import MIXTRAL_LAYERS
 from anybit.hf.lora import Linear as ShortLora
 from anybit.nn import Experts, Linear
 from anybit.nn.convert import to_float
+from anybit.nn.experts import has_experts
+from anybit.tensor import QuantizedTensor
 
-_dispatch = vars(lora.model)["dispatch_default"]
-_update: Any = ModulesToSaveWrapper.update
-_convert = conversion.convert_peft_adapter_state_dict_for_transformers
+_FUSED = ("gate_up_proj", "up_proj", "down_proj")
 
 
-@wraps(_dispatch)
-def _dispatch_short_lora(target: Any, *args: Any, **kwargs: Any) -> Any:
-    layer = _dispatch(target, *args, **kwargs)
-    if type(layer) is lora.Linear and isinstance(target, Linear):
+def _around(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
+    """The wrapper gets the original as its first argument."""
+    original = getattr(owner, name)
+
+    def install(wrapper: Callable[..., Any]) -> None:
+        setattr(owner, name, wraps(original)(lambda *a, **k: wrapper(original, *a, **k)))
+
+    return install
+
+
+@_around(lora.model, "dispatch_default")
+def _use_short_lora(original: Any, target: Any, *args: Any, **kwargs: Any) -> Any:
+    layer = original(target, *args, **kwargs)
+    if type(layer) is lora.Linear and type(target) is Linear:
         layer.__class__ = ShortLora
     return layer
 
 
-@wraps(_update)
-def _update_in_float(self: Any, *args: Any, **kwargs: Any) -> None:
-    """A quantized copy in `modules_to_save` would require a gradient, and never get one."""
-    _update(self, *args, **kwargs)
+@_around(ModulesToSaveWrapper, "update")
+def _train_copies_in_float(original: Any, self: Any, *args: Any, **kwargs: Any) -> None:
+    """A quantized copy would require a gradient, and never get one."""
+    original(self, *args, **kwargs)
     to_float(self.modules_to_save)
 
 
-@wraps(_convert)
-def _convert_all_but_experts(
-    model: Any, peft_config: Any, adapter_state_dict: dict[str, Any], *args: Any, **kwargs: Any
-) -> dict[str, Any]:
-    """PEFT would fuse the adapters of single experts, which we keep apart."""
+@_around(peft_model, "get_peft_model_state_dict")
+def _save_embeddings_in_float(original: Any, *args: Any, **kwargs: Any) -> Any:
+    """So that the adapter also loads on the float model."""
+    state = original(*args, **kwargs)
+    for key in [each.removesuffix(SPEC_SUFFIX) for each in state if each.endswith("weight_spec")]:
+        weight = QuantizedTensor._from_parts(
+            *from_state(key, state), torch.float32, state[key].device
+        )
+        state = {name: each for name, each in state.items() if name not in possible_keys(key)}
+        state[key] = weight.dequantize()
+    return state
+
+
+@_around(conversion, "convert_peft_config_for_transformers")
+def _target_single_experts(original: Any, peft_config: Any, model: Any, *args: Any, **kwargs: Any) -> None:
+    """PEFT would aim at the fused parameters, and go on without them."""
+    if not (isinstance(peft_config, lora.LoraConfig) and has_experts(model)):
+        return original(peft_config, model, *args, **kwargs)  # type: ignore[no-any-return]
+    left = [name for name, _ in model.named_parameters()]
+    for name in peft_config.target_parameters or ():
+        if name.endswith(_FUSED) and not any(each.endswith(name) for each in left):
+            raise InputError(
+                f"The adapter targets the fused experts' {name}, which quantizing has turned into "
+                "a layer for each expert. Name gate_proj, up_proj and down_proj in target_modules, "
+                "or leave the experts in float with skip=['experts']."
+            )
+    if isinstance(names := peft_config.target_modules, list | set):
+        present = {name.rpartition(".")[2] for name, _ in model.named_modules()}
+        renamed = {each if each in present else MIXTRAL_LAYERS.get(each, each) for each in names}
+        peft_config.target_modules = renamed
+    original(peft_config, model, *args, **kwargs)
+    if not any(each.endswith(_FUSED) for each in left):
+        kept = [each for each in peft_config.target_parameters or () if not each.endswith(_FUSED)]
+        peft_config.target_parameters = kept or None
+        for patterns in (peft_config.rank_pattern, peft_config.alpha_pattern):
+            patterns.pop(r".*\.gate_up_proj", None)
+
+
+@_around(conversion, "convert_peft_adapter_state_dict_for_transformers")
+def _load_single_experts(
+    original: Any, model: Any, peft_config: Any, adapter_state_dict: dict[str, Any], *args: Any, **kwargs: Any
+) -> Any:
+    """PEFT would fuse their adapters."""
     owners = tuple(f"{name}." for name, each in model.named_modules() if isinstance(each, Experts))
     kept = {key: each for key, each in adapter_state_dict.items() if key.startswith(owners)}
     rest = {key: each for key, each in adapter_state_dict.items() if key not in kept}
-    return _convert(model, peft_config, rest, *args, **kwargs) | kept
-
-
-vars(lora.model)["dispatch_default"] = _dispatch_short_lora
-ModulesToSaveWrapper.update = _update_in_float  # type: ignore[method-assign]
-conversion.convert_peft_adapter_state_dict_for_transformers = _convert_all_but_experts
+    return original(model, peft_config, rest, *args, **kwargs) | kept

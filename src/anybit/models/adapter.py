@@ -30,6 +30,7 @@ _CHOICES = {
     "bias": ("none",),
     "init_lora_weights": (True, "gaussian", "eva", "orthogonal"),
 }
+KNOWN_SETTINGS = frozenset({*_READ, *_IGNORED, *_CHOICES})
 _KEY = re.compile(
     r"(?:base_model\.model\.)?(.+)\.(lora_A\.weight|lora_B\.weight|lora_B\.bias|"
     r"lora_magnitude_vector)(?:\.weight)?"

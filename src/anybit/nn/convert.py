@@ -37,6 +37,8 @@ def convert(module: nn.Module, weight: nn.Parameter, activations: str) -> None:
     else:
         # These two compute a plain product, but not through `functional.linear`.
         plain = is_transposed(module) or _is_from_transformers(module, "FalconLinear")
+        if is_transposed(module):
+            vars(module)["_transposed_class"] = original
         module.__class__ = Linear if plain else _quantized_class(original)
         rows, cols = weight.shape
         vars(module).update(out_features=rows, in_features=cols, activations=activations)
@@ -48,8 +50,11 @@ def to_float(model: nn.Module) -> None:
     floats: dict[int, tuple[nn.Parameter, Tensor]] = {}
     for layer in model.modules():
         if isinstance(weight := layer._parameters.get("weight"), QuantizedTensor):
+            if transposed := vars(layer).pop("_transposed_class", None):
+                layer.__class__ = transposed
             if id(weight) not in floats:
-                floats[id(weight)] = nn.Parameter(weight.dequantize(), weight.requires_grad), weight
+                values = weight.dequantize().T.contiguous() if transposed else weight.dequantize()
+                floats[id(weight)] = nn.Parameter(values, weight.requires_grad), weight
             layer.weight = floats[id(weight)][0]
 
 

@@ -19,6 +19,10 @@ _NO_COUNTERPART = {
 }
 
 
+class OptionalPattern(str):
+    """One that may match nothing, as in the lists that scripts keep for many models."""
+
+
 @dataclass(frozen=True)
 class QuantConfig:
     """Settings for `anybit.quantize` and for Transformers' `quantization_config=`.
@@ -87,9 +91,8 @@ class QuantConfig:
             if given.get(name):
                 raise InputError(f"{name} has no counterpart, since anybit {what}. Drop it.")
         format = "any4" if given.get("load_in_4bit") else "int8"
-        return cls(
-            **{"format": format, "skip": given.get("llm_int8_skip_modules") or (), **changes}
-        )
+        skip = [OptionalPattern(each) for each in given.get("llm_int8_skip_modules") or ()]
+        return cls(**{"format": format, "skip": skip, **changes})
 
     @property
     def _has_budget(self) -> bool:

@@ -31,16 +31,17 @@ class Example:
     tools: list[Any] | None = None
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, most_bytes: int | None = None) -> str:
     """UTF-8, or UTF-16 with a byte order mark. Line ends become newlines."""
+    most_bytes = most_bytes or MAX_TEXT_BYTES
     try:
         with path.open("rb") as file:
-            data = file.read(MAX_TEXT_BYTES + 1)
+            data = file.read(most_bytes + 1)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Give a text file.") from error
-    if len(data) > MAX_TEXT_BYTES:
+    if len(data) > most_bytes:
         raise InputError(
-            f"{path} is over the limit of {MAX_TEXT_BYTES >> 20} MiB. Use a part of it."
+            f"{path} is over the limit of {most_bytes >> 20} MiB. Use a part of it."
         )
     is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
@@ -58,9 +59,9 @@ def read_text(path: Path) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def read_examples(path: Path) -> list[Example]:
+def read_examples(path: Path, most_bytes: int | None = None) -> list[Example]:
     """JSON Lines if the name or the first line says so; anything else is one text."""
-    text = read_text(path)
+    text = read_text(path, most_bytes)
     lines = [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
     suffix = path.suffix.lower()
     is_document = suffix == ".json" or (suffix in JSON_SUFFIXES and lines[0][1].lstrip()[0] == "[")

@@ -12,7 +12,7 @@ from anybit.errors import InputError, suggestion
 from anybit.formats import BLOCK, Scheme
 from anybit.formats.spec import Spec
 from anybit.nn.convert import convert, is_convertible, is_transposed
-from anybit.quantization.config import QuantConfig
+from anybit.quantization.config import OptionalPattern, QuantConfig
 from anybit.tensor import QuantizedTensor
 
 Layers = dict[str, nn.Module]  # by name
@@ -104,7 +104,7 @@ def plan(model: nn.Module, config: QuantConfig) -> list[Target]:
     groups = find_layers(model)
     names = [name for layers in groups for name in layers]
     for pattern in (*config.skip, *config.overrides):
-        if not _matches(pattern, names):
+        if not (_matches(pattern, names) or isinstance(pattern, OptionalPattern)):
             pieces = {piece for name in names for piece in (name, *name.split("."))}
             raise InputError(
                 f"The pattern {pattern!r} matches no linear or embedding layer."

@@ -81,9 +81,14 @@ def example_text(example: Example, tokenizer: Any, is_open: bool = False) -> str
         ) from error
 
 
-def encode(tokenizer: Any, text: str) -> list[int]:
+def has_start_token(tokenizer: Any, text: str) -> bool:
+    """As a chat template leaves it."""
     start = getattr(tokenizer, "bos_token", None)
-    has_start = isinstance(start, str) and text.startswith(start)  # from a chat template
+    return isinstance(start, str) and text.startswith(start)
+
+
+def encode(tokenizer: Any, text: str) -> list[int]:
+    has_start = has_start_token(tokenizer, text)
     return list(tokenizer(text, add_special_tokens=not has_start, verbose=False)["input_ids"])
 
 
