@@ -1,4 +1,4 @@
-"""Every damaged input ends in a result or an AnybitError. The importers have their own such test."""
+"""Every damaged input ends in a result or an AnybitError. The importers have their own test."""
 
 import contextlib
 import copy
@@ -25,13 +25,24 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 ODD = [None, True, -1, 0, 3, 2**23, 10**12, 1e308, float("nan"), "", "x", [], [[1]], {}, {"a": 1}]
 JSON = st.recursive(
     st.sampled_from([*ODD, "user", "assistant", "some words", "\ud800"]),
-    lambda inner: st.lists(inner, max_size=3)
-    | st.dictionaries(
-        st.sampled_from(
-            ["text", "messages", "prompt", "completion", "role", "content", "tools", "tool_calls"]
-        ),
-        inner,
-        max_size=3,
+    lambda inner: (
+        st.lists(inner, max_size=3)
+        | st.dictionaries(
+            st.sampled_from(
+                [
+                    "text",
+                    "messages",
+                    "prompt",
+                    "completion",
+                    "role",
+                    "content",
+                    "tools",
+                    "tool_calls",
+                ]
+            ),
+            inner,
+            max_size=3,
+        )
     ),
 )
 
@@ -151,7 +162,10 @@ def test_an_engines_settings(quantized_llama):
 
 @pytest.fixture(scope="module")
 def read_data(tiny_llama, tmp_path_factory):
-    tokenizer, folder = tf.AutoTokenizer.from_pretrained(tiny_llama), tmp_path_factory.mktemp("data")
+    tokenizer, folder = (
+        tf.AutoTokenizer.from_pretrained(tiny_llama),
+        tmp_path_factory.mktemp("data"),
+    )
 
     def read(data, name):
         (folder / name).write_bytes(data)

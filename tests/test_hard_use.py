@@ -55,7 +55,9 @@ def finish(child):
 def contents(folder):
     """PEFT writes its sets in any order."""
     files = {path.name: path.read_bytes() for path in folder.iterdir()}
-    return {name: sorted(data) if "adapter_config" in name else data for name, data in files.items()}
+    return {
+        name: sorted(data) if "adapter_config" in name else data for name, data in files.items()
+    }
 
 
 def kill_at(moment):

@@ -154,11 +154,15 @@ def test_lora_trains_each_expert_and_loads_again(kind, tmp_path):
 
 
 def test_mixtrals_names_reach_its_experts_and_a_fused_adapter_is_refused(tmp_path):
-    get_peft_model(mixture("mixtral"), LoraConfig(target_modules="all-linear")).save_pretrained(tmp_path)
+    get_peft_model(mixture("mixtral"), LoraConfig(target_modules="all-linear")).save_pretrained(
+        tmp_path
+    )
     model = anybit.quantize(mixture("mixtral"))
     with pytest.raises(anybit.AnybitError, match="targets the fused experts"):
         PeftModel.from_pretrained(model, tmp_path)
-    tuned = get_peft_model(anybit.quantize(mixture("mixtral")), LoraConfig(target_modules=["w1", "w3"]))
+    tuned = get_peft_model(
+        anybit.quantize(mixture("mixtral")), LoraConfig(target_modules=["w1", "w3"])
+    )
     assert sum(each.requires_grad for each in tuned.parameters()) == 3 * 4 * 2 * 2
 
 

@@ -105,7 +105,9 @@ def test_trl_trains_from_a_bitsandbytes_config(tiny_llama, tmp_path):
     from datasets import Dataset
     from trl import SFTConfig, SFTTrainer
 
-    theirs = tf.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", llm_int8_skip_modules=["score"])
+    theirs = tf.BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", llm_int8_skip_modules=["score"]
+    )
     config = QuantConfig.from_bitsandbytes(theirs)
     trainer = SFTTrainer(
         tf.AutoModelForCausalLM.from_pretrained(tiny_llama, quantization_config=config),

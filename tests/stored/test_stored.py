@@ -27,7 +27,9 @@ def test_every_format_opens_in_transformers():
 
 
 def test_every_format_opens_on_the_engine():
-    logits = engine_logits(anybit.Engine.from_pretrained(FOLDER / "model"), EXPECTED["ids"].tolist(), [5])
+    logits = engine_logits(
+        anybit.Engine.from_pretrained(FOLDER / "model"), EXPECTED["ids"].tolist(), [5]
+    )
     assert relative_error(logits, EXPECTED["logits"]) < 5e-3
 
 

@@ -35,9 +35,13 @@ class Trainer:
             shard_frozen(self.loss, ranks.device)
         elif ranks.count > 1:
             # Every rank has read the same frozen weights, and `restore` shares the rest.
-            self.loss = DistributedDataParallel(self.loss, init_sync=False, broadcast_buffers=False,
+            self.loss = DistributedDataParallel(
+                self.loss,
+                init_sync=False,
+                broadcast_buffers=False,
                 # Text alone may skip some of a multimodal decoder.
-                find_unused_parameters=model.config is not model.config.get_text_config())
+                find_unused_parameters=model.config is not model.config.get_text_config(),
+            )
         self.optimizer = torch.optim.AdamW(self.trained.values(), weight_decay=0)
         for each in self.trained.values():
             moments = {name: torch.zeros_like(each) for name in _MOMENTS}

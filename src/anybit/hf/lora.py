@@ -1,4 +1,4 @@
-"""PEFT's LoRA layer, with a shorter way through its usual case, and an exact way back from a merge."""
+"""PEFT's LoRA layer, with a shorter way through its usual case, and an exact unmerge."""
 
 from typing import Any
 
@@ -14,7 +14,7 @@ class Linear(lora.Linear):
     _unmerged: Tensor | None = None
 
     def merge(self, *args: Any, **kwargs: Any) -> None:
-        if not self.merged and isinstance(weight := self.base_layer.weight, QuantizedTensor):
+        if not self.merged and isinstance(weight := self.get_base_layer().weight, QuantizedTensor):
             self._unmerged = weight.detach().to("cpu", copy=True)
         super().merge(*args, **kwargs)
 
@@ -22,14 +22,15 @@ class Linear(lora.Linear):
         """Subtracting the update would add a merge's noise a second time."""
         super().unmerge()
         if self._unmerged is not None:
-            self.base_layer.weight.data.copy_(self._unmerged)
+            self.get_base_layer().get_parameter("weight").data.copy_(self._unmerged)
             self._unmerged = None
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if args or kwargs or x.dim() < 2 or not self._is_plain():
             return super().forward(x, *args, **kwargs)
         (name,) = self.active_adapters
-        down, up = self.lora_A[name], self.lora_B[name].weight
+        down: Any = self.lora_A[name]
+        up = self.lora_B[name].get_parameter("weight")
         flat = x.flatten(0, -2)
         y: Tensor = self.base_layer(flat)
         narrow = down(self.lora_dropout[name](self._cast_input_dtype(flat, down.weight.dtype)))
@@ -38,7 +39,7 @@ class Linear(lora.Linear):
             y.addmm_(narrow, up.to(y.dtype).T)
         else:
             y = (y + narrow @ up.T).to(y.dtype)
-        return y.unflatten(0, x.shape[:-1])
+        return y.view(*x.shape[:-1], y.shape[-1])
 
     def _is_plain(self) -> bool:
         """One adapter of ordinary LoRA, on layers that nothing wraps or watches."""

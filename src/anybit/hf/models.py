@@ -143,7 +143,9 @@ def _check_size(folder: Path, config: Any) -> None:
             f"({first_line(error)}). Download or copy it again."
         ) from error
     weights = sum(each.numel() for each in model.parameters())
-    if weights > _MOST_WEIGHTS_IN_A_BYTE * sum(each.stat().st_size for each in weight_files(folder)):
+    if weights > _MOST_WEIGHTS_IN_A_BYTE * sum(
+        each.stat().st_size for each in weight_files(folder)
+    ):
         raise CheckpointError(
             f"{folder} does not match its config.json, which describes {weights:,} weights. "
             "Download or copy it again."

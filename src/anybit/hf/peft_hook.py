@@ -64,7 +64,9 @@ def _save_embeddings_in_float(original: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 @_around(conversion, "convert_peft_config_for_transformers")
-def _target_single_experts(original: Any, peft_config: Any, model: Any, *args: Any, **kwargs: Any) -> None:
+def _target_single_experts(
+    original: Any, peft_config: Any, model: Any, *args: Any, **kwargs: Any
+) -> None:
     """PEFT would aim at the fused parameters, and go on without them."""
     if not (isinstance(peft_config, lora.LoraConfig) and has_experts(model)):
         return original(peft_config, model, *args, **kwargs)  # type: ignore[no-any-return]
@@ -79,18 +81,23 @@ def _target_single_experts(original: Any, peft_config: Any, model: Any, *args: A
     if isinstance(names := peft_config.target_modules, list | set):
         present = {name.rpartition(".")[2] for name, _ in model.named_modules()}
         renamed = {each if each in present else MIXTRAL_LAYERS.get(each, each) for each in names}
-        peft_config.target_modules = renamed
+        vars(peft_config)["target_modules"] = renamed
     original(peft_config, model, *args, **kwargs)
     if not any(each.endswith(_FUSED) for each in left):
         kept = [each for each in peft_config.target_parameters or () if not each.endswith(_FUSED)]
         peft_config.target_parameters = kept or None
         for patterns in (peft_config.rank_pattern, peft_config.alpha_pattern):
-            patterns.pop(r".*\.gate_up_proj", None)
+            (patterns or {}).pop(r".*\.gate_up_proj", None)
 
 
 @_around(conversion, "convert_peft_adapter_state_dict_for_transformers")
 def _load_single_experts(
-    original: Any, model: Any, peft_config: Any, adapter_state_dict: dict[str, Any], *args: Any, **kwargs: Any
+    original: Any,
+    model: Any,
+    peft_config: Any,
+    adapter_state_dict: dict[str, Any],
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
     """PEFT would fuse their adapters."""
     owners = tuple(f"{name}." for name, each in model.named_modules() if isinstance(each, Experts))

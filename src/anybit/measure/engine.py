@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from anybit.backends.cpu.threads import thread_count
 from anybit.engine.engine import Engine
 from anybit.engine.params import SamplingParams
-from anybit.errors import InputError
+from anybit.errors import AnybitError, InputError
 from anybit.measure.layers import read_bandwidth
 
 _random = random.Random(0)
@@ -43,7 +43,13 @@ def random_prompt(engine: Engine, length: int) -> list[int]:
 
 def _seconds(engine: Engine, prompts: Sequence[list[int]], tokens: int) -> float:
     start = time.perf_counter()
-    engine.generate(prompts, SamplingParams(max_tokens=tokens, temperature=0, ignore_eos=True))
+    params = SamplingParams(max_tokens=tokens, temperature=0, ignore_eos=True)
+    for each in engine.generate(prompts, params):
+        if len(each.token_ids) != tokens:  # which would pass for speed
+            raise AnybitError(
+                f"A timed request ended after {len(each.token_ids)} of {tokens} tokens: "
+                f"{each.error or each.finish_reason}"
+            )
     return time.perf_counter() - start
 
 

@@ -40,9 +40,7 @@ def read_text(path: Path, most_bytes: int | None = None) -> str:
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Give a text file.") from error
     if len(data) > most_bytes:
-        raise InputError(
-            f"{path} is over the limit of {most_bytes >> 20} MiB. Use a part of it."
-        )
+        raise InputError(f"{path} is over the limit of {most_bytes >> 20} MiB. Use a part of it.")
     is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
         text = data.decode("utf-16" if is_wide else "utf-8-sig")

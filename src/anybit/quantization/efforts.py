@@ -33,6 +33,7 @@ from anybit.quantization.plan import Target, install, other_tensors, report_larg
 from anybit.quantization.rough import RoughCopy, stored_weight
 from anybit.quantization.rounding import Objective, round_matrix
 from anybit.quantization.sampling import sample_windows
+from anybit.quantization.sinks import match_sinks
 from anybit.quantization.survey import Sensitivity, survey
 from anybit.quantization.workspace import Fingerprint, Workspace
 from anybit.tensor import QuantizedTensor
@@ -136,6 +137,7 @@ def _calibrated(
     if budget:
         targets = budget.spend(measure_costs(targets, sensitivities, workspace))
     steps = _round_all(targets, sensitivities, effort, workspace)
+    has_sinks = _is_causal_text(model, source)
     if effort == "best" and source.prompts:  # first, so that the engine is gone before these load
         windows = sample_windows(model, rough, source.prompts, TOKENS["best"][1])
         source = Source(text.as_batches(model, windows))
@@ -143,6 +145,8 @@ def _calibrated(
         target.key: stored_weight(target, workspace.require(step))
         for target, step in zip(targets, steps, strict=True)
     }
+    if has_sinks:
+        weights = match_sinks(model, targets, weights, batches)
     if effort == "best":
         step = f"distilled-{Fingerprint(steps)}"
         weights = distil(model, rough, weights, source.batches, step)
@@ -174,8 +178,11 @@ def _statistics_batches(
     else:
         unseen = held_out_count(len(source.batches)) if effort == "best" else 0
         batches = source.batches[: min(source.statistics_batches, len(source.batches) - unseen)]
-    is_causal_text = writes_text(model) and (source.prompts or source.is_text)
-    return batches + (text.opening_batches(batches) if is_causal_text else [])
+    return batches + (text.opening_batches(batches) if _is_causal_text(model, source) else [])
+
+
+def _is_causal_text(model: nn.Module, source: Source) -> bool:
+    return writes_text(model) and bool(source.prompts or source.is_text)
 
 
 def measure_costs(

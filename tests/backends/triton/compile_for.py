@@ -129,6 +129,7 @@ def experts(spec):
     for data, kind in ((packed, spec), (torch.empty(spec.shape, dtype=torch.bfloat16), None)):
         bank = experts.Bank([Matrix(*spec.shape, data, kind)])
         bank.multiply(torch.empty(1, spec.cols), torch.zeros(1, 2, dtype=torch.int64))
+    kernels.linear_grouped([spec] * 2, [packed] * 2, torch.empty(5, spec.cols), [2, 3], False)
 
 
 def optimizer():

@@ -9,7 +9,13 @@ from pathlib import Path
 
 import pytest
 
-FILES = ["test_kernels.py", "test_products.py", "test_program.py", "test_rowwise.py"]
+FILES = [
+    "test_kernels.py",
+    "test_training.py",
+    "test_products.py",
+    "test_program.py",
+    "test_rowwise.py",
+]
 
 
 def interpret(file):

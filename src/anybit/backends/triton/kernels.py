@@ -1,11 +1,13 @@
 """The backend's functions: each checks its arguments, since kernels cannot."""
 
+from collections.abc import Sequence
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from anybit.backends.triton import launch, products, tiles, tuning
+from anybit.backends.triton import grouped, launch, products, tiles, tilings, tuning
 from anybit.backends.triton.layout import Layout, layout_of
 from anybit.backends.triton.layout import pack as pack
 from anybit.backends.triton.layout import packed_bytes as packed_bytes
@@ -72,6 +74,20 @@ def layer(spec: Spec, packed: Tensor, x: Tensor, bias: Tensor | None) -> product
 
 def linear(spec: Spec, packed: Tensor, x: Tensor, bias: Tensor | None, exact: bool) -> Tensor:
     return products.forward([layer(spec, packed, x, bias)], x.contiguous(), exact)[0]
+
+
+def linear_grouped(
+    specs: Sequence[Spec], packed: Sequence[Tensor], x: Tensor, counts: Sequence[int], exact: bool
+) -> Tensor:
+    layers = [layer(spec, own, x, None) for spec, own in zip(specs, packed, strict=True)]
+    if len(counts) != len(layers) or min(counts) < 0 or sum(counts) != len(x):
+        raise InputError(
+            "A grouped product needs a count for each matrix, and a row for each count."
+        )
+    if len(set(specs)) == 1 and max(counts) < tilings.EXPANDED_FORWARD:
+        return grouped.multiply(layers, x.contiguous(), counts, exact)
+    runs = zip(layers, x.contiguous().split(list(counts)), strict=True)
+    return torch.cat([products.forward([own], run, exact)[0] for own, run in runs])
 
 
 def linear_transposed(spec: Spec, packed: Tensor, y: Tensor, exact: bool) -> Tensor:

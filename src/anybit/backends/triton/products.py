@@ -74,7 +74,7 @@ def transposed(layout: Layout, packed: Tensor, y: Tensor) -> Tensor:
         launch.launch(
             tiles.transposed_product,
             (-(-layout.blocks // t.blocks) * -(-count // t.tokens),),
-            *(y, packed, x, count, layout, _precision(y), t.rows, t.blocks, t.tokens),
+            *(y, packed, x, count, layout, precision(y), t.rows, t.blocks, t.tokens),
             num_warps=t.warps,
             num_stages=t.stages,
         )
@@ -140,7 +140,7 @@ def _many_tokens(layer: Layer, x: Tensor, reordered: bool, y: Tensor, count: int
 
 def _tiles(layer: Layer, x: Tensor, y: Tensor, count: int) -> None:
     def run(t: Tiling) -> None:
-        settings = _precision(x), t.rows, t.blocks, t.tokens, t.splits
+        settings = precision(x), t.rows, t.blocks, t.tokens, t.splits
         _in_splits(tiles.product, layer, x, y, count, t, *settings)
 
     size, wide = min(max(16, launch.power_of_two(count)), 256), x.dtype is torch.float32
@@ -167,6 +167,6 @@ def _in_splits(
         launch.launch(tiles.add_splits, grid, out, bias, y, count, *sizes, early=True)
 
 
-def _precision(operand: Tensor) -> str:
+def precision(operand: Tensor) -> str:
     """NVIDIA's matrix cores have no fp32, but three products in tf32 are as good."""
     return "tf32x3" if operand.dtype is torch.float32 and launch.vendor() == "cuda" else "ieee"
