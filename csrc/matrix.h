@@ -11,7 +11,10 @@
 // whether a register takes one lane, two or four.
 //
 // Codes are split into planes of 8, 4, 2 or 1 bits (6 = 4 + 2). A plane of width w is w lines of
-// 64 bytes, with vector v in line v * w / 8 at bit v * w % 8.
+// 64 bytes, with vector v in line v * w / 8 at bit v * w % 8. Narrow codes are bound by their
+// decoding, so two widths save instructions:
+// - At 3 bits, vectors 0 to 5 take a nibble each. The nibbles' spare bits hold vectors 6 and 7.
+// - At 2 bits, a table repeats entry i at 4i, so that a nibble's upper code needs no shift.
 #pragma once
 
 #include <cstdint>

@@ -20,6 +20,12 @@ void for_each_plane(int row, Visit&& visit) {
     constexpr int kLow = Bits == 8 ? 8 : Bits >= 4 ? 4 : 2, kHigh = Bits - kLow;
     for (int half = 0; half < 2; ++half) {
         const int vector = 2 * (row % 4) + half, lane = row / 4 * 16;
+        if constexpr (Bits == 3) {
+            if (vector < 6) visit(vector / 2 * kLineBytes + lane, 4 * half, 3, 0, half);
+            for (int bit = 0; vector >= 6 && bit < 3; ++bit)
+                visit(bit * kLineBytes + lane, 4 * half + 3, 1, bit, half);
+            continue;
+        }
         visit(vector * kLow / 8 * kLineBytes + lane, vector * kLow % 8, kLow, 0, half);
         if (kHigh)
             visit((kLow + vector * kHigh / 8) * kLineBytes + lane, vector * kHigh % 8, kHigh, kLow,
@@ -96,6 +102,11 @@ float best_step(const float* table, int entries) {
     return best;
 }
 
+// See matrix.h.
+void repeat_for_upper_codes(uint8_t* table) {
+    for (int i = 1; i < 4; ++i) table[4 * i] = table[i];
+}
+
 Header make_header(const Matrix& m, const Parts& parts) {
     Header header{};
     header.table_step = 1;
@@ -111,6 +122,10 @@ Header make_header(const Matrix& m, const Parts& parts) {
         const float entry = header.float_table[i % kTableEntries];
         header.tables[i] = uint8_t(std::rint(entry / header.table_step) + kTableBias);
         header.identity_tables[i] = uint8_t(i % kTableEntries);
+    }
+    for (int row = 0; m.bits == 2 && row < kTileRows; ++row) {
+        repeat_for_upper_codes(header.tables + lane_at(row));
+        repeat_for_upper_codes(header.identity_tables + lane_at(row));
     }
     return header;
 }
@@ -135,10 +150,12 @@ void pack_row(const Matrix& m, const Parts& parts, int64_t row, uint8_t* tile) {
     for_each_factor(m, parts, row, [&](int64_t at, const void* part, int size) {
         std::memcpy(tile + at, part, size);
     });
-    if (m.table_type == TableType::kPerRow)
+    if (m.table_type == TableType::kPerRow) {
         for (int i = 0; i < 1 << Bits; ++i)
             tile[lane_at(place) + i] =
                 uint8_t(static_cast<const int8_t*>(parts.table)[(row << Bits) + i] + kTableBias);
+        if (Bits == 2) repeat_for_upper_codes(tile + lane_at(place));
+    }
     const uint8_t* stream = parts.codes + row * m.blocks * 4 * Bits;
     uint8_t* blocks = tile + m.codes_at;
     for (int64_t block = 0, count = m.blocks; block < count; ++block) {

@@ -12,7 +12,7 @@ struct Avx512Vnni {
     static constexpr int kPanelTiles = 2;
     static constexpr int kInt8Tokens = 6;
     static constexpr int kExactTokens = 12;
-    static constexpr int kFewTokens = 8;
+    static constexpr int kFewTokens = 16;
     static constexpr bool kNarrowSums = false;
     static constexpr bool kSignedWide = false;
     static constexpr bool kTokenPairs = false;

@@ -43,13 +43,36 @@ ANYBIT_INLINE typename I::V read_plane(const uint8_t* plane) {
     return v;
 }
 
+// What vector `Index` of a block looks up, or for wide codes its values.
+template <class I, int Bits, int Index>
+ANYBIT_INLINE typename I::V read_indices(const uint8_t* codes) {
+    if constexpr (Bits == 2) {
+        return read_plane<I, 2, Index, Index % 2 * 2>(codes);
+    } else if constexpr (Bits == 3) {
+        auto nibbles = I::load(codes + Index / 2 % 3 * kLineBytes);
+        if constexpr (Index >= 6) {
+            nibbles = I::splat8(0);
+            unroll<3>([&](auto bit) ANYBIT_LAMBDA {
+                const auto moved =
+                    I::template shift_right<3 - bit>(I::load(codes + bit * kLineBytes));
+                nibbles = I::bit_or(nibbles, I::bit_and(moved, I::splat8(0x11 << bit)));
+            });
+        }
+        if constexpr (Index % 2) nibbles = I::template shift_right<4>(nibbles);
+        return I::bit_and(nibbles, I::splat8(7));
+    } else {
+        constexpr int kLow = Bits == 8 ? 8 : 4;
+        const auto low = read_plane<I, kLow, Index, 0>(codes);
+        if constexpr (Bits > kLow)
+            return I::bit_or(low, read_plane<I, Bits - 4, Index, 4>(codes + 4 * kLineBytes));
+        return low;
+    }
+}
+
 // Vector `Index` of a block, as biased values. `codes` and `tables` point at the part's lanes.
 template <class I, int Bits, int Index>
 ANYBIT_INLINE typename I::V read_values(const uint8_t* codes, const uint8_t* tables) {
-    constexpr int kLow = Bits == 8 ? 8 : Bits >= 4 ? 4 : 2;
-    auto v = read_plane<I, kLow, Index, 0>(codes);
-    if constexpr (Bits > kLow)
-        v = I::bit_or(v, read_plane<I, Bits - kLow, Index, kLow>(codes + kLow * kLineBytes));
+    auto v = read_indices<I, Bits, Index>(codes);
     if constexpr (Bits <= 4) v = I::lookup(I::load(tables + Index / 2 * kLineBytes), v);
     return v;
 }
