@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from anybit.backends.cpu.threads import thread_count
 from anybit.checkpoint.locate import model_folder
 
 GGUF_TYPES = ("Q3_K_M", "IQ4_XS", "Q4_0", "Q4_K_M")
@@ -33,17 +34,9 @@ def gguf_file(peer: Path, model: str, kind: str, importance_text: Path | None = 
         script = peer / "llama.cpp/convert_hf_to_gguf.py"
         run(sys.executable, script, model_folder(model), "--outtype", "f16", "--outfile", half)
     if importance_text and not matrix.exists():
-        sizes = "-c", 512, "--chunks", _IMPORTANCE_WINDOWS, "--no-ppl"
-        run(
-            peer / "build/bin/llama-imatrix",
-            "-m",
-            half,
-            "-f",
-            importance_text,
-            *sizes,
-            "-o",
-            matrix,
-        )
+        sizes = "-c", 512, "--chunks", _IMPORTANCE_WINDOWS, "--no-ppl", "-t", thread_count()
+        files = "-m", half, "-f", importance_text, "-o", matrix
+        run(peer / "build/bin/llama-imatrix", *files, *sizes)
     if not path.exists():
         weighting = ("--imatrix", matrix) if importance_text else ()
         run(peer / "build/bin/llama-quantize", *weighting, half, path, kind)

@@ -9,11 +9,10 @@ import torch
 from torch import Tensor
 
 from anybit.formats import Scheme
-from anybit.formats.spec import Parts, Spec
 from anybit.quantization.plan import Target
-from anybit.quantization.rounding import Objective, round_matrix
+from anybit.quantization.rounding import Objective, dequantized, round_matrix
 from anybit.quantization.survey import Sensitivity
-from anybit.tensor import QuantizedTensor
+from anybit.quantization.turns import plan_turns
 from anybit.tensor.fit import fit
 
 _NARROWEST = Scheme("any2", 32, False)
@@ -43,12 +42,12 @@ def estimate_costs(target: Target, sensitivity: Sensitivity, hessian: Tensor | N
 
     def plain_cost(scheme: Scheme) -> float:
         spec = replace(target.spec(scheme), rows=len(values))
-        errors = values - _dequantized(spec, fit(spec, values, columns))
+        errors = values - dequantized(spec, fit(spec, values, columns))
         return float((errors.square() @ columns).cpu().double() @ shares) / 2
 
     def calibrated_cost(scheme: Scheme, hessian: Tensor, objective: Objective) -> float:
         spec = replace(target.spec(scheme), rows=len(values))
-        errors = values - _dequantized(spec, round_matrix(spec, values, objective, refit=False))
+        errors = values - dequantized(spec, round_matrix(spec, values, objective, refit=False))
         # On other text, error feedback gains far less than on the text that it was fitted to.
         seen, unseen = (errors @ hessian * errors).sum(1), errors.square() @ hessian.diagonal()
         losses = (seen + objective.doubt * unseen) / (1 + objective.doubt)
@@ -58,7 +57,9 @@ def estimate_costs(target: Target, sensitivity: Sensitivity, hessian: Tensor | N
         costs = {each: plain_cost(each) for each in _MEASURED}
     else:
         objective = Objective(hessian, 32, sensitivity.tokens)
-        costs = {each: calibrated_cost(each, hessian, objective) for each in _MEASURED}
+        turns = plan_turns(sensitivity.outputs, weight)
+        share = turns.cost if turns else 1
+        costs = {each: share * calibrated_cost(each, hessian, objective) for each in _MEASURED}
     gain = costs[_NARROWEST] / (plain_cost(_NARROWEST) or 1)
     costs |= {each: gain * plain_cost(each) for each in _LONG_GROUPS}
     costs[CHOICES[-1]] = _INT8_OVER_INT6 * costs[Scheme("int6", 32, False)]
@@ -76,12 +77,6 @@ def _sample_rows(weight: Tensor, sensitivity: Sensitivity) -> tuple[Tensor, Tens
     marks = (torch.arange(_SAMPLED_ROWS, device="cpu").double() + 0.5) / _SAMPLED_ROWS
     rows = torch.searchsorted(chances.cumsum(0), marks).clamp_(max=len(shares) - 1)
     return rows, shares[rows] / chances[rows] / _SAMPLED_ROWS
-
-
-def _dequantized(spec: Spec, parts: Parts) -> Tensor:
-    return QuantizedTensor._from_parts(
-        spec, parts, torch.float32, parts["codes"].device
-    ).dequantize()
 
 
 def comparable_costs(

@@ -31,10 +31,11 @@ from anybit.quantization.hessians import collect_hessians, load_hessian
 from anybit.quantization.importance import measure_importance
 from anybit.quantization.plan import Target, install, other_tensors, report_large_floats
 from anybit.quantization.rough import RoughCopy, stored_weight
-from anybit.quantization.rounding import Objective, round_matrix
+from anybit.quantization.rounding import Objective
 from anybit.quantization.sampling import sample_windows
 from anybit.quantization.sinks import match_sinks
 from anybit.quantization.survey import Sensitivity, survey
+from anybit.quantization.turns import plan_turns, round_in_turns
 from anybit.quantization.workspace import Fingerprint, Workspace
 from anybit.tensor import QuantizedTensor
 from anybit.tensor.fit import check_values, fit
@@ -227,10 +228,12 @@ def _round_all(
                 parts = fit(spec, target.matrix(), None)
                 bar.update(spec.rows * spec.cols)
             else:
-                objective = Objective(hessian, spec.group_cols, sensitivities[target.key].tokens)
+                sensitivity, weight = sensitivities[target.key], target.matrix()
+                objective = Objective(hessian, spec.group_cols, sensitivity.tokens)
                 del hessian
-                parts = round_matrix(spec, target.matrix(), objective, refits[at], bar.update)
-                del objective
+                turns = plan_turns(sensitivity.outputs, weight)
+                parts = round_in_turns(spec, weight, objective, turns, refits[at], bar.update)
+                del objective, weight
             workspace.store(steps[at], to_state(target.key, spec, parts))
             release_freed_memory()
     return steps

@@ -41,6 +41,13 @@ def product(x: Tensor, weight: Tensor) -> Tensor:
     return y
 
 
+def for_statistics(values: Tensor) -> Tensor:
+    """[tokens, n], in bfloat16 where the CPU multiplies that twice as fast. A sum over tokens is
+    far noisier than this rounding."""
+    is_faster = getattr(torch.cpu, "_is_avx512_bf16_supported", bool)()
+    return values.bfloat16() if is_faster and values.is_cpu and len(values) >= 256 else values
+
+
 class Float32Run(TorchFunctionMode):
     """Widens one weight at a time. Half precision is less exact and, on most CPUs, far slower.
 

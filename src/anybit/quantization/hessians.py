@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from anybit.backends.cpu.memory import release_freed_memory
 from anybit.progress import progress
-from anybit.quantization.float32 import Float32Run
+from anybit.quantization.float32 import Float32Run, for_statistics
 from anybit.quantization.plan import Target
 from anybit.quantization.rough import RoughCopy
 from anybit.quantization.stages import run_in_stages
@@ -37,9 +37,10 @@ class _Sum:
         ]
 
     def add(self, x: Tensor) -> None:
+        x = for_statistics(x)
         for panel in self.panels:
             rows, end = panel.shape
-            panel.addmm_(x[:, end - rows : end].T, x[:, :end])
+            panel += x[:, end - rows : end].T @ x[:, :end]
 
     def stored(self, sensitivity: Sensitivity) -> Tensors:
         """Empty if it is of no use."""

@@ -11,9 +11,10 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from anybit.formats.spec import Spec
+from anybit.formats.spec import Parts, Spec
 from anybit.quantization.grid import Grid
 from anybit.quantization.search import search_group
+from anybit.tensor import QuantizedTensor
 
 _MAX_RUN = 128  # columns that one search takes
 # A sampled Hessian overstates correlations, and knows little of quiet columns. Each share of
@@ -95,6 +96,11 @@ def round_matrix(
             spec.select_rows(parts, some)[name].copy_(found)
         on_weights(values.numel())
     return parts
+
+
+def dequantized(spec: Spec, parts: Parts) -> Tensor:
+    device = parts["codes"].device
+    return QuantizedTensor._from_parts(spec, parts, torch.float32, device).dequantize()
 
 
 class _Rows:

@@ -24,6 +24,7 @@ from anybit.quantization.gradients import GradientRun, OnGradient
 from anybit.quantization.plan import Target
 from anybit.quantization.rough import RoughCopy
 from anybit.quantization.text import Openings
+from anybit.quantization.turns import may_gain, output_covariance
 from anybit.quantization.workspace import Tensors
 
 _BATCHES_BETWEEN_SAVES = 4
@@ -37,6 +38,7 @@ class Sensitivity:
     columns: Tensor  # [cols], the Hessian's diagonal; zero where no gradient came
     token_weights: tuple[tuple[int, Tensor], ...]  # for each product in turn, with its batch
     lookups: Tensor | None  # [cols, cols], the part of the Hessian that they give
+    outputs: Tensor | None  # for `plan_turns`, from the even and the odd batches
 
     @property
     def tokens(self) -> int:
@@ -55,6 +57,7 @@ class _Surveyor(GradientRun):
             super().__init__(model, targets, rough.weights(), rough.transposed)
         else:
             super().__init__(model, targets, {}, lambda target: target.matrix().T)
+        self._in_turns = {each.key for each in targets if rough and may_gain(each.spec())}
         self.sums: Tensors = {}
         self.calls: dict[str, list[tuple[int, Tensor]]] = {target.key: [] for target in targets}
         self._index = 0
@@ -110,6 +113,7 @@ class _Surveyor(GradientRun):
             columns / count,
             tuple((at, each / count) for at, each in self.calls[key]),
             None if lookups is None else lookups / count,
+            self.sums.get(f"{key} outputs") if lookups is None else None,
         )
 
     def _add_product(self, key: str, weights: Tensor, x: Tensor, gradient: Tensor) -> None:
@@ -118,6 +122,11 @@ class _Surveyor(GradientRun):
         weights.copy_(sizes)
         self._add(f"{key} columns", sizes @ inputs)
         self._add(f"{key} rows", inputs.sum(1) @ squares)
+        if key in self._in_turns:
+            covariance = output_covariance(gradient, x.shape[1]).cpu()
+            if (name := f"{key} outputs") not in self.sums:
+                self.sums[name] = covariance.new_zeros(2, *covariance.shape)
+            self.sums[name][self._index % 2] += covariance
 
     def _add_lookup(self, target: Target, indices: Tensor, gradient: Tensor) -> None:
         squares = gradient.square()

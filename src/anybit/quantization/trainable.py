@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from anybit.formats.codes import unpack_codes
+from anybit.quantization.float32 import for_statistics
 from anybit.tensor import QuantizedTensor
 
 
@@ -37,9 +38,9 @@ class Trainable:
 
     def add_product_gradient(self, x: Tensor, gradient: Tensor) -> None:
         """x: [tokens, cols]; gradient: [tokens, rows]."""
-        parts = self._parts()
+        parts, x, gradient = self._parts(), for_statistics(x), for_statistics(gradient)
         for some in self.spec.row_chunks() if self.latents else ():
-            self._add_gradient(parts, some, gradient[:, some].T @ x)
+            self._add_gradient(parts, some, (gradient[:, some].T @ x).float())
 
     def add_lookup_gradient(self, indices: Tensor, gradient: Tensor) -> None:
         """indices: [tokens]; gradient: [tokens, cols]."""

@@ -1,0 +1,64 @@
+import pytest
+import torch
+
+from anybit.formats.spec import Spec
+from anybit.quantization.rounding import Objective, dequantized
+from anybit.quantization.turns import output_covariance, plan_turns, round_in_turns
+
+COLS = 96
+
+
+def gradients(rows, directions, seed=0):
+    """Three batches. Each run of 32 rows has only a few strong directions, as a head has."""
+    torch.manual_seed(seed)
+    bases = torch.block_diag(*(torch.randn(directions, 32) for _ in range(-(-rows // 32))))
+    strong = torch.randn(3, 2000, len(bases)) @ bases[:, :rows]
+    return strong + 0.3 * torch.randn(3, 2000, rows)
+
+
+def plan(batches, weight):
+    return plan_turns(torch.stack([output_covariance(each, COLS) for each in batches]), weight)
+
+
+@pytest.mark.parametrize("format", ["any4", "any2", "int5", "nf4", "mx4"])
+@pytest.mark.parametrize("rows", [37, 128, 200])
+def test_turns_lower_the_cost_on_unseen_gradients_as_much_as_they_say(format, rows):
+    *seen, unseen = gradients(rows, 3)
+    weight = torch.randn(rows, COLS) * torch.rand(rows, 1).add(0.5)
+    spec, objective = Spec(format, 32, False, rows, COLS), Objective(torch.eye(COLS), 32)
+    turns, counts = plan(seen, weight), []
+
+    def cost(turns):
+        parts = round_in_turns(spec, weight, objective, turns, False, counts.append)
+        return (unseen.double() @ (weight - dequantized(spec, parts)).double()).square().sum()
+
+    assert turns.cost < 0.6
+    assert cost(turns) / cost(None) == pytest.approx(turns.cost, abs=0.15)
+    assert sum(counts) == 2 * weight.numel()
+
+
+def test_gradients_that_do_not_correlate_get_no_turns():
+    assert plan(gradients(128, 0)[:2], torch.randn(128, COLS)) is None
+
+
+def test_a_correlation_that_the_other_batches_lack_gets_no_turns():
+    batches = gradients(128, 3)[0], gradients(128, 3, seed=1)[0]
+    assert plan(batches, torch.randn(128, COLS)) is None
+
+
+def test_a_block_that_gains_nothing_is_rounded_as_if_alone():
+    batches = torch.cat([gradients(128, 3), gradients(128, 0)], -1)[:2]
+    spread = plan(batches, torch.randn(256, COLS)).spread
+    assert spread[1].equal(torch.eye(128)) and not spread[0].equal(torch.eye(128))
+
+
+@pytest.mark.parametrize("value", [0, torch.nan, torch.inf])
+def test_useless_gradients_and_weights_get_no_turns(value):
+    batches = gradients(128, 3)[:2]
+    assert plan(torch.full_like(batches, value), torch.randn(128, COLS)) is None
+    assert plan(batches, torch.zeros(128, COLS)) is None
+
+
+def test_one_batch_has_no_other_to_test_it():
+    batches = gradients(128, 3)[:2] * torch.tensor([1.0, 0.0])[:, None, None]
+    assert plan(batches, torch.randn(128, COLS)) is None
