@@ -15,6 +15,9 @@ from anybit.engine.ranks import launched
 from anybit.errors import AnybitError, InputError, first_line
 
 SILENT_SECONDS = 300  # after which a rank counts as lost
+# Were DDP the last to hold a gloo group, it would join the group's threads while holding the GIL,
+# which one of them may still need to free a tensor.
+_groups_kept_alive: list[object] = []
 
 
 @dataclass(frozen=True)
@@ -54,6 +57,7 @@ def joined_ranks() -> Iterator[Ranks]:
             f"WORLD_SIZE is set, but the ranks cannot meet ({first_line(error)}). Start the "
             "command with torchrun, or unset it."
         ) from error
+    _groups_kept_alive.append(dist.group.WORLD)
     try:
         yield Ranks(dist.get_rank(), dist.get_world_size(), device)
     except RuntimeError as error:
