@@ -94,14 +94,14 @@ def test_each_instruction_set_is_verified_or_refused():
 
 def test_listing_backends_needs_no_torch(python):
     code = "import sys; sys.modules['torch'] = None\nfrom anybit.backends import registry\n"
-    code += "print([each.name for each in registry.statuses() if not each.problem])"
+    code += "print([name for name, _ in registry.declared() if not registry.load(name).problem])"
     assert python(code).stdout == "[]\n"
 
 
 def test_broken_plug_ins_are_reported_and_the_suite_finds_a_wrong_one(plugged):
     lines = plugged("""
         from anybit.backends import conformance, registry
-        for each in registry.statuses():
+        for each in (registry.load(name) for name, _ in registry.declared()):
             print(each.name, each.installed, each.problem, each.fix, sep="|")
         print(conformance.check("good"), conformance.verify("good"))
         print(conformance.verify("wrong"))

@@ -160,11 +160,6 @@ def load(name: str) -> Status:
     return Status(name, entry.backend, True, kernels=kernels)
 
 
-def statuses() -> tuple[Status, ...]:
-    """Of every backend, which loads them all."""
-    return tuple(load(name) for name, _ in declared())
-
-
 def _describe(error: BaseException) -> str:
     kind = "" if isinstance(error, InputError) else f"{type(error).__name__}: "
     return kind + first_line(error).rstrip(".")

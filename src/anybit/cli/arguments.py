@@ -1,19 +1,18 @@
 """The command line's grammar."""
 
 import argparse
-import contextlib
-import math
-import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
 
+from anybit.cli import values
 from anybit.finetune.settings import Training
 from anybit.formats import FORMATS
 from anybit.quantization.config import ACTIVATIONS, EFFORTS
 from anybit.serve.settings import TOOL_FORMATS, Settings
 
 _MODEL_HELP = "a Hugging Face Hub name, a folder, or a GGUF file"
+_CACHED_HELP = "quantized and cached as by `run`"
 
 
 def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -48,35 +47,57 @@ def _parser() -> argparse.ArgumentParser:
             added.add_argument("--json", action="store_true", help="print the result as JSON")
         return added
 
-    run = command(
-        "run", "Answer a prompt, or chat. The model is quantized and cached first.", reports=False
+    _add_run(
+        command(
+            "run",
+            "Answer a prompt, or chat. The model is quantized and cached first.",
+            reports=False,
+        )
     )
-    run.add_argument("model", metavar="MODEL", help=_MODEL_HELP)
-    run.add_argument("prompt", metavar="PROMPT", nargs="?", help="without it, a chat begins")
-    run.add_argument("--system", metavar="TEXT", help="a system message")
-    run.add_argument(
+    _add_quantize(command("quantize", "Quantize a model into a folder."))
+    _add_convert(command("convert", "Import another library's quantized model, or export one."))
+    _add_finetune(command("finetune", "Train a LoRA adapter on a quantized model."))
+    _add_merge(command("merge", "Merge a LoRA adapter into a model."))
+    _add_serve(command("serve", "Serve a model to OpenAI's clients.", reports=False))
+    _add_inspect(command("inspect", "List a model's tensors, formats and sizes, and check them."))
+    _add_eval(command("eval", "Measure perplexity and divergence on a text, or scores on tasks."))
+    _add_analyze(command("analyze", "Write a page on what quantizing does to each layer."))
+    _add_diff(command("diff", "Show where two models part, layer by layer and token by token."))
+    _add_bench(command("bench", "Time a model on the engine, or without one, single layers."))
+    command("doctor", "Show what works on this machine, and how to mend what does not.")
+    return parser
+
+
+def _add_run(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help=_MODEL_HELP)
+    parser.add_argument("prompt", metavar="PROMPT", nargs="?", help="without it, a chat begins")
+    parser.add_argument("--system", metavar="TEXT", help="a system message")
+    parser.add_argument(
         "--max-tokens",
-        type=_at_least(1),
+        type=values.at_least(1),
         default=512,
         metavar="N",
         help="for each answer (default: 512)",
     )
-    run.add_argument(
+    parser.add_argument(
         "--temperature",
-        type=_temperature,
+        type=values.temperature,
         metavar="T",
         help="0 is greedy (default: the model's own)",
     )
-    run.add_argument("--seed", type=_at_least(0), metavar="N", help="makes sampling repeatable")
-    run.add_argument("--adapter", metavar="DIR", help="a LoRA adapter, as PEFT saves it")
-    _add_engine(run)
-    _add_quantization(run)
+    parser.add_argument(
+        "--seed", type=values.at_least(0), metavar="N", help="makes sampling repeatable"
+    )
+    parser.add_argument("--adapter", metavar="DIR", help="a LoRA adapter, as PEFT saves it")
+    _add_engine(parser)
+    _add_quantization(parser)
 
-    quantize = command("quantize", "Quantize a model into a folder.")
-    quantize.add_argument("model", metavar="MODEL", help="a Hugging Face Hub name, or a folder")
-    _add_output(quantize)
-    _add_quantization(quantize, effort="balanced")
-    source = quantize.add_argument_group("calibration").add_mutually_exclusive_group()
+
+def _add_quantize(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a Hugging Face Hub name, or a folder")
+    _add_output(parser)
+    _add_quantization(parser, effort="balanced")
+    source = parser.add_argument_group("calibration").add_mutually_exclusive_group()
     source.add_argument(
         "--calibration",
         type=Path,
@@ -87,117 +108,125 @@ def _parser() -> argparse.ArgumentParser:
         "--calibration-prompt", metavar="TEXT", help="an opening for the model to continue"
     )
 
-    convert = command("convert", "Import another library's quantized model, or export one.")
-    convert.add_argument("model", metavar="MODEL", help=_MODEL_HELP)
-    _add_output(convert)
-    convert.add_argument(
+
+def _add_convert(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help=_MODEL_HELP)
+    _add_output(parser)
+    parser.add_argument(
         "--to",
         type=str.lower,
         default="anybit",
         metavar="KIND",
         help="anybit, float or compressed-tensors (default: anybit)",
     )
-    convert.add_argument(
+    parser.add_argument(
         "--dtype",
         type=str.lower,
         help="float32, bfloat16 or float16, for all that is not packed (default: the model's own)",
     )
 
-    _add_finetune(command("finetune", "Train a LoRA adapter on a quantized model."))
 
-    merge = command("merge", "Merge a LoRA adapter into a model.")
-    merge.add_argument("model", metavar="MODEL", help="quantized and cached as by `run`")
-    merge.add_argument("adapter", metavar="ADAPTER", type=_path, help="a folder that PEFT saved")
-    _add_output(merge)
-    merge.add_argument(
+def _add_merge(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help=_CACHED_HELP)
+    parser.add_argument(
+        "adapter", metavar="ADAPTER", type=values.path, help="a folder that PEFT saved"
+    )
+    _add_output(parser)
+    parser.add_argument(
         "--float", dest="as_float", action="store_true", help="write a plain float model"
     )
-    merge.add_argument(
-        "--data", type=_path, metavar="FILE", help="to measure on (default: a built-in text)"
+    parser.add_argument(
+        "--data", type=values.path, metavar="FILE", help="to measure on (default: a built-in text)"
     )
-    _add_quantization(merge)
+    _add_quantization(parser)
 
-    serve = command("serve", "Serve a model to OpenAI's clients.", reports=False)
-    serve.add_argument("model", metavar="MODEL", help="quantized and cached as by `run`")
-    serve.add_argument(
+
+def _add_serve(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help=_CACHED_HELP)
+    parser.add_argument(
         "--host", default=Settings.host, help="(default: %(default)s, this machine alone)"
     )
-    serve.add_argument(
+    parser.add_argument(
         "--port",
-        type=_port,
+        type=values.port,
         default=Settings.port,
         metavar="N",
         help="0 takes a free one (default: %(default)s)",
     )
-    serve.add_argument(
+    parser.add_argument(
         "--api-key", metavar="KEY", help="guards all but /health (default: $ANYBIT_API_KEY)"
     )
-    serve.add_argument(
+    parser.add_argument(
         "--name", help="that requests call the model (default: its Hub or folder name)"
     )
-    serve.add_argument(
+    parser.add_argument(
         "--max-queue",
-        type=_at_least(1),
+        type=values.at_least(1),
         default=Settings.max_queue,
         metavar="N",
         help="completions waiting or running (default: %(default)s)",
     )
-    serve.add_argument(
+    parser.add_argument(
         "--drain-seconds",
-        type=_at_least(0),
+        type=values.at_least(0),
         default=Settings.drain_seconds,
         metavar="N",
         help="for requests to finish after SIGTERM (default: %(default)s)",
     )
-    serve.add_argument(
+    parser.add_argument(
         "--tool-format",
         type=str.lower,
         choices=TOOL_FORMATS,
         help="(default: from the chat template)",
     )
-    serve.add_argument(
+    parser.add_argument(
         "--adapter",
-        type=_named_folder,
+        type=values.named_folder,
         action="append",
         default=[],
         metavar="NAME=DIR",
         help="a LoRA adapter, which requests name as their model; may be repeated",
     )
-    _add_engine(serve)
-    _add_quantization(serve)
+    _add_engine(parser)
+    _add_quantization(parser)
 
-    inspect = command("inspect", "List a model's tensors, formats and sizes, and check them.")
-    inspect.add_argument("model", metavar="MODEL", help=_MODEL_HELP)
 
-    evaluate = command("eval", "Measure perplexity and divergence on a text, or scores on tasks.")
-    evaluate.add_argument("model", metavar="MODEL", help=_MODEL_HELP)
-    subject = evaluate.add_mutually_exclusive_group(required=True)
+def _add_inspect(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help=_MODEL_HELP)
+
+
+def _add_eval(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help=_MODEL_HELP)
+    subject = parser.add_mutually_exclusive_group(required=True)
     subject.add_argument("--text", type=Path, metavar="FILE")
     subject.add_argument(
         "--tasks", nargs="+", metavar="TASK", help="lm-eval's names, or its YAML files"
     )
-    evaluate.add_argument(
+    parser.add_argument(
         "--reference", metavar="MODEL", help="adds KL divergence and top-1 agreement, or its scores"
     )
-    evaluate.add_argument(
+    parser.add_argument(
         "--window",
-        type=_at_least(2),
+        type=values.at_least(2),
         metavar="N",
         help="tokens in each window (default: 512)",
     )
-    evaluate.add_argument(
-        "--max-windows", type=_at_least(1), metavar="N", help="score only the first N"
+    parser.add_argument(
+        "--max-windows", type=values.at_least(1), metavar="N", help="score only the first N"
     )
-    evaluate.add_argument("--activations", choices=ACTIVATIONS, help="(default: the model's own)")
+    parser.add_argument("--activations", choices=ACTIVATIONS, help="(default: the model's own)")
 
-    evaluate.add_argument("--limit", type=_at_least(1), metavar="N", help="examples of each task")
-    evaluate.add_argument(
-        "--fewshot", type=_at_least(0), metavar="N", help="solved examples in each prompt"
+    parser.add_argument(
+        "--limit", type=values.at_least(1), metavar="N", help="examples of each task"
+    )
+    parser.add_argument(
+        "--fewshot", type=values.at_least(0), metavar="N", help="solved examples in each prompt"
     )
 
-    analyze = command("analyze", "Write a page on what quantizing does to each layer.")
-    analyze.add_argument("model", metavar="MODEL", help="quantized and cached as by `run`")
-    analyze.add_argument(
+
+def _add_analyze(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help=_CACHED_HELP)
+    parser.add_argument(
         "-o",
         "--output",
         type=Path,
@@ -205,66 +234,65 @@ def _parser() -> argparse.ArgumentParser:
         metavar="FILE",
         help="(default: analysis.html)",
     )
-    analyze.add_argument("--force", action="store_true", help="replace FILE")
-    analyze.add_argument("--reference", metavar="MODEL", help="the original, if MODEL is quantized")
-    analyze.add_argument(
+    parser.add_argument("--force", action="store_true", help="replace FILE")
+    parser.add_argument("--reference", metavar="MODEL", help="the original, if MODEL is quantized")
+    parser.add_argument(
         "--text", type=Path, metavar="FILE", help="to score (default: the model writes one)"
     )
-    analyze.add_argument(
+    parser.add_argument(
         "--max-windows",
-        type=_at_least(1),
+        type=values.at_least(1),
         default=4,
         metavar="N",
         help="of 512 tokens (default: 4)",
     )
-    _add_quantization(analyze)
+    _add_quantization(parser)
 
-    diff = command("diff", "Show where two models part, layer by layer and token by token.")
-    diff.add_argument("a", metavar="A", help=_MODEL_HELP)
-    diff.add_argument("b", metavar="B", help=_MODEL_HELP)
-    read = diff.add_mutually_exclusive_group()
+
+def _add_diff(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("a", metavar="A", help=_MODEL_HELP)
+    parser.add_argument("b", metavar="B", help=_MODEL_HELP)
+    read = parser.add_mutually_exclusive_group()
     read.add_argument(
         "--text", type=Path, metavar="FILE", help="for both to read (default: a built-in one)"
     )
     read.add_argument("--prompt", metavar="TEXT", help="in place of a file")
-    diff.add_argument(
+    parser.add_argument(
         "--max-tokens",
-        type=_at_least(1),
+        type=values.at_least(1),
         default=128,
         metavar="N",
         help="of that text (default: 128)",
     )
 
-    bench = command("bench", "Time a model on the engine, or without one, single layers.")
-    bench.add_argument("model", metavar="MODEL", nargs="?", help="quantized and cached as by `run`")
-    bench.add_argument(
+
+def _add_bench(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", nargs="?", help=_CACHED_HELP)
+    parser.add_argument(
         "--shape",
-        type=_shape,
+        type=values.shape,
         action="append",
         metavar="ROWSxCOLS",
         help="may be repeated (default: a 1.7B model's)",
     )
-    bench.add_argument(
+    parser.add_argument(
         "--tokens",
-        type=_at_least(1),
+        type=values.at_least(1),
         nargs="+",
         metavar="N",
         help="(default: 512 for a model's prompt; 1 8 512 for layers)",
     )
-    _add_engine(bench)
-    _add_quantization(bench)
-
-    command("doctor", "Show what works on this machine, and how to mend what does not.")
-    return parser
+    _add_engine(parser)
+    _add_quantization(parser)
 
 
 def _add_finetune(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="quantized and cached as by `run`")
+    parser.add_argument("model", metavar="MODEL", help=_CACHED_HELP)
     parser.add_argument(
-        "--data", type=_path, required=True, metavar="FILE", help="text or JSON Lines"
+        "--data", type=values.path, required=True, metavar="FILE", help="text or JSON Lines"
     )
     parser.add_argument(
-        "--held-out", type=_path, metavar="FILE", help="(default: a twentieth of the data)"
+        "--held-out", type=values.path, metavar="FILE", help="(default: a twentieth of the data)"
     )
     _add_output(parser)
     group = parser.add_argument_group("training", argument_default=argparse.SUPPRESS)
@@ -279,9 +307,12 @@ def _add_finetune(parser: argparse.ArgumentParser) -> None:
         (group, "--seed", 0, f"(default: {Training.seed})"),
         (group, "--check-every", 1, f"steps to a checkpoint (default: {Training.check_every})"),
     ):
-        owner.add_argument(flag, type=_at_least(least), metavar="N", help=purpose)
+        owner.add_argument(flag, type=values.at_least(least), metavar="N", help=purpose)
     group.add_argument(
-        "--learning-rate", type=_rate, metavar="R", help=f"(default: {Training.learning_rate})"
+        "--learning-rate",
+        type=values.rate,
+        metavar="R",
+        help=f"(default: {Training.learning_rate})",
     )
     group.add_argument("--dora", action="store_true", help="train each row's length too")
     group.add_argument("--fsdp", action="store_true", help="under torchrun, shard the model")
@@ -289,7 +320,7 @@ def _add_finetune(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_output(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("-o", "--output", type=_path, required=True, metavar="DIR")
+    parser.add_argument("-o", "--output", type=values.path, required=True, metavar="DIR")
     parser.add_argument("--force", action="store_true", help="replace DIR and all that is in it")
 
 
@@ -310,7 +341,7 @@ def _add_quantization(parser: argparse.ArgumentParser, effort: str | None = None
         help=f"{', '.join(FORMATS)} (default: any4)",
     )
     group.add_argument(
-        "--group-size", type=_group_size, metavar="N", help="32, 64, 128 or row (default: 32)"
+        "--group-size", type=values.group_size, metavar="N", help="32, 64, 128 or row (default: 32)"
     )
     group.add_argument("--offsets", action="store_true", help="give each group an offset")
     group.add_argument(
@@ -343,73 +374,8 @@ def _add_quantization(parser: argparse.ArgumentParser, effort: str | None = None
     group.add_argument(
         "--override",
         dest="overrides",
-        type=_override,
+        type=values.override,
         action="append",
         metavar="PATTERN=F",
         help="another format for these layers; may be repeated",
     )
-
-
-def _at_least(least: int) -> Callable[[str], int]:
-    def parse(text: str) -> int:
-        if not text.isdecimal() or not least <= int(text) < 2**63:
-            raise argparse.ArgumentTypeError(
-                f"must be a whole number from {least} up, not {text!r}"
-            )
-        return int(text)
-
-    return parse
-
-
-def _path(text: str) -> Path:
-    return Path(os.path.expanduser(text))
-
-
-def _rate(text: str) -> float:
-    with contextlib.suppress(ValueError):
-        if 0 < float(text) <= 1:
-            return float(text)
-    raise argparse.ArgumentTypeError(f"must be above 0 and at most 1, not {text!r}")
-
-
-def _port(text: str) -> int:
-    if not text.isdecimal() or int(text) > 65535:
-        raise argparse.ArgumentTypeError(f"must be from 0 to 65535, not {text!r}")
-    return int(text)
-
-
-def _temperature(text: str) -> float:
-    try:
-        value = float(text)
-    except ValueError:
-        value = math.nan
-    if value != 0 and not 1e-4 <= value <= 100:
-        raise argparse.ArgumentTypeError(f"must be 0, or from 0.0001 to 100, not {text!r}")
-    return value
-
-
-def _group_size(text: str) -> int | None:
-    if text.lower() not in ("32", "64", "128", "row"):
-        raise argparse.ArgumentTypeError(f"must be 32, 64, 128 or row, not {text!r}")
-    return int(text) if text.isdecimal() else None
-
-
-def _shape(text: str) -> tuple[int, int]:
-    sides = text.lower().split("x")
-    if len(sides) != 2 or not all(side.isdecimal() and int(side) for side in sides):
-        raise argparse.ArgumentTypeError(f"must be like 8192x2048, not {text!r}")
-    return int(sides[0]), int(sides[1])
-
-
-def _named_folder(text: str) -> tuple[str, str]:
-    name, _, folder = text.partition("=")
-    if not (name and folder):
-        raise argparse.ArgumentTypeError(f"must be like poet=./poet-lora, not {text!r}")
-    return name, folder
-
-
-def _override(text: str) -> tuple[str, str]:
-    pattern, _, name = text.rpartition("=")
-    if not pattern:
-        raise argparse.ArgumentTypeError(f"must be like '*.down_proj=int6', not {text!r}")
-    return pattern, name
