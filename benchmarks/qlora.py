@@ -2,7 +2,7 @@
 
 Usage: python benchmarks/qlora.py TRAIN.txt HELD_OUT.txt [--model NAME] [--steps N]
 
-Each contestant has its own process, for its own peak memory. They take turns step by step, so both
+Each contestant has its own process, for its own peak memory. They take turns step by step, so all
 meet the same noise. Only the quantization config differs. Then anybit's adapter is merged, saved
 and loaded again.
 """
@@ -15,7 +15,8 @@ import tempfile
 import time
 from pathlib import Path
 
-CONTESTANTS = ("bitsandbytes", "anybit")
+# Which of its compute types is faster depends on the CPU.
+CONTESTANTS = ("bitsandbytes, float32", "bitsandbytes, bfloat16", "anybit")
 
 
 class Run:
@@ -24,12 +25,11 @@ class Run:
         from peft import LoraConfig, get_peft_model, prepare_model_for_kbit_training
         from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
-        # fp32 is the faster of its compute types on a CPU without bf16.
         config = BitsAndBytesConfig(
             load_in_4bit=True,
             bnb_4bit_quant_type="nf4",
             bnb_4bit_use_double_quant=True,
-            bnb_4bit_compute_dtype=torch.float32,
+            bnb_4bit_compute_dtype=torch.bfloat16 if "bfloat16" in name else torch.float32,
         )
         if name == "anybit":
             import anybit
@@ -125,13 +125,12 @@ def main():
         print(
             f"| {name} | {step:.2f} | {peaks[at] / 1e6:,.0f} | {before[at]:.4f} | {after[at]:.4f} |"
         )
-    ratios = statistics.quantiles([theirs / ours for theirs, ours in seconds], n=4)
-    print(
-        f"\nanybit is {ratios[1]:.2f} times as fast (quartiles {ratios[0]:.2f}, {ratios[2]:.2f})."
-    )
+    for at, name in enumerate(CONTESTANTS[:-1]):
+        low, ratio, high = statistics.quantiles([each[at] / each[-1] for each in seconds], n=4)
+        print(f"\nanybit is {ratio:.2f} times as fast as {name} (quartiles {low:.2f}, {high:.2f}).")
     ask("merge_and_reload", names=["anybit"])
     (merged,) = ask("loss", names=["anybit"])
-    kept = (before[1] - merged) / (before[1] - after[1])
+    kept = (before[-1] - merged) / (before[-1] - after[-1])
     print(f"Merged and reloaded, its loss is {merged:.4f}, which keeps {kept:.0%} of the gain.")
     for pipe in pipes.values():
         pipe.send(None)

@@ -1,4 +1,4 @@
-"""Draws KL divergence against size as SVG, with no library and no script."""
+"""Draws KL divergence against size or speed as SVG, with no library and no script."""
 
 import math
 from collections.abc import Sequence
@@ -13,20 +13,20 @@ _FLOOR = 1e-6
 @dataclass(frozen=True)
 class Series:
     name: str
-    points: Sequence[tuple[float, float, str]]  # megabytes, divergence and a label
+    points: Sequence[tuple[float, float, str]]  # a place along the axis, divergence and a label
     is_joined: bool = False
 
 
-def divergence_chart(series: Sequence[Series], title: str) -> str:
+def divergence_chart(series: Sequence[Series], title: str, axis: str = "file size, MB") -> str:
     points = [point for each in series for point in each.points]
-    sizes = [size for size, _, _ in points]
-    margin = (max(sizes) - min(sizes)) * 0.08 or max(sizes) * 0.1
-    left, right = min(sizes) - margin, max(sizes) + margin
+    places = [place for place, _, _ in points]
+    margin = (max(places) - min(places)) * 0.08 or max(places) * 0.1
+    left, right = min(places) - margin, max(places) + margin
     logs = [math.log10(max(divergence, _FLOOR)) for _, divergence, _ in points]
     low, high = min(logs) - 0.2, max(logs) + 0.2
 
-    def x(size: float) -> float:
-        return round(_LEFT + (size - left) / (right - left) * (_WIDTH - _LEFT - _RIGHT), 1)
+    def x(place: float) -> float:
+        return round(_LEFT + (place - left) / (right - left) * (_WIDTH - _LEFT - _RIGHT), 1)
 
     def y(divergence: float) -> float:
         share = (high - math.log10(max(divergence, _FLOOR))) / (high - low)
@@ -39,7 +39,7 @@ def divergence_chart(series: Sequence[Series], title: str) -> str:
     for value in _linear_ticks(left, right):
         parts.append(f'<path d="M{x(value)} {_TOP}V{base}" stroke="#e2e8f0"/>')
         parts.append(_text(x(value), base + 18, f"{value:g}", "middle"))
-    parts.append(_text((_LEFT + _WIDTH) / 2, _HEIGHT - 10, "file size, MB", "middle"))
+    parts.append(_text((_LEFT + _WIDTH) / 2, _HEIGHT - 10, axis, "middle"))
     parts.append(
         f'<g transform="rotate(-90)">{_text(-base / 2, 16, "KL divergence", "middle")}</g>'
     )
@@ -47,17 +47,16 @@ def divergence_chart(series: Sequence[Series], title: str) -> str:
         colour, row = _COLOURS[index % len(_COLOURS)], base - 16 - 18 * (len(series) - 1 - index)
         if each.is_joined:
             path = " ".join(
-                f"{x(size)},{y(divergence)}" for size, divergence, _ in sorted(each.points)
+                f"{x(place)},{y(divergence)}" for place, divergence, _ in sorted(each.points)
             )
             parts.append(
                 f'<polyline points="{path}" fill="none" stroke="{colour}" stroke-width="2"/>'
             )
-        for size, divergence, label in each.points:
-            hint = f"<title>{size:.1f} MB, KL {divergence:.4f}</title>"
-            parts.append(
-                f'<circle cx="{x(size)}" cy="{y(divergence)}" r="4" fill="{colour}">{hint}</circle>'
-            )
-            parts.append(_text(x(size) + 6, y(divergence) - 7, label, "start"))
+        for place, divergence, label in each.points:
+            hint = f"<title>{place:.1f}, KL {divergence:.4f}</title>"
+            centre = f'cx="{x(place)}" cy="{y(divergence)}"'
+            parts.append(f'<circle {centre} r="4" fill="{colour}">{hint}</circle>')
+            parts.append(_text(x(place) + 6, y(divergence) - 7, label, "start"))
         parts.append(f'<circle cx="{_LEFT + 16}" cy="{row - 4}" r="4" fill="{colour}"/>')
         parts.append(_text(_LEFT + 26, row, each.name, "start"))
     return (
