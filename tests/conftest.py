@@ -3,6 +3,9 @@ import signal
 import subprocess
 import sys
 
+# Tests run side by side, and idle threads that spin would starve the other worker.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
 import pytest
 import torch
 from hypothesis import settings

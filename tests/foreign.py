@@ -1,5 +1,6 @@
 """Writes other libraries' checkpoints, and reads what anybit makes of them."""
 
+import copy
 import json
 import shutil
 
@@ -95,6 +96,42 @@ def write_gguf(path, architecture, values, tensors, **options):
     return path
 
 
+def as_llama_cpp_writes(model, folder, architecture):
+    """The package's table gives the names."""
+    import gguf
+
+    model.save_pretrained(folder)
+    config, tensors, experts = model.config, {}, {}
+    [known] = [key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture]
+    names = gguf.get_tensor_name_map(known, config.num_hidden_layers)
+    for key, tensor in sorted(load_file(folder / "model.safetensors").items()):
+        if architecture == "llama" and (".q_proj" in key or ".k_proj" in key):
+            halves = tensor.unflatten(
+                0, (-1, 2, config.hidden_size // config.num_attention_heads // 2)
+            )
+            tensor = halves.transpose(1, 2).reshape(tensor.shape)
+        if architecture.startswith("gemma") and key.endswith("norm.weight"):
+            tensor = tensor + 1
+        if ".experts." in key:
+            _, _, layer, module, _, _, projection, _ = key.split(".")
+            key = f"model.layers.{layer}.mlp.experts.{projection}.weight"
+            if module != "mlp":
+                key = f"layers.{layer}.feed_forward.experts.{projection}.weight"
+            experts.setdefault(key, []).append(tensor)
+            tensor = torch.stack(experts[key])
+        tensors[names.get_name(key, (".weight", ".bias"))] = tensor.numpy()
+    values = {
+        "{}.block_count": config.num_hidden_layers,
+        "{}.context_length": config.max_position_embeddings,
+        "{}.embedding_length": config.hidden_size,
+        "{}.feed_forward_length": config.intermediate_size,
+        "{}.attention.head_count": config.num_attention_heads,
+        "{}.attention.head_count_kv": config.num_key_value_heads,
+        "{}.attention.layer_norm_rms_epsilon": config.rms_norm_eps,
+    }
+    return values, tensors
+
+
 GGUF_SETTINGS = {
     "{}.block_count": 1,
     "{}.context_length": 64,
@@ -137,4 +174,13 @@ def bitsandbytes_layer(weight, kind="nf4", **options):
 
     packed, state = functional.quantize_4bit(weight, quant_type=kind, **options)
     tensors = {f"layer.weight.{key}": each for key, each in state.as_dict(packed=True).items()}
-    return tensors | {"layer.weight": packed}, functional.dequantize_4bit(packed, state)
+    return tensors | {"layer.weight": packed}, bitsandbytes_values(packed, state)
+
+
+def bitsandbytes_values(packed, state):
+    """Read as one row: its AVX-512 kernel takes the wrong scales where blocks cross rows."""
+    from bitsandbytes import functional
+
+    flat = copy.copy(state)
+    flat.shape = torch.Size([1, state.shape.numel()])
+    return functional.dequantize_4bit(packed, flat).reshape(state.shape)

@@ -7,10 +7,9 @@ import pytest
 import torch
 import transformers as tf
 from architectures import IDS, MODELS, error_of, random_model
-from foreign import GGUF_SETTINGS, imported, write_gguf
+from foreign import GGUF_SETTINGS, as_llama_cpp_writes, imported, write_gguf
 from gguf import GGMLQuantizationType as Type
 from oracle import relative_error
-from safetensors.torch import load_file
 
 import anybit
 from anybit.engine.tokenizer import Tokenizer
@@ -58,40 +57,6 @@ def test_each_type_has_the_packages_values(tmp_path, name, target, error):
     )
     assert measured <= error and change.error == pytest.approx(measured, rel=0.02)
     assert (change.source, change.target, change.codes_kept) == (name, target, error < 0.001)
-
-
-def as_llama_cpp_writes(model, folder, architecture):
-    """The package's table gives the names."""
-    model.save_pretrained(folder)
-    config, tensors, experts = model.config, {}, {}
-    [known] = [key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture]
-    names = gguf.get_tensor_name_map(known, config.num_hidden_layers)
-    for key, tensor in sorted(load_file(folder / "model.safetensors").items()):
-        if architecture == "llama" and (".q_proj" in key or ".k_proj" in key):
-            halves = tensor.unflatten(
-                0, (-1, 2, config.hidden_size // config.num_attention_heads // 2)
-            )
-            tensor = halves.transpose(1, 2).reshape(tensor.shape)
-        if architecture.startswith("gemma") and key.endswith("norm.weight"):
-            tensor = tensor + 1
-        if ".experts." in key:
-            _, _, layer, module, _, _, projection, _ = key.split(".")
-            key = f"model.layers.{layer}.mlp.experts.{projection}.weight"
-            if module != "mlp":
-                key = f"layers.{layer}.feed_forward.experts.{projection}.weight"
-            experts.setdefault(key, []).append(tensor)
-            tensor = torch.stack(experts[key])
-        tensors[names.get_name(key, (".weight", ".bias"))] = tensor.numpy()
-    values = {
-        "{}.block_count": config.num_hidden_layers,
-        "{}.context_length": config.max_position_embeddings,
-        "{}.embedding_length": config.hidden_size,
-        "{}.feed_forward_length": config.intermediate_size,
-        "{}.attention.head_count": config.num_attention_heads,
-        "{}.attention.head_count_kv": config.num_key_value_heads,
-        "{}.attention.layer_norm_rms_epsilon": config.rms_norm_eps,
-    }
-    return values, tensors
 
 
 THETA, WINDOW = {"{}.rope.freq_base": 500.0}, {"{}.attention.sliding_window": 37}

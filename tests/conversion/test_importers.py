@@ -7,6 +7,7 @@ import pytest
 import torch
 from foreign import (
     bitsandbytes_layer,
+    bitsandbytes_values,
     compressed,
     gptq_entry,
     gptq_layer,
@@ -83,7 +84,7 @@ def test_a_bitsandbytes_model_that_transformers_saved_loads_in_transformers(tmp_
     )
     own, weight = theirs.get_submodule(key).weight, ours.get_submodule(key).weight
     if bits == 4:
-        expected = functional.dequantize_4bit(own.data, own.quant_state)
+        expected = bitsandbytes_values(own.data, own.quant_state)
     else:
         expected = functional.int8_vectorwise_dequant(own.data, own.SCB)
     assert isinstance(weight, anybit.QuantizedTensor)

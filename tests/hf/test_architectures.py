@@ -54,7 +54,7 @@ MODELS = {
 def test_quantizes_saves_and_reloads(name, streamed, tmp_path):
     kind, settings, inputs = MODELS[name]
     model, config = kind(kind.config_class(**settings)).eval(), anybit.QuantConfig("int8")
-    expected, count = model(**inputs).logits, len(list(model.parameters()))
+    expected, count = model(**inputs).logits, model.num_parameters()
     if streamed:
         model.save_pretrained(tmp_path / "float")
         model, report = kind.from_pretrained(
@@ -63,14 +63,14 @@ def test_quantizes_saves_and_reloads(name, streamed, tmp_path):
         assert not any(report.values())
     else:
         anybit.quantize(model, config, calibration=[inputs])
-    assert len(list(model.parameters())) == count  # ties are kept
+    assert model.num_parameters() == count  # ties are kept
     layers = [each for each in model.modules() if isinstance(each, torch.nn.Linear | tf.Conv1D)]
     assert all(isinstance(each.weight, anybit.QuantizedTensor) for each in layers)
     assert 0 < relative_error(model(**inputs).logits, expected) < 0.04
 
     model.save_pretrained(tmp_path / "quantized")
     again, report = kind.from_pretrained(tmp_path / "quantized", output_loading_info=True)
-    assert not any(report.values()) and len(list(again.parameters())) == count
+    assert not any(report.values()) and again.num_parameters() == count
     assert torch.equal(again(**inputs).logits, model(**inputs).logits)
 
 

@@ -70,6 +70,7 @@ def test_emulated_vnni_sets_match_float64(host_results):
     assert host_results >= {"emulated_avx_vnni", "emulated_avx512_vnni"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("cpu", "cases", "expected"),
     [

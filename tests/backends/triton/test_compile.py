@@ -8,7 +8,7 @@ import re
 import runpy
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -17,7 +17,10 @@ import triton
 from anybit.backends import triton as backend
 
 SCRIPT = Path(__file__).with_name("compile_for.py")
-TARGETS = runpy.run_path(SCRIPT)["TARGETS"]
+TARGETS = [
+    name if name in ("sm_90", "gfx942") else pytest.param(name, marks=pytest.mark.slow)
+    for name in runpy.run_path(SCRIPT)["TARGETS"]
+]
 
 
 def reports(*arguments):
@@ -33,7 +36,7 @@ def too_large(kernels):
 
 
 def kernel_names():
-    """The functions of Triton's that no other one calls."""
+    """The functions of Triton's that no other one calls, and one that is also launched alone."""
     functions = {
         each
         for module in pkgutil.iter_modules(backend.__path__, f"{backend.__name__}.")
@@ -42,19 +45,17 @@ def kernel_names():
     }
     source = "".join(each.src for each in functions)
     names = {each.__name__ for each in functions}
-    return {name for name in names if len(re.findall(rf"\b{name}\(", source)) == 1}
+    return {name for name in names if len(re.findall(rf"\b{name}\(", source)) == 1} | {"product"}
 
 
-@pytest.fixture(scope="module")
-def compiled():
-    flags = ["--all"] if os.environ.get("ANYBIT_COMPILE_ALL") == "1" else []
-    with ThreadPoolExecutor(2) as pool:
-        yield {name: pool.submit(reports, SCRIPT, name, *flags) for name in TARGETS}
+@cache
+def compiled(target):
+    return reports(SCRIPT, target, *["--all"] * (os.environ.get("ANYBIT_COMPILE_ALL") == "1"))
 
 
 @pytest.mark.parametrize("target", TARGETS)
-def test_every_kernel_compiles_without_spills_or_excess_shared_memory(target, compiled):
-    kernels = compiled[target].result()
+def test_every_kernel_compiles_without_spills_or_excess_shared_memory(target):
+    kernels = compiled(target)
     unused = set() if target == "sm_90" else {"many_tokens", "reorder"}
     unused |= set() if target.startswith("sm_") else {"few_tokens"}
     assert {each["kernel"] for each in kernels} == kernel_names() - unused
@@ -63,15 +64,15 @@ def test_every_kernel_compiles_without_spills_or_excess_shared_memory(target, co
 
 @pytest.mark.skipif(triton.__version__.startswith("3.6."), reason="3.6 lays threads out otherwise")
 @pytest.mark.parametrize("target", TARGETS)
-def test_one_token_passes_only_its_sums_through_shared_memory(target, compiled):
+def test_one_token_passes_only_its_sums_through_shared_memory(target):
     """More would mean that weights or inputs move between threads, inside the loop."""
-    first = next(each for each in compiled[target].result() if each["kernel"] == "one_token")
+    first = next(each for each in compiled(target) if each["kernel"] == "one_token")
     assert first["shared"] <= 64
 
 
-def test_hoppers_products_pass_only_the_input_through_shared_memory(compiled):
+def test_hoppers_products_pass_only_the_input_through_shared_memory():
     """Three stages of 32 tokens. The weights would add 16 KB."""
-    first = next(each for each in compiled["sm_90"].result() if each["kernel"] == "many_tokens")
+    first = next(each for each in compiled("sm_90") if each["kernel"] == "many_tokens")
     assert first["shared"] <= 3 * 32 * 128 * 2
 
 

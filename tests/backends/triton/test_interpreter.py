@@ -19,8 +19,9 @@ FILES = [
 
 
 def interpret(file):
+    options = "-q", "-x", "-n", "0", "-m", "gpu"
     return subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", "-x", "-m", "gpu", Path(__file__).with_name(file)],
+        [sys.executable, "-m", "pytest", *options, Path(__file__).with_name(file)],
         capture_output=True,
         text=True,
         env=os.environ | {"TRITON_INTERPRET": "1", "OMP_NUM_THREADS": "1"},
