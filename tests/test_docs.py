@@ -80,9 +80,8 @@ def as_process(words):
     anybit = [sys.executable, "-m", "anybit"]
     if words[0] == "anybit":
         return [*anybit, *words[1:]]
-    assert words[:3] == ["torchrun", "--nproc-per-node", "2"]
-    at = words.index("-m")
-    return [*torchrun(2), *words[3:at], *anybit, *words[at + 2 :]]
+    assert words[:5] == ["torchrun", "--nproc-per-node", "2", "-m", "anybit"]
+    return [*torchrun(2), *anybit, *words[5:]]
 
 
 def serve(words, stack):

@@ -62,3 +62,15 @@ def test_useless_gradients_and_weights_get_no_turns(value):
 def test_one_batch_has_no_other_to_test_it():
     batches = gradients(128, 3)[:2] * torch.tensor([1.0, 0.0])[:, None, None]
     assert plan(batches, torch.randn(128, COLS)) is None
+
+
+def test_a_pruned_row_stays_zero():
+    weight = torch.randn(128, COLS) * (torch.arange(128) % 5 > 0)[:, None]
+    spec, turns = Spec("any4", 32, False, 128, COLS), plan(gradients(128, 3)[:2], weight)
+    parts = round_in_turns(spec, weight, Objective(torch.eye(COLS), 32), turns)
+    assert turns and not dequantized(spec, parts)[::5].any()
+
+
+def test_an_indefinite_covariance_gets_no_turns():
+    covariance = torch.ones(32, 32) - 0.9 * torch.eye(32)
+    assert plan_turns(covariance.expand(2, 1, 32, 32), torch.randn(32, COLS)) is None

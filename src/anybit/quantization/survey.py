@@ -57,7 +57,7 @@ class _Surveyor(GradientRun):
             super().__init__(model, targets, rough.weights(), rough.transposed)
         else:
             super().__init__(model, targets, {}, lambda target: target.matrix().T)
-        self._in_turns = {each.key for each in targets if rough and may_gain(each.spec())}
+        self._in_turns = {each.key for each in targets if rough and may_gain(each)}
         self.sums: Tensors = {}
         self.calls: dict[str, list[tuple[int, Tensor]]] = {target.key: [] for target in targets}
         self._index = 0

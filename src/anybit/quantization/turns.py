@@ -14,18 +14,22 @@ from torch.nn.functional import pad
 
 from anybit.formats.spec import Spec
 from anybit.quantization.float32 import for_statistics
+from anybit.quantization.plan import Target
 from anybit.quantization.rounding import Objective, dequantized, round_matrix
 
 # Rows that correlate lie within one head, or all over the residual stream that an MLP writes to.
 _BLOCK, _BLOCK_IF_WIDE = 128, 1024
 _TURNS = 16
 _DAMPING = 0.5  # of the diagonal
-_WORTHWHILE = 0.97  # of the cost without turns, on unseen batches
+# Of the cost without turns, on unseen batches. A GPU takes as long for a turn as for all rows.
+_WORTHWHILE, _WORTHWHILE_ON_GPU = 0.97, 0.75
 _TALLEST = 3  # rows for each column. An MLP's neurons have gradients that hardly correlate.
 
 
-def may_gain(spec: Spec) -> bool:
-    return _TURNS <= spec.rows <= _TALLEST * spec.cols
+def may_gain(target: Target) -> bool:
+    """An expert sees too few tokens, and their covariances would outweigh the model."""
+    spec = target.spec()
+    return _TURNS <= spec.rows <= _TALLEST * spec.cols and "experts" not in target.key.split(".")
 
 
 def output_covariance(gradient: Tensor, cols: int) -> Tensor:
@@ -40,7 +44,8 @@ def output_covariance(gradient: Tensor, cols: int) -> Tensor:
 
 def _in_blocks(values: Tensor, size: int) -> Tensor:
     """[rows, n] to [blocks, size, n], with rows of zeros to fill the last."""
-    return pad(values, (0, 0, 0, -len(values) % size)).unflatten(0, (-1, size))
+    blocks = -(-len(values) // size)
+    return pad(values, (0, 0, 0, -len(values) % size)).reshape(blocks, size, values.shape[1])
 
 
 @dataclass(frozen=True)
@@ -61,6 +66,7 @@ def plan_turns(halves: Tensor | None, weight: Tensor) -> Turns | None:
     # What rounding adds to a row is in proportion to its size.
     norms = torch.cat([each.float().norm(dim=1) for each in weight.split(1024)]).cpu()
     noise = _in_blocks(norms.double().square()[:, None], halves.shape[-1])[..., 0]
+    halves *= noise[..., None] * noise[:, None] > 0  # so that a pruned row stays zero
     order = (_diagonal(halves.sum(0)) * noise).argsort(descending=True, stable=True)
     blocks = torch.arange(len(order), device="cpu")[:, None]
     halves = halves[:, blocks[..., None], order[..., None], order[:, None]]
@@ -69,7 +75,7 @@ def plan_turns(halves: Tensor | None, weight: Tensor) -> Turns | None:
     alone = (_diagonal(halves) * noise).sum((0, 2))
     together = ((halves @ spreads * spreads).sum(-2) * noise).sum((0, 2))
     cost = float(torch.minimum(alone, together).sum() / alone.sum())
-    if not cost < _WORTHWHILE:
+    if not cost < (_WORTHWHILE if weight.is_cpu else _WORTHWHILE_ON_GPU):
         return None
     spread = _spread(halves.sum(0))
     spread[together >= alone] = torch.eye(order.shape[1], dtype=spread.dtype, device="cpu")
@@ -83,13 +89,16 @@ def _diagonal(matrices: Tensor) -> Tensor:
 
 def _spread(covariance: Tensor) -> Tensor:
     """Lower triangular, with an identity for each turn, and `spread.T @ covariance @ spread` zero
-    between turns."""
+    between turns. An identity, where rounding has left a covariance indefinite."""
     own = _diagonal(covariance)
     damping = _DAMPING * own + 1e-3 * own.mean(-1, keepdim=True) + 1e-30
-    lower = torch.linalg.cholesky(torch.linalg.inv(covariance + damping.diag_embed()))
+    inverse = torch.linalg.inv_ex(covariance + damping.diag_embed()).inverse
+    lower, failures = torch.linalg.cholesky_ex(inverse)
+    lower[failures != 0] = torch.eye(own.shape[-1], dtype=lower.dtype, device="cpu")
     turn = torch.arange(own.shape[-1], device="cpu") // (own.shape[-1] // _TURNS)
     within = lower * (turn[:, None] == turn)
-    return torch.linalg.solve_triangular(within, lower, upper=False, left=False)
+    spread: Tensor = torch.linalg.solve_triangular(within, lower, upper=False, left=False)
+    return spread
 
 
 def round_in_turns(

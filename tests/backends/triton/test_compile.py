@@ -17,8 +17,11 @@ import triton
 from anybit.backends import triton as backend
 
 SCRIPT = Path(__file__).with_name("compile_for.py")
+QUICK = "sm_90", "gfx942"
 TARGETS = [
-    name if name in ("sm_90", "gfx942") else pytest.param(name, marks=pytest.mark.slow)
+    pytest.param(
+        name, marks=[pytest.mark.xdist_group(name), *[pytest.mark.slow] * (name not in QUICK)]
+    )
     for name in runpy.run_path(SCRIPT)["TARGETS"]
 ]
 
