@@ -31,15 +31,17 @@ def test_too_small_a_budget_states_the_smallest_size_which_then_works(tiny_llama
     assert 0.99 * size <= summary.file_bytes <= size
 
 
-def test_experts_that_are_saved_one_by_one_count_in_the_budget(tmp_path):
+@pytest.mark.parametrize(("skip", "size"), [(["experts"], 600_000), ([], 400_000)])
+def test_experts_that_are_saved_one_by_one_count_in_the_budget(tmp_path, skip, size):
     config = transformers.MixtralConfig(
         vocab_size=2048, hidden_size=64, intermediate_size=16, num_hidden_layers=2,
         num_attention_heads=2, num_key_value_heads=2, num_local_experts=16,
     )  # fmt: skip
     model = transformers.MixtralForCausalLM(config)
-    anybit.quantize(model, QuantConfig(size=600_000), calibration=[torch.randint(2048, (4, 64))])
+    batches = [torch.randint(2048, (4, 64))]
+    anybit.quantize(model, QuantConfig(size=size, skip=skip), calibration=batches)
     model.save_pretrained(tmp_path)
-    assert 594_000 <= (tmp_path / "model.safetensors").stat().st_size <= 600_000
+    assert 0.99 * size <= (tmp_path / "model.safetensors").stat().st_size <= size
 
 
 class Uneven(nn.Module):

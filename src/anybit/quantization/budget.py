@@ -20,6 +20,7 @@ from anybit.quantization.plan import Target, other_tensors
 
 _TOLERANCE = 0.008  # below the budget; the header's estimate takes up the rest of 1%
 _FILE_OVERHEAD = 64
+_RENAMING = 16  # Transformers saves float experts under their older names, which are longer
 _MAX_PAIRED_MOVES = 1500
 
 Option = tuple[int, float]  # bytes, and cost
@@ -35,7 +36,7 @@ class Budget:
         self.weights += sum(target.parameter.numel() for target in targets)
         self.bytes = int(config.size or (config.bits or 0) * self.weights / 8)
         self._fixed = _FILE_OVERHEAD + sum(
-            self._entry(key, each.shape, each.nbytes)
+            self._entry(key, each.shape, each.nbytes) + _RENAMING * (".experts." in key)
             for key, each in _as_saved(model, others).items()
         )
         self.sizes = [[self._size(target, each) for each in _choices(target)] for target in targets]
@@ -110,6 +111,8 @@ def _choices(target: Target) -> Sequence[Scheme]:
 
 def choose(options: Sequence[Sequence[Option]], room: int, tolerance: int) -> list[int]:
     """One option for each item, that together fill `room` to within `tolerance` if they can."""
+    if sum(max(own)[0] for own in options) <= room:
+        return [own.index(max(own)) for own in options]
     chosen = [min(range(len(own)), key=own.__getitem__) for own in options]
     room -= sum(min(own)[0] for own in options)
 
