@@ -1,7 +1,9 @@
 import json
+import random
 import re
 from itertools import product
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -77,6 +79,22 @@ def test_the_choice_fits_and_is_near_the_best_of_all(importances, share):
     assert room - 100 < sum(size for size, _ in chosen) <= room
     best = min(sum(cost for _, cost in each) for each in fitting)
     assert sum(cost for _, cost in chosen) == pytest.approx(best)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_few_layers_land_in_the_cheapest_way_that_there_is(seed):
+    draw = random.Random(seed)
+    options = [
+        [(weights * bits, weights * 4.0**-bits * scale) for bits in (2, 3, 4, 5, 6, 8)]
+        for weights, scale in ((draw.randint(20, 99), draw.uniform(1, 9)) for _ in range(4))
+    ]
+    totals = [np.sum(each, 0) for each in product(*options)]
+    room = int(draw.choice(totals)[0])
+    size, cost = sum(
+        np.array(own[at]) for own, at in zip(options, choose(options, room, 0), strict=True)
+    )
+    assert size == room
+    assert cost == pytest.approx(min(cost for size, cost in totals if size == room))
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,8 @@ import math
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from itertools import combinations
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -21,7 +21,7 @@ from anybit.quantization.plan import Target, other_tensors
 _TOLERANCE = 0.008  # below the budget; the header's estimate takes up the rest of 1%
 _FILE_OVERHEAD = 64
 _RENAMING = 16  # Transformers saves float experts under their older names, which are longer
-_MAX_PAIRED_MOVES = 1500
+_SIZE_STEPS = 4096
 
 Option = tuple[int, float]  # bytes, and cost
 
@@ -113,17 +113,19 @@ def choose(options: Sequence[Sequence[Option]], room: int, tolerance: int) -> li
     """One option for each item, that together fill `room` to within `tolerance` if they can."""
     if sum(max(own)[0] for own in options) <= room:
         return [own.index(max(own)) for own in options]
-    chosen = [min(range(len(own)), key=own.__getitem__) for own in options]
+    chosen, spare = _best_value_first(options, room)
+    return chosen if spare <= tolerance else _knapsack(options, room, tolerance)
+
+
+def _best_value_first(options: Sequence[Sequence[Option]], room: int) -> tuple[list[int], int]:
+    """Also returns the bytes that are left, which are many only in a model of few layers."""
+    chosen = [own.index(min(own)) for own in options]
     room -= sum(min(own)[0] for own in options)
 
-    def moves(item: int) -> list[tuple[int, float, int, int]]:
-        """The bytes and the cost that each adds, its item and its option."""
-        size, cost = options[item][chosen[item]]
-        return [(s - size, c - cost, item, at) for at, (s, c) in enumerate(options[item])]
-
     def push_best_upgrade(item: int) -> None:
-        rates = [(c / s, s, item, at) for s, c, _, at in moves(item) if 0 < s <= room and c < 0]
-        if rates:
+        size, cost = options[item][chosen[item]]
+        moves = [(s - size, c - cost, at) for at, (s, c) in enumerate(options[item])]
+        if rates := [(c / s, s, item, at) for s, c, at in moves if 0 < s <= room and c < 0]:
             heapq.heappush(upgrades, min(rates))
 
     upgrades: list[tuple[float, int, int, int]] = []
@@ -134,20 +136,25 @@ def choose(options: Sequence[Sequence[Option]], room: int, tolerance: int) -> li
         if size <= room:
             chosen[item], room = at, room - size
         push_best_upgrade(item)
+    return chosen, room
 
-    # Steps are coarse in a model of few layers, where an exchange may be needed to land.
-    while room > tolerance:
-        singles = [move for item in range(len(options)) for move in moves(item) if move[0]]
-        plans = [(move,) for move in singles]
-        cheapest = heapq.nsmallest(_MAX_PAIRED_MOVES, singles, key=lambda move: abs(move[1]))
-        pairs = (pair for pair in combinations(cheapest, 2) if pair[0][2] != pair[1][2])
-        best, best_rank = None, (math.inf, math.inf)
-        for plan in (*plans, *pairs):
-            size, cost = sum(move[0] for move in plan), sum(move[1] for move in plan)
-            if 0 < size <= room and (rank := (max(0, room - size - tolerance), cost)) < best_rank:
-                best, best_rank = plan, rank
-        if best is None:
-            break
-        for size, _, item, at in best:
-            chosen[item], room = at, room - size
-    return chosen
+
+def _knapsack(options: Sequence[Sequence[Option]], room: int, tolerance: int) -> list[int]:
+    """Item by item, keeps the cheapest choices so far for each narrow range of sizes."""
+    room -= sum(min(own)[0] for own in options)
+    sizes, costs, trail = np.zeros(1, np.int64), np.zeros(1), []
+    for own in options:
+        sizes = np.add.outer(sizes, [size - min(own)[0] for size, _ in own]).ravel()
+        costs = np.add.outer(costs, [cost for _, cost in own]).ravel()
+        ranges = -(-sizes * _SIZE_STEPS // max(room, 1))
+        order = np.lexsort((costs, ranges))
+        order = order[sizes[order] <= room]
+        kept = order[np.unique(ranges[order], return_index=True)[1]]
+        sizes, costs = sizes[kept], costs[kept]
+        trail.append(kept)
+    place = int(np.lexsort((costs, np.maximum(room - tolerance - sizes, 0)))[0])
+    chosen = []
+    for own, kept in zip(reversed(options), reversed(trail), strict=True):
+        place, at = divmod(int(kept[place]), len(own))
+        chosen.append(at)
+    return chosen[::-1]
