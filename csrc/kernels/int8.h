@@ -45,6 +45,9 @@ ANYBIT_INLINE typename I::F add_block(typename I::F total, typename I::V sum, ty
     return I::fma(scale_sum<I, Wide>(sum, scales), I::splat(x.scale), total);
 }
 
+template <int Bits>
+constexpr bool kIsWide = Bits == 8;
+
 // Eight-bit codes carry a bias of 128; flipping the top bit makes them signed.
 template <class I, int Bits>
 ANYBIT_INLINE typename I::V as_operand(typename I::V values) {
@@ -118,11 +121,11 @@ ANYBIT_INLINE typename I::V multiply_lanes(const uint8_t* codes, const uint8_t* 
         constexpr int kIndex = 2 * j;
         const V low = as_operand<I, Bits>(read_values<I, Bits, kIndex>(codes, tables));
         const V high = as_operand<I, Bits>(read_values<I, Bits, kIndex + 1>(codes, tables));
-        return I::template dot < Bits ==
-               8 > (I::template product < Bits == 8 > (low, x_low), high, x_high);
+        return I::template dot<kIsWide<Bits>>(I::template product<kIsWide<Bits>>(low, x_low), high,
+                                              x_high);
     };
     const auto add = [](V a, V b)
-                         ANYBIT_LAMBDA { return I::template add_sums < Bits == 8 > (a, b); };
+                         ANYBIT_LAMBDA { return I::template add_sums<kIsWide<Bits>>(a, b); };
     const V a = line(Constant<0>{}), b = line(Constant<1>{});
     const V ab = add(I::zip32_low(a, b), I::zip32_high(a, b));
     const V c = line(Constant<2>{}), d = line(Constant<3>{});
@@ -154,10 +157,10 @@ ANYBIT_NOINLINE void one_token(const Product& p, const int64_t* indices,
                     tiles[stream] + m.codes_at + block * Bits * kLineBytes + lanes;
                 const V biased =
                     multiply_lanes<I, Bits>(codes, tables[stream] + lanes, x_low, x_high);
-                const V sum = I::template add_sums < Bits == 8 > (biased, I::splat32(x->unbias));
+                const V sum = I::template add_sums<kIsWide<Bits>>(biased, I::splat32(x->unbias));
                 auto& total = totals[stream][part];
-                total = add_block < I,
-                Bits == 8 > (total, sum, read_scales<I>(m, tiles[stream], block, part), *x);
+                total = add_block<I, kIsWide<Bits>>(
+                    total, sum, read_scales<I>(m, tiles[stream], block, part), *x);
             });
         });
         leave_in_memory();  // or the tables are copied to the stack, for want of registers
@@ -203,12 +206,12 @@ ANYBIT_NOINLINE void few_tokens(const Product& p, const uint8_t* tile, float* to
             const auto multiply = [&](auto width, int first) ANYBIT_LAMBDA {
                 constexpr int kWidth = width;
                 typename I::V sums[kWidth][1];
-                multiply_block<I, Bits == 8>(steps, x + first, sums);
+                multiply_block<I, kIsWide<Bits>>(steps, x + first, sums);
                 unroll<kWidth>([&](auto t) ANYBIT_LAMBDA {
                     float* total = totals + (first + t) * kTileRows + part * I::kRows;
                     I::store_float(
-                        total, add_block < I,
-                        Bits == 8 > (I::load_float(total), sums[t][0], scales, x[first + t]));
+                        total, add_block<I, kIsWide<Bits>>(I::load_float(total), sums[t][0], scales,
+                                                           x[first + t]));
                 });
             };
             int token = 0;
