@@ -1,6 +1,10 @@
 import os
+from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
+from huggingface_hub.errors import RemoteEntryNotFoundError
+from transformers.utils import cached_file
 
 from anybit import AnybitError
 from anybit.checkpoint.locate import cache_folder, model_folder
@@ -55,3 +59,18 @@ def test_the_cache_tells_settings_and_changed_files_apart(tmp_path):
 def test_what_cannot_be_a_model_is_refused_without_the_network(name):
     with pytest.raises(AnybitError, match="neither"):
         model_folder(name)
+
+
+def test_a_hub_name_gives_the_folder_that_transformers_reads(hub):
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    assert hub(name) == Path(cached_file(name, "config.json")).parent
+
+
+def test_a_repository_without_a_config_is_refused_before_its_weights(monkeypatch):
+    def lacks(*_):
+        raise RemoteEntryNotFoundError("404", response=Mock())
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lacks)
+    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda *_, **__: pytest.fail())
+    with pytest.raises(AnybitError, match=r"no config\.json.*owner/gguf-only/NAME\.gguf"):
+        model_folder("owner/gguf-only")

@@ -33,10 +33,7 @@ def model_folder(model: str) -> Path:
             )
         folder = _download(model)
     if not (folder / "config.json").is_file():
-        raise CheckpointError(
-            f"{model} has no config.json, so it is not a Transformers model. "
-            f"For GGUF, name one file, as in {model.rstrip('/')}/NAME.gguf."
-        )
+        raise _not_a_model(model)
     return folder
 
 
@@ -79,13 +76,28 @@ def _is_gguf(path: Path) -> bool:
 
 
 def _download(name: str) -> Path:
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import hf_hub_download, snapshot_download
+    from huggingface_hub.errors import RemoteEntryNotFoundError
 
     try:
+        # The config comes first, as in Transformers. So both take the same commit, even from a
+        # mirror, and a repository that is no model is refused before its weights are fetched.
+        commit = Path(hf_hub_download(name, "config.json")).parent.name
         wanted = [*_SIDE_FILES, "model*.safetensors"]
-        return Path(snapshot_download(name, allow_patterns=wanted, ignore_patterns=["*/*"]))
+        return Path(
+            snapshot_download(name, revision=commit, allow_patterns=wanted, ignore_patterns=["*/*"])
+        )
+    except RemoteEntryNotFoundError as error:
+        raise _not_a_model(name) from error
     except Exception as error:  # the Hub's client passes on its transport's errors, of many types
         raise _not_on_the_hub("folder", name, error) from error
+
+
+def _not_a_model(name: str) -> CheckpointError:
+    return CheckpointError(
+        f"{name} has no config.json, so it is not a Transformers model. "
+        f"For GGUF, name one file, as in {name.rstrip('/')}/NAME.gguf."
+    )
 
 
 def _not_on_the_hub(kind: str, name: str, error: Exception) -> CheckpointError:
