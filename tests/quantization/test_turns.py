@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import pytest
 import torch
 
@@ -74,3 +77,15 @@ def test_a_pruned_row_stays_zero():
 def test_an_indefinite_covariance_gets_no_turns():
     covariance = torch.ones(32, 32) - 0.9 * torch.eye(32)
     assert plan_turns(covariance.expand(2, 1, 32, 32), torch.randn(32, COLS)) is None
+
+
+def test_wide_blocks_are_planned_once_torchs_threads_have_been_set():
+    """In a process of its own, since the setting stays. It breaks MKL's LU of a batch."""
+    code = (
+        "import torch; torch.set_num_threads(2); torch.manual_seed(0)\n"
+        "from anybit.quantization.turns import plan_turns\n"
+        "basis = torch.randn(1, 1, 192, 3)\n"
+        "halves = (basis @ basis.mT + 0.1 * torch.eye(192)).repeat(2, 1, 1, 1)\n"
+        "assert plan_turns(halves, torch.randn(192, 384)).cost < 0.6"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True, timeout=120)

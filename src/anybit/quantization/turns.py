@@ -92,12 +92,14 @@ def _spread(covariance: Tensor) -> Tensor:
     between turns. An identity, where rounding has left a covariance indefinite."""
     own = _diagonal(covariance)
     damping = _DAMPING * own + 1e-3 * own.mean(-1, keepdim=True) + 1e-30
-    inverse = torch.linalg.inv_ex(covariance + damping.diag_embed()).inverse
-    lower, failures = torch.linalg.cholesky_ex(inverse)
+    # Factored from the last row up. An inverse would need LU, which MKL gets wrong for batches
+    # once torch.set_num_threads has been called.
+    flipped, failures = torch.linalg.cholesky_ex((covariance + damping.diag_embed()).flip(-2, -1))
+    lower = flipped.flip(-2, -1).mT
     lower[failures != 0] = torch.eye(own.shape[-1], dtype=lower.dtype, device="cpu")
     turn = torch.arange(own.shape[-1], device="cpu") // (own.shape[-1] // _TURNS)
     within = lower * (turn[:, None] == turn)
-    spread: Tensor = torch.linalg.solve_triangular(within, lower, upper=False, left=False)
+    spread: Tensor = torch.linalg.solve_triangular(lower, within, upper=False)
     return spread
 
 
