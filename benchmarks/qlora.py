@@ -15,9 +15,6 @@ import tempfile
 import time
 from pathlib import Path
 
-# Which of its compute types is faster depends on the CPU.
-CONTESTANTS = ("bitsandbytes, float32", "bitsandbytes, bfloat16", "anybit")
-
 
 class Run:
     def __init__(self, name, arguments):
@@ -102,15 +99,23 @@ def main():
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     for name, default in (("steps", 50), ("batch", 2), ("length", 256), ("held-out-batches", 12)):
         parser.add_argument(f"--{name}", type=int, default=default)
+    parser.add_argument(
+        "--compute-dtypes",
+        nargs="+",
+        choices=("float32", "bfloat16"),
+        default=["float32"],
+        help="of bitsandbytes; add bfloat16 on a CPU that has it, since without it takes minutes",
+    )
     arguments = parser.parse_args()
+    contestants = [*(f"bitsandbytes, {each}" for each in arguments.compute_dtypes), "anybit"]
 
     context, pipes = multiprocessing.get_context("spawn"), {}
-    for name in CONTESTANTS:
+    for name in contestants:
         pipes[name], theirs = context.Pipe()
         context.Process(target=work, args=(name, arguments, theirs), daemon=True).start()
         theirs.close()
 
-    def ask(*request, names=CONTESTANTS):
+    def ask(*request, names=contestants):
         return [pipes[name].send(request) or pipes[name].recv() for name in names]
 
     before = ask("loss")
@@ -120,12 +125,12 @@ def main():
         "| | seconds a step | peak memory, MB | held-out loss before | after "
         "|\n|---|---|---|---|---|"
     )
-    for at, name in enumerate(CONTESTANTS):
+    for at, name in enumerate(contestants):
         step = statistics.median(each[at] for each in seconds)
         print(
             f"| {name} | {step:.2f} | {peaks[at] / 1e6:,.0f} | {before[at]:.4f} | {after[at]:.4f} |"
         )
-    for at, name in enumerate(CONTESTANTS[:-1]):
+    for at, name in enumerate(contestants[:-1]):
         low, ratio, high = statistics.quantiles([each[at] / each[-1] for each in seconds], n=4)
         print(f"\nanybit is {ratio:.2f} times as fast as {name} (quartiles {low:.2f}, {high:.2f}).")
     ask("merge_and_reload", names=["anybit"])
