@@ -104,7 +104,7 @@ def main():
         nargs="+",
         choices=("float32", "bfloat16"),
         default=["float32"],
-        help="of bitsandbytes; add bfloat16 on a CPU that has it, since without it takes minutes",
+        help="of bitsandbytes; add bfloat16 on a CPU that has it; emulated, it is far slower",
     )
     arguments = parser.parse_args()
     contestants = [*(f"bitsandbytes, {each}" for each in arguments.compute_dtypes), "anybit"]
