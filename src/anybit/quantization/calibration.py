@@ -51,7 +51,7 @@ class Source:
 def statistics_tokens(effort: str) -> int:
     """How many the Hessians see. With more, error feedback overfits less."""
     return (
-        min(4 * TOKENS["balanced"][1], TOKENS["best"][1] // 3)
+        min(2 * TOKENS["balanced"][1], TOKENS["best"][1] // 3)
         if effort == "best"
         else TOKENS[effort][1]
     )
