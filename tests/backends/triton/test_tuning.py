@@ -13,13 +13,13 @@ def choose(monkeypatch, tmp_path):
     """Each call is like a new process's, on a GPU where the tilings take the given times."""
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "triton"))
     monkeypatch.delenv("ANYBIT_AUTOTUNE", raising=False)
-    monkeypatch.setattr(tuning, "_seconds", lambda run, device: run())
 
-    def choose(seconds, gpu="one", capturing=False):
+    def choose(seconds, gpu="one", capturing=False, run=lambda tiling: [torch.ones(2)]):
         monkeypatch.setattr(tuning, "_chosen", {})
         monkeypatch.setattr(tuning, "_gpu_name", lambda device: gpu)
         monkeypatch.setattr(tuning, "_capturing", lambda device: capturing)
-        run = dict(zip(OPTIONS, seconds, strict=False)).__getitem__
+        times = iter(seconds)
+        monkeypatch.setattr(tuning, "_seconds", lambda run, device: next(times))
         return OPTIONS.index(tuning.choose("key", torch.device("cpu"), OPTIONS.copy, run))
 
     return choose
@@ -33,6 +33,23 @@ def test_the_fastest_is_kept_on_disk_for_each_gpu(choose):
 
 def test_the_default_stays_unless_it_clearly_loses(choose):
     assert choose([1, 0.99, 2]) == 0
+
+
+@pytest.mark.parametrize("written", [[1, 2.1], [1, float("nan")], [1]])
+def test_a_faster_tiling_with_another_result_is_refused(choose, written):
+    y = torch.empty(2)
+
+    def run(tiling):
+        values = [1, 2] if tiling == OPTIONS[0] else written
+        y[: len(values)] = torch.tensor(values)
+        return [y]
+
+    with pytest.warns(UserWarning, match="another result"):
+        assert choose([3, 1, 2], run=run) == 0
+
+
+def test_a_result_that_overflows_in_every_tiling_is_no_fault_of_one(choose):
+    assert choose([3, 1, 2], run=lambda tiling: [torch.tensor([1, torch.inf, torch.nan])]) == 1
 
 
 def test_nothing_is_timed_or_kept_during_a_capture(choose):

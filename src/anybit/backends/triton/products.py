@@ -70,7 +70,7 @@ def transposed(layout: Layout, packed: Tensor, y: Tensor) -> Tensor:
     count, wide = len(y), y.dtype is torch.float32
     x = y.new_empty(count, layout.cols)
 
-    def run(t: Tiling) -> None:
+    def run(t: Tiling) -> Sequence[Tensor]:
         launch.launch(
             tiles.transposed_product,
             (-(-layout.blocks // t.blocks) * -(-count // t.tokens),),
@@ -78,6 +78,7 @@ def transposed(layout: Layout, packed: Tensor, y: Tensor) -> Tensor:
             num_warps=t.warps,
             num_stages=t.stages,
         )
+        return [x]
 
     if count >= tilings.EXPANDED_TRANSPOSED and not wide:
         expansion.transposed_product(layout, packed, y, x)
@@ -90,12 +91,13 @@ def transposed(layout: Layout, packed: Tensor, y: Tensor) -> Tensor:
 def _one_token(layer: Layer, x: Tensor, y: Tensor) -> None:
     layout, packed, bias = layer
 
-    def run(t: Tiling) -> None:
+    def run(t: Tiling) -> Sequence[Tensor]:
         grid, arguments = (
             (-(-layout.rows // t.rows),),
             (x, packed, bias, y, layout, t.rows, t.blocks),
         )
         launch.launch(one_token.one_token, grid, *arguments, num_warps=t.warps, early=True)
+        return [y]
 
     run(choose(("one token", layout, x.dtype), x.device, lambda: tilings.one_token(layout), run))
 
@@ -105,7 +107,7 @@ def _few_tokens(
 ) -> None:
     layouts, matrices, biases = zip(*layers, strict=True)
 
-    def run(t: Tiling) -> None:
+    def run(t: Tiling) -> Sequence[Tensor]:
         launch.launch(
             few_tokens.few_tokens,
             (sum(-(-each.rows // t.rows) for each in layouts),),
@@ -114,6 +116,7 @@ def _few_tokens(
             num_warps=t.warps,
             early=True,
         )
+        return ys
 
     size = 1 if count == 1 else max(8, launch.power_of_two(count))
     key = "few tokens", layouts, x.dtype, size
@@ -130,18 +133,20 @@ def _reordered(x: Tensor, half: torch.dtype, count: int) -> Tensor:
 def _many_tokens(layer: Layer, x: Tensor, reordered: bool, y: Tensor, count: int) -> None:
     layout, size = layer.layout, min(max(16, launch.power_of_two(count)), 1024)
 
-    def run(t: Tiling) -> None:
+    def run(t: Tiling) -> Sequence[Tensor]:
         settings = reordered, t.rows, t.tokens, t.splits, t.warps
         _in_splits(many_tokens.many_tokens, layer, x, y, count, t, *settings)
+        return [y]
 
     key = "many tokens", layout, x.dtype, size, reordered
     run(choose(key, x.device, partial(tilings.hopper, layout, size), run))
 
 
 def _tiles(layer: Layer, x: Tensor, y: Tensor, count: int) -> None:
-    def run(t: Tiling) -> None:
+    def run(t: Tiling) -> Sequence[Tensor]:
         settings = precision(x), t.rows, t.blocks, t.tokens, t.splits
         _in_splits(tiles.product, layer, x, y, count, t, *settings)
+        return [y]
 
     size, wide = min(max(16, launch.power_of_two(count)), 256), x.dtype is torch.float32
     options = tilings.small_batch if count <= tilings.SMALL_BATCH else tilings.large_batch

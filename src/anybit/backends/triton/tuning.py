@@ -4,12 +4,14 @@ import contextlib
 import hashlib
 import json
 import os
+import warnings
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import astuple, dataclass
 from functools import partial
 
 import torch
 import triton
+from torch import Tensor
 from triton.errors import TritonError
 from triton.runtime.cache import get_cache_manager
 
@@ -19,6 +21,7 @@ from anybit.errors import InputError
 _FILE = "anybit-tiling.json"
 # The default stays unless another wins by more than the timer's noise.
 _WORTHWHILE = 0.97
+_TOLERANCE = 0.02  # of the largest result; a few roundings to bf16
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,8 @@ class Tiling:
     splits: int = 1  # of K, among programs
 
 
+Run = Callable[[Tiling], Sequence[Tensor]]  # returns what it wrote
+
 _chosen: dict[Hashable, Tiling] = {}
 
 
@@ -38,7 +43,7 @@ def choose(
     key: Hashable,
     device: torch.device,
     candidates: Callable[[], Sequence[Tiling]],
-    run: Callable[[Tiling], object],
+    run: Run,
 ) -> Tiling:
     """The first candidate is the default. `run` must be safe to repeat."""
     if (tiling := _chosen.get((key, device))) is not None:
@@ -56,6 +61,8 @@ def choose(
             return _chosen.setdefault((key, device), options[0])
         seconds[0] *= _WORTHWHILE
         tiling = options[seconds.index(min(seconds))]
+        if seconds[0] < float("inf") and not _agrees(run, tiling, options[0]):
+            tiling = options[0]
         with contextlib.suppress(OSError):  # a cache that cannot be written costs only time
             get_cache_manager(digest).put(json.dumps(astuple(tiling)), _FILE, binary=False)
     return _chosen.setdefault((key, device), tiling)
@@ -67,6 +74,27 @@ def is_allowed() -> bool:
         raise InputError(f"ANYBIT_AUTOTUNE must be 0 or 1, not {asked!r}.")
     # Tilings add in different orders, so a choice by the clock could change a result's last bits.
     return asked != "0" and not (launch.INTERPRETED or torch.are_deterministic_algorithms_enabled())
+
+
+def _agrees(run: Run, tiling: Tiling, default: Tiling) -> bool:
+    """The winner may be one that no test has met with this shape, GPU and compiler."""
+    if tiling == default:
+        return True
+    wanted = []
+    for output in run(default):
+        wanted.append(output.to(torch.float32, copy=True))
+        output.fill_(torch.nan)  # or a part that is never written would pass
+    for right, found in zip(wanted, run(tiling), strict=True):
+        is_known = right.isfinite()
+        largest, error = (each.abs().where(is_known, 0).max() for each in (right, found - right))
+        if not error <= _TOLERANCE * largest:
+            warnings.warn(
+                f"A GPU kernel gave another result with {tiling} than by default, so the default "
+                "stays. Please report this, with the output of `anybit doctor`.",
+                stacklevel=2,
+            )
+            return False
+    return True
 
 
 def _stored(digest: str, options: Sequence[Tiling]) -> Tiling | None:
