@@ -46,6 +46,9 @@ class TensorFiles(Mapping[str, Tensor]):
     def __len__(self) -> int:
         return len(self._files)
 
+    def path(self, key: str) -> Path:
+        return self._files[key][0]
+
     def shape(self, key: str) -> tuple[int, ...]:
         return tuple(self._files[key][1].get_slice(key).get_shape())
 

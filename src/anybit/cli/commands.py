@@ -197,8 +197,17 @@ def _finetune(arguments: Namespace) -> None:
 def _merge(arguments: Namespace) -> None:
     from anybit.finetune.merge import merge
 
+    def base() -> tuple[Path, QuantConfig | None]:
+        """Not the cached copy of a float model, since a merge can use the weights behind it."""
+        config = QuantConfig(**_given_settings(arguments))
+        if config.effort == "fast" and not arguments.as_float:
+            source = readable_folder(arguments.model)
+            if not quantization_entry(source):
+                return source, config
+        return _model_to_run(arguments), None
+
     merged = merge(
-        lambda: _model_to_run(arguments),
+        base,
         arguments.adapter,
         arguments.output,
         arguments.force,

@@ -26,6 +26,7 @@ from anybit.models.adapter import KNOWN_SETTINGS
 from anybit.nn import Linear
 from anybit.nn.layers import set_activations
 from anybit.quantization import text
+from anybit.quantization.config import QuantConfig
 from anybit.quantization.datafile import read_examples
 from anybit.quantization.divergence import divergence_terms
 from anybit.tensor.fit import check_values
@@ -48,20 +49,20 @@ class Merged:
 
 @torch.no_grad()
 def merge(
-    base: Callable[[], Path],
+    base: Callable[[], tuple[Path, QuantConfig | None]],
     adapter: Path,
     output: Path,
     force: bool,
     as_float: bool,
     data: Path | None,
 ) -> Merged:
-    """`base` gives the quantized model, whose formats stay unless `as_float`."""
+    """`base` gives a quantized model, or a float one and how to quantize it."""
     check_output(output, force)
     settings, tensors = _read_adapter(adapter)
-    source, device = base(), place().device
+    (source, quantize), device = base(), place().device
     check_not_replaced(output, source, adapter, data)
     config = check_predicts_tokens(source)
-    model = load_model(source, device=device)
+    model = load_model(source, quantize=quantize, device=device)
     windows = _windows(model, load_tokenizer(str(source), config), data)
     plain = _predictions(model, windows)
     tuned = _attach(model, settings, tensors, adapter)

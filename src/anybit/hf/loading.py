@@ -22,6 +22,7 @@ from anybit.hf.experts import Source, StoredExperts
 from anybit.nn.convert import is_transposed
 from anybit.nn.experts import separate_experts
 from anybit.quantization.config import QuantConfig
+from anybit.quantization.origin import StoredFloat
 from anybit.quantization.plan import (
     Layers,
     Target,
@@ -108,9 +109,7 @@ class Loader:
         with separate_experts(self.model):  # a pattern may name those that stay fused
             wanted = plan(self.model, config)
         targets = [
-            replace(target, load=partial(self._read_float, sources[target.key], target.parameter))
-            if target.key in sources
-            else target
+            self._from_disk(target, sources[target.key]) if target.key in sources else target
             for target in wanted
             # One that the checkpoint lacks, such as a new head, is still to be trained.
             if getattr(target.parameter, "_is_hf_initialized", False)
@@ -121,6 +120,12 @@ class Loader:
                 weight = self._read_float(source, layer.weight) if source else layer.weight.detach()
                 layer.weight = nn.Parameter(weight.clone(memory_format=torch.contiguous_format))
         return targets
+
+    def _from_disk(self, target: Target, source: Source) -> Target:
+        like, key = target.parameter, source.key
+        is_whole = self.files.shape(key) == like.shape  # not one of several fused experts
+        stored = StoredFloat(self.files.path(key), key, like.dtype) if is_whole else None
+        return replace(target, load=partial(self._read_float, source, like), stored=stored)
 
     def _read_float(self, source: Source, like: Tensor) -> Tensor:
         key = source.key

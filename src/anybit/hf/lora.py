@@ -1,10 +1,12 @@
-"""PEFT's LoRA layer, with a shorter way through its usual case, and an exact unmerge."""
+"""PEFT's LoRA layer, with a shorter way through its usual case, and its own merge."""
 
 from typing import Any
 
+import torch
 from peft.tuners import lora
 from torch import Tensor, nn
 
+from anybit.quantization.origin import write_update
 from anybit.tensor import QuantizedTensor
 
 
@@ -14,9 +16,20 @@ class Linear(lora.Linear):
     _unmerged: Tensor | None = None
 
     def merge(self, *args: Any, **kwargs: Any) -> None:
-        if not self.merged and isinstance(weight := self.get_base_layer().weight, QuantizedTensor):
+        """PEFT merges into a float copy, so that the result is rounded once."""
+        base = self.get_base_layer()
+        if not isinstance(weight := base.weight, QuantizedTensor) or weight.is_meta:
+            return super().merge(*args, **kwargs)
+        before, old = list(self.merged_adapters), weight.dequantize(torch.float32)
+        base.weight = new = nn.Parameter(old.clone(), requires_grad=False)
+        try:
+            super().merge(*args, **kwargs)
+        finally:
+            base.weight = weight
+        if not before:
             self._unmerged = weight.detach().to("cpu", copy=True)
-        super().merge(*args, **kwargs)
+        if self.merged_adapters != before:
+            write_update(base, weight, old, new.detach())
 
     def unmerge(self) -> None:
         """Subtracting the update would add a merge's noise a second time."""

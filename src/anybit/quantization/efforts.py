@@ -29,6 +29,7 @@ from anybit.quantization.distil import distil, held_out_count
 from anybit.quantization.float32 import BatchError, Float32Run
 from anybit.quantization.hessians import collect_hessians, load_hessian
 from anybit.quantization.importance import measure_importance
+from anybit.quantization.origin import Origin, fingerprint, remember
 from anybit.quantization.plan import Target, install, other_tensors, report_large_floats
 from anybit.quantization.rough import RoughCopy, stored_weight
 from anybit.quantization.rounding import Objective
@@ -108,9 +109,13 @@ def _fast(
         targets = budget.spend(measure_costs(targets, sensitivities, None))
     with progress("Quantizing", sum(target.parameter.numel() for target in targets)) as bar:
         for target in targets:
-            yield quantize_as(
-                target.matrix(), target.scheme, importance.get(target.key), target.key
-            )
+            columns = importance.get(target.key)
+            weight = quantize_as(target.matrix(), target.scheme, columns, target.key)
+            if target.stored:
+                origin = Origin(target.stored, target.transposed, columns, fingerprint(weight))
+                for layer in target.layers.values():
+                    remember(layer, origin)
+            yield weight
             bar.update(target.parameter.numel())
             release_freed_memory()
 
@@ -160,14 +165,14 @@ def _fingerprint(
     """Formats are left out, so that runs for several sizes can share their statistics."""
     settings: dict[str, Any] = getattr(getattr(model, "config", None), "to_dict", dict)()
     settings = {key: each for key, each in settings.items() if key != "quantization_config"}
-    fingerprint = Fingerprint(version("anybit"), repr(model), settings, TOKENS)
-    fingerprint.add([source.prompts, source.batches, effort])
-    fingerprint.add(other_tensors(model, targets))
+    found = Fingerprint(version("anybit"), repr(model), settings, TOKENS)
+    found.add([source.prompts, source.batches, effort])
+    found.add(other_tensors(model, targets))
     with progress("Checking", len(targets)) as bar:
         for target in targets:
-            fingerprint.add([target.key, target.parameter.device.type, target.read()])
+            found.add([target.key, target.parameter.device.type, target.read()])
             bar.update()
-    return fingerprint
+    return found
 
 
 def _statistics_batches(

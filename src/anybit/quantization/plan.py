@@ -13,6 +13,7 @@ from anybit.formats import BLOCK, Scheme
 from anybit.formats.spec import Spec
 from anybit.nn.convert import convert, is_convertible, is_transposed
 from anybit.quantization.config import OptionalPattern, QuantConfig
+from anybit.quantization.origin import StoredFloat
 from anybit.tensor import QuantizedTensor
 
 Layers = dict[str, nn.Module]  # by name
@@ -30,6 +31,7 @@ class Target:
     is_pinned: bool = False  # the user chose its scheme, so a budget must leave it
     # Reads the weight from disk, where the layers hold only a stand-in.
     load: Callable[[], Tensor] | None = None
+    stored: StoredFloat | None = None  # the same weight, for after the load has ended
 
     @property
     def key(self) -> str:
