@@ -201,6 +201,16 @@ def test_a_merge_keeps_what_was_written_since_the_fit(tiny_llama):
     assert (layer.weight.dequantize() - wanted).norm() < 0.1 * wanted.norm()
 
 
+@pytest.mark.parametrize("safe", [False, True])
+def test_a_refused_merge_changes_nothing(tiny_llama, safe):
+    _, layer = adapted_from_float(tiny_llama)
+    before = layer.weight.dequantize()
+    layer.lora_B.default.weight.data[0] = torch.nan
+    with pytest.raises((ValueError, anybit.AnybitError), match="NaN"):
+        layer.merge(safe_merge=safe)
+    assert not layer.merged and torch.equal(layer.weight.dequantize(), before)
+
+
 def test_a_merge_says_when_the_float_weights_are_gone(tiny_llama, tmp_path):
     model, layer = adapted_from_float(shutil.copytree(tiny_llama, tmp_path / "float"))
     before = layer.weight.dequantize()

@@ -62,7 +62,9 @@ def merge(
     (source, quantize), device = base(), place().device
     check_not_replaced(output, source, adapter, data)
     config = check_predicts_tokens(source)
-    model = load_model(source, quantize=quantize, device=device)
+    # A budget counts the float tensors too, so they load as they will be saved.
+    model = load_model(source, "auto" if quantize else torch.float32, quantize, device)
+    nn.Module.float(model)  # Transformers' own refuses a quantized model
     windows = _windows(model, load_tokenizer(str(source), config), data)
     plain = _predictions(model, windows)
     tuned = _attach(model, settings, tensors, adapter)

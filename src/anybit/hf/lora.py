@@ -21,15 +21,18 @@ class Linear(lora.Linear):
         if not isinstance(weight := base.weight, QuantizedTensor) or weight.is_meta:
             return super().merge(*args, **kwargs)
         before, old = list(self.merged_adapters), weight.dequantize(torch.float32)
+        unmerged = self._unmerged if before else weight.detach().to("cpu", copy=True)
         base.weight = new = nn.Parameter(old.clone(), requires_grad=False)
         try:
             super().merge(*args, **kwargs)
+            if self.merged_adapters != before:
+                write_update(base, weight, old, new.detach())
+                self._unmerged = unmerged
+        except BaseException:
+            self.merged_adapters[:] = before  # since the weight has not changed
+            raise
         finally:
             base.weight = weight
-        if not before:
-            self._unmerged = weight.detach().to("cpu", copy=True)
-        if self.merged_adapters != before:
-            write_update(base, weight, old, new.detach())
 
     def unmerge(self) -> None:
         """Subtracting the update would add a merge's noise a second time."""
