@@ -3,7 +3,7 @@ include(CheckCXXCompilerFlag)
 include(CheckCXXSymbolExists)
 
 set(x86_sets avx2 avx_vnni avx512_vnni)
-set(avx2_flags -mavx2 -mfma -mf16c)
+set(avx2_flags -mavx2 -mfma -mf16c -mprfchw)  # Haswell, which lacks the last, ignores it
 set(avx_vnni_flags ${avx2_flags} -mavxvnni)
 set(avx512_vnni_flags ${avx2_flags} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
 

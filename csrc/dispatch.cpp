@@ -20,6 +20,7 @@ namespace {
 
 struct Features {
     bool avx2, avx_vnni, avx512_vnni, neon_dotprod, neon_i8mm;
+    bool before_zen4;
 };
 
 [[maybe_unused]] constexpr bool has_all(uint64_t bits, uint64_t wanted) {
@@ -57,6 +58,8 @@ Features detect() {
     f.avx_vnni = f.avx2 && extended.eax >= 1 && has_all(cpuid(7, 1).eax, 1u << 4);
     f.avx512_vnni = f.avx2 && has_all(saved_state(), kZmmState) &&
                     has_all(extended.ebx, kAvx512FDqBwVl) && has_all(extended.ecx, 1u << 11);
+    constexpr uint32_t kAuthenticAmd = 0x68747541;  // "Auth"
+    f.before_zen4 = cpuid(0, 0).ebx == kAuthenticAmd && !has_all(extended.ebx, kAvx512FDqBwVl);
     return f;
 }
 
@@ -97,6 +100,9 @@ Features detect() { return {}; }
     {&(ANYBIT_MARK #name)[sizeof ANYBIT_MARK - 1], &name##_kernels, supported}
 
 }  // namespace
+
+// Each was the fastest of those tried: the short one on Zen 3, the long one on Zen 4.
+const int prefetch_bytes = detect().before_zen4 ? 512 : 4096;
 
 const std::vector<InstructionSet>& instruction_sets() {
     [[maybe_unused]] static const Features cpu = detect();

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "kernels/tile.h"
 #include "threads.h"
 
 namespace anybit {
@@ -57,10 +58,18 @@ void ProductTasks::prepare(int64_t token) const {
     for (; token < end; ++token) path_.prepare(p_, token);
 }
 
+int64_t ProductTasks::partner_of(int64_t tile) const {
+    return tile + row_tasks_ < p_.matrix.tiles ? tile + row_tasks_ : tile;
+}
+
+void ProductTasks::warm(int64_t task) const {
+    prefetch_start(p_.matrix, one_ ? task : task % row_tasks_ * tiles_each_);
+    if (one_) prefetch_start(p_.matrix, partner_of(task));
+}
+
 void ProductTasks::compute(int64_t task) const {
     const int64_t tiles = p_.matrix.tiles;
-    if (one_)
-        return kernels_.one_token(p_, task, task + row_tasks_ < tiles ? task + row_tasks_ : task);
+    if (one_) return kernels_.one_token(p_, task, partner_of(task));
     const int64_t tile = task % row_tasks_ * tiles_each_, token = task / row_tasks_ * tokens_each_;
     const Slice slice{tile, std::min(tile + tiles_each_, tiles), token,
                       std::min(token + tokens_each_, p_.tokens)};
@@ -82,7 +91,8 @@ void linear(const Kernels& kernels, const Matrix& matrix, const float* x, const 
         scratch.reset();
         tasks.take_memory(scratch);
         run_phases({{p.tokens, [&](int64_t token) { tasks.prepare(token); }},
-                    {tasks.compute_tasks(), [&](int64_t task) { tasks.compute(task); }}},
+                    {tasks.compute_tasks(), [&](int64_t task) { tasks.compute(task); },
+                     [&](int64_t task) { tasks.warm(task); }}},
                    threads);
     }
 }

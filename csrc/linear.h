@@ -19,8 +19,12 @@ class ProductTasks {
     void prepare(int64_t token) const;
     int64_t compute_tasks() const { return row_tasks_ * token_tasks_; }
     void compute(int64_t task) const;
+    // A task prefetches for the one after it. This does so for a thread's first.
+    void warm(int64_t task) const;
 
   private:
+    int64_t partner_of(int64_t tile) const;
+
     const Kernels& kernels_;
     const ProductKernels& path_;
     Product p_;

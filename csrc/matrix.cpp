@@ -22,7 +22,7 @@ Matrix describe(const Spec& spec, const void* data) {
     m.block_bytes = m.bits * kLineBytes;
 
     constexpr int64_t kRowFloats = kTileRows * sizeof(float);
-    m.row_scales_at = m.table_type == TableType::kPerRow ? kTileRows * kTableEntries : 0;
+    m.row_scales_at = m.table_type == TableType::kPerRow ? (m.bits == 2 ? 2 : 4) * kLineBytes : 0;
     m.row_offsets_at = m.row_scales_at + kRowFloats;
     m.scales_at = m.row_offsets_at + (m.has_offsets ? kRowFloats : 0);
     m.offsets_at = m.scales_at + m.groups * m.scale_stride;

@@ -14,7 +14,9 @@
 // 64 bytes, with vector v in line v * w / 8 at bit v * w % 8. Narrow codes are bound by their
 // decoding, so two widths save instructions:
 // - At 3 bits, vectors 0 to 5 take a nibble each. The nibbles' spare bits hold vectors 6 and 7.
-// - At 2 bits, a table repeats entry i at 4i, so that a nibble's upper code needs no shift.
+// - At 2 bits, a lane has room for four rows' tables, so nothing is transposed: vector v holds
+//   columns 4v..4v+3 of each row in turn. The tables' first line has a lane's row r and code c at
+//   4r + c, and the second at 4c + r, so that a nibble's upper code needs no shift.
 #pragma once
 
 #include <cstdint>

@@ -17,7 +17,7 @@ namespace {
 // row.
 template <int Bits, class Visit>
 void for_each_plane(int row, Visit&& visit) {
-    constexpr int kLow = Bits == 8 ? 8 : Bits >= 4 ? 4 : 2, kHigh = Bits - kLow;
+    constexpr int kLow = Bits == 8 ? 8 : Bits >= 4 ? 4 : Bits, kHigh = Bits - kLow;
     for (int half = 0; half < 2; ++half) {
         const int vector = 2 * (row % 4) + half, lane = row / 4 * 16;
         if constexpr (Bits == 3) {
@@ -46,6 +46,15 @@ void move_bits(const uint8_t* source, int from, uint8_t* target, int to, int wid
 
 template <int Bits>
 void scatter_codes(const uint8_t* codes, int row, uint8_t* block) {
+    if constexpr (Bits == 2) {
+        for (int line = 0; line < 2; ++line) {
+            uint32_t word = 0;
+            for (int v = 0; v < 4; ++v)
+                word |= uint32_t(four_bytes(codes + 16 * line + 4 * v)) << 2 * v;
+            std::memcpy(block + line * kLineBytes + 4 * row, &word, sizeof word);
+        }
+        return;
+    }
     for_each_plane<Bits>(row, [&](int at, int shift, int width, int position, int half) {
         move_bits(codes + 16 * half, position, block + at, shift, width);
     });
@@ -53,6 +62,14 @@ void scatter_codes(const uint8_t* codes, int row, uint8_t* block) {
 
 template <int Bits>
 void gather_codes(const uint8_t* block, int row, uint8_t* codes) {
+    if constexpr (Bits == 2) {
+        for (int v = 0; v < kSteps; ++v) {
+            const uint32_t line = four_bytes(block + v / 4 * kLineBytes + 4 * row);
+            const uint32_t word = line >> v % 4 * 2 & 0x03030303;
+            std::memcpy(codes + 4 * v, &word, sizeof word);
+        }
+        return;
+    }
     std::memset(codes, 0, kBlockCols);
     for_each_plane<Bits>(row, [&](int at, int shift, int width, int position, int half) {
         move_bits(block + at, shift, codes + 16 * half, position, width);
@@ -61,6 +78,14 @@ void gather_codes(const uint8_t* block, int row, uint8_t* codes) {
 
 // Where a row's 16 bytes lie among four lines: its table, or its 4-bit codes.
 int lane_at(int row) { return row % 4 * kLineBytes + row / 4 * kTableEntries; }
+
+int table_at(int bits, int row) { return bits == 2 ? 4 * row : lane_at(row); }
+
+void set_entry(uint8_t* tables, int bits, int row, int code, int value) {
+    tables[table_at(bits, row) + code] = uint8_t(value);
+    if (bits == 2)
+        tables[kLineBytes + row / 4 * kTableEntries + 4 * code + row % 4] = uint8_t(value);
+}
 
 // Calls visit(place in the tile, place in the parts, bytes) for each scale and offset of a row.
 template <class Visit>
@@ -102,11 +127,6 @@ float best_step(const float* table, int entries) {
     return best;
 }
 
-// See matrix.h.
-void repeat_for_upper_codes(uint8_t* table) {
-    for (int i = 1; i < 4; ++i) table[4 * i] = table[i];
-}
-
 Header make_header(const Matrix& m, const Parts& parts) {
     Header header{};
     header.table_step = 1;
@@ -118,15 +138,12 @@ Header make_header(const Matrix& m, const Parts& parts) {
                                     : float(i - entries / 2);
     if (m.table_type == TableType::kFloat)
         header.table_step = best_step(header.float_table, entries);
-    for (int i = 0; i < kTileRows * kTableEntries; ++i) {
-        const float entry = header.float_table[i % kTableEntries];
-        header.tables[i] = uint8_t(std::rint(entry / header.table_step) + kTableBias);
-        header.identity_tables[i] = uint8_t(i % kTableEntries);
-    }
-    for (int row = 0; m.bits == 2 && row < kTileRows; ++row) {
-        repeat_for_upper_codes(header.tables + lane_at(row));
-        repeat_for_upper_codes(header.identity_tables + lane_at(row));
-    }
+    for (int row = 0; row < kTileRows; ++row)
+        for (int i = 0; i < entries; ++i) {
+            const int entry = int(std::rint(header.float_table[i] / header.table_step));
+            set_entry(header.tables, m.bits, row, i, entry + kTableBias);
+            set_entry(header.identity_tables, m.bits, row, i, i);
+        }
     return header;
 }
 
@@ -150,12 +167,10 @@ void pack_row(const Matrix& m, const Parts& parts, int64_t row, uint8_t* tile) {
     for_each_factor(m, parts, row, [&](int64_t at, const void* part, int size) {
         std::memcpy(tile + at, part, size);
     });
-    if (m.table_type == TableType::kPerRow) {
+    if (m.table_type == TableType::kPerRow)
         for (int i = 0; i < 1 << Bits; ++i)
-            tile[lane_at(place) + i] =
-                uint8_t(static_cast<const int8_t*>(parts.table)[(row << Bits) + i] + kTableBias);
-        if (Bits == 2) repeat_for_upper_codes(tile + lane_at(place));
-    }
+            set_entry(tile, Bits, place, i,
+                      static_cast<const int8_t*>(parts.table)[(row << Bits) + i] + kTableBias);
     const uint8_t* stream = parts.codes + row * m.blocks * 4 * Bits;
     uint8_t* blocks = tile + m.codes_at;
     for (int64_t block = 0, count = m.blocks; block < count; ++block) {
@@ -178,7 +193,7 @@ void unpack_row(const Matrix& m, const Parts& parts, int64_t row) {
     if (m.table_type == TableType::kPerRow)
         for (int i = 0; i < 1 << Bits; ++i)
             static_cast<int8_t*>(parts.table)[(row << Bits) + i] =
-                int8_t(tile[lane_at(place) + i] - kTableBias);
+                int8_t(tile[table_at(Bits, place) + i] - kTableBias);
     for (int64_t block = 0; block < m.blocks; ++block) {
         uint8_t codes[kBlockCols];
         gather_codes<Bits>(tile + m.codes_at + block * m.block_bytes, place, codes);
@@ -207,9 +222,10 @@ void dequantize_with(const Matrix& m, int64_t row, float* out) {
     const float row_offset =
         m.has_offsets ? reinterpret_cast<const float*>(tile + m.row_offsets_at)[place] : 0;
     float table[kTableEntries];
-    for (int i = 0; i < kTableEntries; ++i)
-        table[i] = m.table_type == TableType::kPerRow ? float(tile[lane_at(place) + i] - kTableBias)
-                                                      : header_of(m).float_table[i];
+    for (int i = 0; Bits <= 4 && i < 1 << Bits; ++i)
+        table[i] = m.table_type == TableType::kPerRow
+                       ? float(tile[table_at(Bits, place) + i] - kTableBias)
+                       : header_of(m).float_table[i];
     for (int64_t block = 0; block < m.blocks; ++block) {
         const int64_t group = block >> m.group_shift;
         const float scale = scale_of(m, tile, group, place) * row_scale;

@@ -1,5 +1,6 @@
 #include "threads.h"
 
+#include <algorithm>
 #include <atomic>
 #include <new>
 #include <thread>
@@ -14,59 +15,96 @@ namespace {
 
 std::atomic<ParallelFor> host_parallel_for{nullptr};
 
-// Each thread owns a run of neighbouring tasks, so that its reads form one stream, and helps with
-// the others' runs when it is done, since cores differ in speed.
-struct alignas(64) Cursor {
-    std::atomic<uint64_t> state{0};  // phase in the high half, tasks taken in the low half
-
-    // The next of `count` tasks in this phase, or -1.
-    int64_t take(uint64_t phase, int64_t count) {
-        uint64_t seen = state.load(std::memory_order_relaxed);
-        while (seen >> 32 <= phase) {
-            const int64_t taken = seen >> 32 == phase ? int64_t(seen & 0xffffffff) : 0;
-            if (taken >= count) break;
-            if (state.compare_exchange_weak(seen, phase << 32 | uint64_t(taken + 1),
-                                            std::memory_order_relaxed))
-                return taken;
-        }
-        return -1;
-    }
+struct Run {
+    int64_t first, end;
 };
 
+// Each thread owns a share of neighbouring tasks, so that its reads form one stream, and helps with
+// the others' when it is done, since cores differ in speed. The owner takes runs from the front and
+// helpers from the back. Runs shrink with what is left, because each claim waits for all earlier
+// stores, and the last ones must be short enough to even the threads out.
+class alignas(64) Cursor {
+  public:
+    // An empty run when none is left.
+    Run take(uint64_t phase, Run share, bool owner) {
+        const int64_t count = share.end - share.first, grain = count / kMask + 1;
+        const int64_t grains = (count + grain - 1) / grain;
+        uint64_t seen = state_.load(std::memory_order_relaxed);
+        while (seen >> 2 * kBits <= phase) {
+            const uint64_t state = std::max(seen, phase << 2 * kBits);
+            const int64_t front = state & kMask, back = grains - (state >> kBits & kMask);
+            if (front >= back) break;
+            const int64_t size = (back - front + 3) / 4, first = owner ? front : back - size;
+            if (state_.compare_exchange_weak(seen, state + (uint64_t(size) << (owner ? 0 : kBits)),
+                                             std::memory_order_relaxed))
+                return {share.first + first * grain,
+                        std::min(share.end, share.first + (first + size) * grain)};
+        }
+        return {};
+    }
+
+  private:
+    static constexpr int kBits = 16;
+    static constexpr int64_t kMask = (1 << kBits) - 1;
+    std::atomic<uint64_t> state_{
+        0};  // the phase, then the grains taken from the back and the front
+};
+
+// Between cores that share no cache, a line takes as long to move as a small task takes to run. So
+// whoever ends a phase goes straight on, and also runs the phases of one task that follow it.
 struct Region {
     const std::vector<Phase>& phases;
     std::vector<Cursor> cursors;
     alignas(64) std::atomic<int64_t> finished{0};
-    std::atomic<bool> failed{false};
+    std::atomic<bool> started{false}, failed{false};
 
-    void wait_for(int64_t tasks) const {
+    // False if a task has failed.
+    bool wait_for(int64_t tasks) const {
         constexpr int kSpinsBeforeYield = 2000;
         for (int spins = 0; finished.load(std::memory_order_acquire) < tasks; ++spins) {
-            if (failed.load(std::memory_order_relaxed)) return;
+            if (failed.load(std::memory_order_relaxed)) return false;
             if (spins > kSpinsBeforeYield) std::this_thread::yield();
 #if defined(__x86_64__)
             _mm_pause();
 #endif
         }
+        return true;
+    }
+
+    // Whether these were the last tasks before `end`.
+    bool finish(int64_t tasks, int64_t end) {
+        return tasks && finished.fetch_add(tasks, std::memory_order_acq_rel) + tasks == end;
+    }
+
+    void warm_from(size_t index, int64_t thread) const {
+        while (index < phases.size() && phases[index].tasks <= 1) ++index;
+        if (index < phases.size() && phases[index].warm)
+            phases[index].warm(phases[index].tasks * thread / int64_t(cursors.size()));
     }
 
     void work(int64_t thread) {
         const int64_t threads = int64_t(cursors.size());
-        int64_t earlier_tasks = 0;
+        int64_t end = 0;
+        warm_from(0, thread);
+        bool ended_last = !started.exchange(true, std::memory_order_relaxed);
         for (uint64_t index = 0; index < phases.size(); ++index) {
-            wait_for(earlier_tasks);
-            if (failed.load(std::memory_order_relaxed)) return;
             const Phase& phase = phases[index];
-            int64_t done = 0;
-            for (int64_t step = 0; step < threads; ++step) {
-                const int64_t owner = (thread + step) % threads;
-                const int64_t first = phase.tasks * owner / threads;
-                const int64_t count = phase.tasks * (owner + 1) / threads - first;
-                for (int64_t task; (task = cursors[owner].take(index, count)) >= 0; ++done)
-                    phase.run(first + task);
+            end += phase.tasks;
+            if (phase.tasks <= 1) {
+                if (phase.tasks && ended_last) phase.run(0), finish(1, end);
+                continue;
             }
-            if (done) finished.fetch_add(done, std::memory_order_release);
-            earlier_tasks += phase.tasks;
+            if (!ended_last && !wait_for(end - phase.tasks)) return;
+            ended_last = false;
+            for (int64_t step = 0; step < threads && !ended_last; ++step) {
+                const int64_t owner = (thread + step) % threads;
+                const Run share{phase.tasks * owner / threads, phase.tasks * (owner + 1) / threads};
+                int64_t done = 0;
+                for (Run run; run = cursors[owner].take(index, share, !step), run.first < run.end;)
+                    for (; run.first < run.end; ++done) phase.run(run.first++);
+                ended_last = finish(done, end);
+            }
+            warm_from(index + 1, thread);
         }
     }
 };

@@ -18,6 +18,8 @@ void set_parallel_for(ParallelFor parallel_for);
 struct Phase {
     int64_t tasks;
     std::function<void(int64_t task)> run;
+    // Optional. Prefetches what a task will read, while earlier phases may still be running.
+    std::function<void(int64_t task)> warm = nullptr;
 };
 
 // Runs the phases in order, inside one parallel region. It finishes however few of the threads

@@ -79,14 +79,18 @@ Operation experts(Value x, Value logits, std::vector<Expert> experts, int first,
             widen.prepare(gate_of[c.expert], c.row - starts[c.expert]);
             widen.prepare(gate_of[c.expert] + 1, c.row - starts[c.expert]);
         });
-        step.for_each_task(widen.tasks(), [&](int64_t task) { widen.compute(task); });
+        step.for_each_task(
+            widen.tasks(), [&](int64_t task) { widen.compute(task); },
+            [&](int64_t task) { widen.warm(task); });
         step.for_each_task(rows, [&](int64_t index) {
             const Choice& c = choices[index];
             step.kernels.layers.activate(kind, gates.row(c.row), ups.row(c.row), gates.row(c.row),
                                          inner);
             narrow.prepare(down_of[c.expert], c.row - starts[c.expert]);
         });
-        step.for_each_task(narrow.tasks(), [&](int64_t task) { narrow.compute(task); });
+        step.for_each_task(
+            narrow.tasks(), [&](int64_t task) { narrow.compute(task); },
+            [&](int64_t task) { narrow.warm(task); });
         step.for_each_task(tokens, [&](int64_t token) {
             float* y = out.row(token);
             std::fill_n(y, out.width, 0.0f);

@@ -27,8 +27,14 @@ void Program::check(const std::vector<Chunk>& chunks) const {
 std::vector<double> Program::run(const std::vector<Chunk>& chunks, int threads, bool timed) {
     using Clock = std::chrono::steady_clock;
     check(chunks);
+    if (last_ && !timed && last_->threads == threads && last_->can_repeat(chunks)) {
+        last_->repeat(chunks);
+        return {};
+    }
+    last_.reset();
     scratch_.reset();
-    Step step(kernels_, chunks, threads, scratch_);
+    auto owner = std::make_unique<Step>(kernels_, chunks, threads, scratch_);
+    Step& step = *owner;
     std::vector<double> seconds;
     auto start = Clock::now();
     for (size_t i = 0; i < operations_.size(); ++i) {
@@ -42,7 +48,8 @@ std::vector<double> Program::run(const std::vector<Chunk>& chunks, int threads, 
         seconds[section] += std::chrono::duration<double>(now - start).count();
         start = now;
     }
-    step.flush();
+    step.finish();
+    last_ = std::move(owner);
     return seconds;
 }
 

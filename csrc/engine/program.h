@@ -17,6 +17,7 @@ class Program {
 
     void append(Operation operation, int section) {
         operations_.push_back({std::move(operation), section});
+        last_.reset();
     }
 
     // With `timed`, it pauses between sections, and returns the seconds that each took.
@@ -29,6 +30,7 @@ class Program {
     const Limits limits_;
     std::vector<std::pair<Operation, int>> operations_;
     Scratch scratch_;
+    std::unique_ptr<Step> last_;
 };
 
 }  // namespace anybit

@@ -55,10 +55,17 @@ void Projections::prepare(size_t product, int64_t token) const {
     if (entries_[product].prepares) entries_[product].quantized->prepare(token);
 }
 
-void Projections::compute(int64_t task) const {
+std::pair<const Projections::Entry&, int64_t> Projections::locate(int64_t task) const {
     const size_t index = std::upper_bound(ends_.begin(), ends_.end(), task) - ends_.begin();
-    const Entry& entry = entries_[index];
-    if (index) task -= ends_[index - 1];
+    return {entries_[index], index ? task - ends_[index - 1] : task};
+}
+
+void Projections::warm(int64_t number) const {
+    if (const auto [entry, task] = locate(number); entry.quantized) entry.quantized->warm(task);
+}
+
+void Projections::compute(int64_t number) const {
+    const auto [entry, task] = locate(number);
     if (entry.quantized) return entry.quantized->compute(task);
     const int64_t tiles = tiles_of(entry.dense.matrix), token = task / tiles * kDenseTokens;
     entry.kernels->layers.dense(entry.dense, task % tiles, token,
@@ -76,8 +83,9 @@ Operation project(Value x, std::vector<Weight> weights, std::vector<Value> outs)
         step.for_each_row(rows, [products, count = weights.size()](int64_t row) {
             for (size_t i = 0; i < count; ++i) products->prepare(i, row);
         });
-        step.for_each_task(products->tasks(),
-                           [products](int64_t task) { products->compute(task); });
+        step.for_each_task(
+            products->tasks(), [products](int64_t task) { products->compute(task); },
+            [products](int64_t task) { products->warm(task); });
     };
 }
 

@@ -26,6 +26,7 @@ class Projections {
     void prepare(size_t product, int64_t token) const;
     int64_t tasks() const { return ends_.empty() ? 0 : ends_.back(); }
     void compute(int64_t task) const;
+    void warm(int64_t task) const;
 
   private:
     struct Entry {
@@ -35,6 +36,9 @@ class Projections {
         DenseProduct dense;
         int64_t tokens;
     };
+    // The entry that a task belongs to, and its number there.
+    std::pair<const Entry&, int64_t> locate(int64_t task) const;
+
     std::vector<Entry> entries_;
     std::vector<int64_t> ends_;  // of each entry's tasks
 };

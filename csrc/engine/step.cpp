@@ -1,9 +1,16 @@
 #include "step.h"
 
+#include <algorithm>
+
 namespace anybit {
 
-Step::Step(const Kernels& kernels, const std::vector<Chunk>& chunks, int threads, Scratch& scratch)
-    : kernels(kernels), chunks(chunks), threads(threads), scratch(scratch) {
+Step::Step(const Kernels& kernels, std::vector<Chunk> chunks, int threads, Scratch& scratch)
+    : kernels(kernels), chunks(std::move(chunks)), threads(threads), scratch(scratch) {
+    list_tokens();
+}
+
+void Step::list_tokens() {
+    for (auto* list : {&tokens, &positions, &chunk_of, &output_rows}) list->clear();
     for (size_t index = 0; index < chunks.size(); ++index) {
         const Chunk& chunk = chunks[index];
         const int32_t count = int32_t(chunk.tokens.size());
@@ -22,15 +29,37 @@ void Step::for_each_row(int64_t rows, Task task) {
     row_tasks_.push_back(std::move(task));
 }
 
-void Step::for_each_task(int64_t tasks, Task task) {
+void Step::for_each_task(int64_t tasks, Task task, Task warm) {
     close_rows();
-    phases_.push_back({tasks, std::move(task)});
+    phases_.push_back({tasks, std::move(task), std::move(warm)});
 }
 
 void Step::flush() {
+    finish();
+    phases_.clear();
+    flushed_ = true;
+}
+
+void Step::finish() {
     close_rows();
     run_phases(phases_, threads);
-    phases_.clear();
+}
+
+// A sliding window may have left its first segment since, which then counts for nothing.
+bool Step::can_repeat(const std::vector<Chunk>& next) const {
+    const auto follows = [](const Chunk& a, const Chunk& b) {
+        const int32_t last = b.first_position + int32_t(b.tokens.size()) - 1;
+        return a.tokens.size() == b.tokens.size() && a.outputs == b.outputs &&
+               a.adapter == b.adapter && a.first_position <= b.first_position &&
+               a.first_position / kSegmentTokens == last / kSegmentTokens;
+    };
+    return !flushed_ && std::equal(chunks.begin(), chunks.end(), next.begin(), next.end(), follows);
+}
+
+void Step::repeat(std::vector<Chunk> next) {
+    chunks = std::move(next);
+    list_tokens();
+    finish();
 }
 
 void Step::close_rows() {

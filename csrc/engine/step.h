@@ -31,7 +31,8 @@ using Task = std::function<void(int64_t)>;
 
 class Step {
   public:
-    Step(const Kernels& kernels, const std::vector<Chunk>& chunks, int threads, Scratch& scratch);
+    Step(const Kernels& kernels, std::vector<Chunk> chunks, int threads, Scratch& scratch);
+    Step(const Step&) = delete;  // its phases point at it
 
     int64_t rows(const Value& value) const {
         return int64_t(value.per_output ? output_rows.size() : tokens.size());
@@ -41,12 +42,20 @@ class Step {
     // phase, so a row stays in cache from the residual add to the next product's input.
     void for_each_row(int64_t rows, Task task);
     // Queues work that waits for all before it, and that all after it waits for.
-    void for_each_task(int64_t tasks, Task task);
+    void for_each_task(int64_t tasks, Task task, Task warm = nullptr);
     // Runs what is queued.
     void flush();
+    // The same, but keeps the phases for `repeat`.
+    void finish();
+
+    // Queueing takes a tenth of a small model's decoding, so a step of the same shape reuses the
+    // last one's phases. Hence an operation may, while it queues, look at no token or page, and at
+    // positions only to find their segments; or else it must flush.
+    bool can_repeat(const std::vector<Chunk>& next) const;
+    void repeat(std::vector<Chunk> next);
 
     const Kernels& kernels;
-    const std::vector<Chunk>& chunks;
+    std::vector<Chunk> chunks;
     const int threads;
     // Each operation that uses this rewinds it first, and must end its use with a phase of tasks.
     Scratch& scratch;
@@ -55,11 +64,13 @@ class Step {
     std::vector<int32_t> output_rows;
 
   private:
+    void list_tokens();
     void close_rows();
 
     std::vector<Phase> phases_;
     std::vector<Task> row_tasks_;
     int64_t open_rows_ = 0;
+    bool flushed_ = false;
 };
 
 using Operation = std::function<void(Step&)>;

@@ -6,6 +6,9 @@
 
 namespace anybit {
 
+// How far ahead of each stream of weights this CPU should prefetch.
+extern const int prefetch_bytes;
+
 // 32 activations in int8.
 struct ActivationBlock {
     int8_t values[kBlockCols];

@@ -94,9 +94,50 @@ ANYBIT_NOINLINE void soft_max(float* scores, int low, int first, int end, int hi
     extra[1] = (four[0] + four[1]) + (four[2] + four[3]);
 }
 
+// A segment's squares of 16 by 16 elements, in the order of their use: the keys of Strips pages at
+// a time, then the values. Pages are too short for the hardware's prefetcher, but with this list a
+// cold pass stays the same distance ahead throughout. A last group is filled up with repeats.
+template <Element E, int Strips>
+class Pieces {
+  public:
+    ANYBIT_INLINE Pieces(uint8_t* const* pages, int first, int end, int width, bool cold)
+        : cold_(cold) {
+        const int squares = width / 16;
+        const uint8_t** out = list_;
+        for (int p = first; p < end; p += Strips)
+            for (int i = 0; i < squares; ++i)
+                for (int s = 0; s < Strips; ++s)
+                    *out++ = pages[smaller(p + s, end - 1)] + i * kBytes;
+        for (int i = 0; i < squares; i += Strips)
+            for (int p = first; p < end; ++p)
+                for (int s = 0; s < Strips; ++s)
+                    *out++ = pages[p] + (squares + smaller(i + s, squares - 1)) * kBytes;
+        for (int i = 0; cold && i < kAhead; ++i) {
+            out[i] = out[-1];
+            for (int at = 0; at < kBytes; at += kLineBytes) prefetch(uintptr_t(list_[i]) + at);
+        }
+    }
+
+    template <class Product>
+    ANYBIT_INLINE void add_next(Product& product, const float* factors, int64_t stride) {
+        product.template add<4>(factors, stride, next_, 16, cold_ ? next_ + kAhead : nullptr);
+        next_ += Strips;
+    }
+
+  private:
+    static constexpr int kBytes = 16 * 16 * element_bytes(E);
+    static constexpr int kAhead = 4096 / kBytes;
+    const uint8_t* list_[2 * kSegmentTokens / 16 * kMaxHeadDim / 16 + kAhead];
+    const uint8_t* const* next_ = list_;
+    const bool cold_;
+};
+
 template <class I, Element E, int Count>
 ANYBIT_NOINLINE void attend_with(const HeadCache& cache, const Queries& queries, int32_t segment,
                                  float* states) {
+    // As many sums as the registers hold, since each must wait for its last multiply.
+    constexpr int kFitting = (I::kRows == kTileRows ? 24 : 8) / (Count * kParts<I>);
+    constexpr int kStrips = kFitting >= 4 ? 4 : kFitting >= 2 ? 2 : 1;
     const int32_t start = segment * kSegmentTokens, width = cache.width,
                   state_size = width + kStateExtra;
     // Positions rise, so these pages hold all that any query sees of the segment.
@@ -111,7 +152,6 @@ ANYBIT_NOINLINE void attend_with(const HeadCache& cache, const Queries& queries,
     }
     uint8_t* pages[kSegmentTokens / kPageTokens];
     for (int p = first_page; p < end_page; ++p) pages[p] = page_of(cache, start / kPageTokens + p);
-    const int values_at = keys_bytes(cache);
     alignas(64) float scores[Count * kSegmentTokens];
     const auto apply_scales = [&](int which) {
         if constexpr (E == Element::kInt8)
@@ -122,22 +162,11 @@ ANYBIT_NOINLINE void attend_with(const HeadCache& cache, const Queries& queries,
                             scales_of(cache, pages[p])[which + i];
     };
 
-    // Pages are too short for the hardware's prefetcher. While it reads a page's keys, a cold pass
-    // asks for that page's values and the next one's keys, so that memory is read front to back.
-    for (int p = first_page; p < end_page; ++p) {
-        SixteenWide<I, E, Count> product;
-        const uintptr_t values = reinterpret_cast<uintptr_t>(pages[p] + values_at);
-        const uintptr_t next_keys =
-            reinterpret_cast<uintptr_t>(pages[smaller(p + 1, end_page - 1)]);
-        for (int i = 0; i < width; i += 16) {
-            const int at = i * product.kRowBytes;
-            if (queries.cold)
-                for (int line = 0; line < 16 * product.kRowBytes; line += kLineBytes)
-                    prefetch(next_keys + at + line);
-            product.template add<4>(queries.values + i, width, pages[p] + at, 16,
-                                    queries.cold ? values + at : 0);
-        }
-        product.store(scores + p * kPageTokens, kSegmentTokens);
+    Pieces<E, kStrips> pieces(pages, first_page, end_page, width, queries.cold);
+    for (int p = first_page; p < end_page; p += kStrips) {
+        SixteenWide<I, E, Count, kStrips> product;
+        for (int i = 0; i < width; i += 16) pieces.add_next(product, queries.values + i, width);
+        product.store(scores + p * kPageTokens, kSegmentTokens, end_page - p);
     }
     apply_scales(0);
     for (int q = 0; q < Count; ++q) {
@@ -146,12 +175,11 @@ ANYBIT_NOINLINE void attend_with(const HeadCache& cache, const Queries& queries,
                     end, end_page * kPageTokens, queries.softcap, states + q * state_size + width);
     }
     apply_scales(kPageTokens);
-    for (int i = 0; i < width; i += 16) {
-        SixteenWide<I, E, Count> product;
+    for (int i = 0; i < width; i += 16 * kStrips) {
+        SixteenWide<I, E, Count, kStrips> product;
         for (int p = first_page; p < end_page; ++p)
-            product.template add<4>(scores + p * kPageTokens, kSegmentTokens,
-                                    pages[p] + values_at + i * product.kRowBytes, kPageTokens, 0);
-        product.store(states + i, state_size);
+            pieces.add_next(product, scores + p * kPageTokens, kSegmentTokens);
+        product.store(states + i, state_size, (width - i) / 16);
     }
 }
 

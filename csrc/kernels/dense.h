@@ -18,42 +18,47 @@ ANYBIT_INLINE typename I::F load_elements(const uint8_t* p) {
     if constexpr (E == Element::kInt8) return I::to_float(I::load_int8(p));
 }
 
-// Sums for Rows rows of 16. Each is one chain in the order of k, whatever Rows is.
-template <class I, Element E, int Rows>
+// Sums for Rows rows of Strips times 16. Each is one chain in the order of k, whatever the shape.
+template <class I, Element E, int Rows, int Strips = 1>
 struct SixteenWide {
     static constexpr int kRowBytes = kTileRows * element_bytes(E);
-    typename I::F sums[Rows][kParts<I>] = {};
+    static constexpr int kVectors = Strips * kParts<I>;
+    typename I::F sums[Rows][kVectors] = {};
 
-    // sums[r] += a[r * stride + k] * b[k], for k below count, a multiple of Step. Unless `ahead`
-    // is 0, as many bytes are prefetched from there.
+    // sums[r][s] += a[r * stride + k] * strips[s][k], for k below count, a multiple of Step. Unless
+    // `ahead` is null, as many bytes are prefetched from each of its strips.
     template <int Step>
-    ANYBIT_INLINE void add(const float* a, int64_t stride, const uint8_t* b, int64_t count,
-                           uintptr_t ahead) {
-        for (int64_t first = 0; first < count; first += Step, a += Step, b += Step * kRowBytes) {
+    ANYBIT_INLINE void add(const float* a, int64_t stride, const uint8_t* const* strips,
+                           int64_t count, const uint8_t* const* ahead) {
+        for (int64_t at = 0; at < count * kRowBytes; at += Step * kRowBytes, a += Step) {
             if (ahead)
-                for (int at = 0; at < Step * kRowBytes; at += kLineBytes)
-                    prefetch(ahead + first * kRowBytes + at);
+                unroll<Strips>([&](auto s) ANYBIT_LAMBDA {
+                    for (int line = 0; line < Step * kRowBytes; line += kLineBytes)
+                        prefetch(uintptr_t(ahead[s]) + at + line);
+                });
             unroll<Step>([&](auto k) ANYBIT_LAMBDA {
-                typename I::F row[kParts<I>];
-                unroll<kParts<I>>([&](auto part) ANYBIT_LAMBDA {
-                    row[part] =
-                        load_elements<I, E>(b + k * kRowBytes + part * I::kRows * element_bytes(E));
+                typename I::F row[kVectors];
+                unroll<kVectors>([&](auto v) ANYBIT_LAMBDA {
+                    row[v] = load_elements<I, E>(strips[v / kParts<I>] + at + k * kRowBytes +
+                                                 v % kParts<I> * I::kRows * element_bytes(E));
                 });
                 unroll<Rows>([&](auto r) ANYBIT_LAMBDA {
                     const auto factor = I::splat(a[r * stride + k]);
-                    unroll<kParts<I>>([&](auto part) ANYBIT_LAMBDA {
-                        sums[r][part] = I::fma(row[part], factor, sums[r][part]);
+                    unroll<kVectors>([&](auto v) ANYBIT_LAMBDA {
+                        sums[r][v] = I::fma(row[v], factor, sums[r][v]);
                     });
                 });
             });
         }
     }
 
-    ANYBIT_INLINE void store(float* out, int64_t stride) const {
-        unroll<Rows>([&](auto r) ANYBIT_LAMBDA {
-            unroll<kParts<I>>([&](auto part) ANYBIT_LAMBDA {
-                I::store_float(out + r * stride + part * I::kRows, sums[r][part]);
-            });
+    // The first `strips` of each row.
+    ANYBIT_INLINE void store(float* out, int64_t stride, int strips = Strips) const {
+        unroll<kVectors>([&](auto v) ANYBIT_LAMBDA {
+            if (v < strips * kParts<I>)
+                unroll<Rows>([&](auto r) ANYBIT_LAMBDA {
+                    I::store_float(out + r * stride + v * I::kRows, sums[r][v]);
+                });
         });
     }
 };
@@ -63,8 +68,8 @@ ANYBIT_NOINLINE void dense_tile(const DenseProduct& p, int64_t tile, int64_t tok
     const int64_t cols = p.matrix.cols;
     SixteenWide<I, E, Tokens> product;
     const uint8_t* weights = p.matrix.data + tile * cols * product.kRowBytes;
-    product.template add<1>(p.x + token * cols, cols, weights, cols,
-                            reinterpret_cast<uintptr_t>(weights) + 1024);
+    const auto* ahead = reinterpret_cast<const uint8_t*>(uintptr_t(weights) + 2 * prefetch_bytes);
+    product.template add<1>(p.x + token * cols, cols, &weights, cols, &ahead);
     float results[Tokens * kTileRows];
     product.store(results, kTileRows);
     for (int t = 0; t < Tokens; ++t) store_tile<I>(p, tile, token + t, results + t * kTileRows);

@@ -103,8 +103,8 @@ void finish_int8(const Product& p, int64_t index, int64_t first_token, int64_t t
     }
     if (m.has_offsets) {
         int64_t t = 0;
-        for (; t + 8 <= tokens; t += 8)
-            add_offsets<I, 8>(p, tile, first_token + t, totals + t * kTileRows);
+        for (; t + I::kInt8Tokens <= tokens; t += I::kInt8Tokens)
+            add_offsets<I, I::kInt8Tokens>(p, tile, first_token + t, totals + t * kTileRows);
         for (; t < tokens; ++t) add_offsets<I, 1>(p, tile, first_token + t, totals + t * kTileRows);
     }
     for (int64_t t = 0; t < tokens; ++t)
@@ -115,8 +115,9 @@ void finish_int8(const Product& p, int64_t index, int64_t first_token, int64_t t
 // lane, and transposes only the sums.
 template <class I, int Bits>
 ANYBIT_INLINE typename I::V multiply_lanes(const uint8_t* codes, const uint8_t* tables,
-                                           typename I::V x_low, typename I::V x_high) {
+                                           const ActivationBlock& x) {
     using V = typename I::V;
+    const V x_low = I::load_lane(x.values), x_high = I::load_lane(x.values + 16);
     const auto line = [&](auto j) ANYBIT_LAMBDA {
         constexpr int kIndex = 2 * j;
         const V low = as_operand<I, Bits>(read_values<I, Bits, kIndex>(codes, tables));
@@ -130,7 +131,20 @@ ANYBIT_INLINE typename I::V multiply_lanes(const uint8_t* codes, const uint8_t* 
     const V ab = add(I::zip32_low(a, b), I::zip32_high(a, b));
     const V c = line(Constant<2>{}), d = line(Constant<3>{});
     const V cd = add(I::zip32_low(c, d), I::zip32_high(c, d));
-    return add(I::zip64_low(ab, cd), I::zip64_high(ab, cd));
+    return add(add(I::zip64_low(ab, cd), I::zip64_high(ab, cd)), I::splat32(x.unbias));
+}
+
+// The same for 2-bit codes, which lie as steps.
+template <class I>
+ANYBIT_INLINE typename I::V multiply_steps(const uint8_t* codes, const uint8_t* tables,
+                                           const ActivationBlock& x) {
+    auto sum = I::splat32(x.unbias);
+    unroll<kSteps>([&](auto step) ANYBIT_LAMBDA {
+        constexpr int kStep = step;
+        sum = I::template dot_step<false, kStep>(sum, read_values<I, 2, kStep>(codes, tables),
+                                                 x.values);
+    });
+    return sum;
 }
 
 // Reads two distant tiles at once: a core pulls a fifth more bytes from two streams than from one.
@@ -148,22 +162,24 @@ ANYBIT_NOINLINE void one_token(const Product& p, const int64_t* indices,
     typename I::F totals[2][kParts<I>] = {};
     const ActivationBlock* x = p.blocks;
     for (int64_t block = 0; block < m.blocks; ++block, ++x) {
-        const V x_low = I::load_lane(x->values), x_high = I::load_lane(x->values + 16);
         unroll<2>([&](auto stream) ANYBIT_LAMBDA {
             prefetchers[stream].advance();
             unroll<kParts<I>>([&](auto part) ANYBIT_LAMBDA {
                 const int lanes = part * int(sizeof(V));
                 const uint8_t* codes =
                     tiles[stream] + m.codes_at + block * Bits * kLineBytes + lanes;
-                const V biased =
-                    multiply_lanes<I, Bits>(codes, tables[stream] + lanes, x_low, x_high);
-                const V sum = I::template add_sums<kIsWide<Bits>>(biased, I::splat32(x->unbias));
+                V sum;
+                if constexpr (Bits == 2)
+                    sum = multiply_steps<I>(codes, tables[stream] + lanes, *x);
+                else
+                    sum = multiply_lanes<I, Bits>(codes, tables[stream] + lanes, *x);
                 auto& total = totals[stream][part];
                 total = add_block<I, kIsWide<Bits>>(
                     total, sum, read_scales<I>(m, tiles[stream], block, part), *x);
             });
         });
-        leave_in_memory();  // or the tables are copied to the stack, for want of registers
+        // Or the tables are copied to the stack, for want of registers.
+        if constexpr (I::kRows < kTileRows) leave_in_memory();
     }
     unroll<2>([&](auto stream) ANYBIT_LAMBDA {
         unroll<kParts<I>>([&](auto part) ANYBIT_LAMBDA {
@@ -176,6 +192,7 @@ template <class I>
 void one_int8(const Product& p, int64_t first, int64_t second) {
     const int64_t indices[] = {first, second};
     alignas(64) float totals[2][kTileRows];
+    for (const int64_t index : indices) prefetch_to_write(p.y + index * kTileRows);
     specialize_bits(p.matrix, [&](auto bits) {
         constexpr int kBits = bits;
         if (p.matrix.scale_type == ScaleType::kInt8 && p.matrix.group_shift == 0)
@@ -226,6 +243,8 @@ void few_int8(const Product& p, const Slice& slice) {
     alignas(64) float totals[kMaxFewTokens * kTileRows];
     for (int64_t index = slice.first_tile; index < slice.end_tile; ++index) {
         const uint8_t* tile = tile_of(p.matrix, index);
+        for (int64_t t = 0; t < p.tokens; ++t)
+            prefetch_to_write(p.y + t * p.matrix.rows + index * kTileRows);
         specialize_bits(p.matrix, [&](auto bits) {
             constexpr int kBits = bits;
             few_tokens<I, kBits>(p, tile, totals);
@@ -281,6 +300,21 @@ template <class I, bool Wide, bool NarrowScales, int Tokens>
 ANYBIT_NOINLINE void multiply_panel(const PanelBlock<I>* panel, int blocks,
                                     const ActivationBlock* x, float* totals, uintptr_t upcoming) {
     constexpr int kVectors = kPanelVectors<I>;
+    const auto for_each_total = [&](auto&& body) ANYBIT_LAMBDA {
+        unroll<Tokens>([&](auto t) ANYBIT_LAMBDA {
+            unroll<kVectors>([&](auto v) ANYBIT_LAMBDA {
+                body(t, v,
+                     totals + (v / kParts<I> * kMaxSliceTokens + t) * kTileRows +
+                         v % kParts<I> * I::kRows);
+            });
+        });
+    };
+    // With narrower registers, the sums leave no room for the totals.
+    constexpr bool kHolds = I::kRows == kTileRows;
+    typename I::F held[Tokens][kVectors];
+    if constexpr (kHolds)
+        for_each_total([&](int t, int v, float* total)
+                           ANYBIT_LAMBDA { held[t][v] = I::load_float(total); });
     for (const PanelBlock<I>* end = panel + blocks; panel < end; ++panel, x += I::kInt8Tokens) {
         if (upcoming) {
             prefetch(upcoming);
@@ -289,21 +323,24 @@ ANYBIT_NOINLINE void multiply_panel(const PanelBlock<I>* panel, int blocks,
         }
         typename I::V sums[Tokens][kVectors];
         multiply_block<I, Wide>(panel->steps, x, sums);
-        unroll<Tokens>([&](auto t) ANYBIT_LAMBDA {
-            const auto x_scale = I::splat(x[t].scale);
-            unroll<kVectors>([&](auto v) ANYBIT_LAMBDA {
-                float* total = totals + (v / kParts<I> * kMaxSliceTokens + t) * kTileRows +
-                               v % kParts<I> * I::kRows;
-                typename I::F scaled;
-                if constexpr (NarrowScales)
-                    scaled = I::widen_scaled(sums[t][v], panel->scales[v]);
-                else
-                    scaled = scale_sum<I, Wide>(sums[t][v], panel->scales[v]);
+        typename I::F x_scale;
+        for_each_total([&](int t, int v, float* total) ANYBIT_LAMBDA {
+            if (v == 0) x_scale = I::splat(x[t].scale);
+            typename I::F scaled;
+            if constexpr (NarrowScales)
+                scaled = I::widen_scaled(sums[t][v], panel->scales[v]);
+            else
+                scaled = scale_sum<I, Wide>(sums[t][v], panel->scales[v]);
+            if constexpr (kHolds)
+                held[t][v] = I::fma(scaled, x_scale, held[t][v]);
+            else
                 I::store_float(total, I::fma(scaled, x_scale, I::load_float(total)));
-            });
         });
-        if constexpr (I::kRows < kTileRows) leave_in_memory();  // the sums fill the registers
+        if constexpr (!kHolds) leave_in_memory();
     }
+    if constexpr (kHolds)
+        for_each_total([&](int t, int v, float* total)
+                           ANYBIT_LAMBDA { I::store_float(total, held[t][v]); });
 }
 
 template <class I, int Tokens>
@@ -323,13 +360,16 @@ void many_int8(const Product& p, const Slice& slice) {
     const auto multiply_rest = rest <= 2   ? panel_kernel<I, 2>(m)
                                : rest <= 4 ? panel_kernel<I, (kWidth < 4 ? kWidth : 4)>(m)
                                            : multiply;
+    const int64_t panels = (m.blocks + kPanelBlocks<I> - 1) / kPanelBlocks<I>;
+    const int64_t blocks_each = (m.blocks + panels - 1) / panels;
     PanelBlock<I> panel[kPanelBlocks<I>];
     alignas(64) float totals[I::kPanelTiles][kMaxSliceTokens * kTileRows];
     for (int64_t tile = slice.first_tile; tile < slice.end_tile; tile += I::kPanelTiles) {
+        const int members = int(smaller<int64_t>(I::kPanelTiles, slice.end_tile - tile));
         for (auto& member : totals)
             std::memset(member, 0, passes * kWidth * kTileRows * sizeof(float));
-        for (int64_t block = 0; block < m.blocks; block += kPanelBlocks<I>) {
-            const int blocks = int(smaller<int64_t>(kPanelBlocks<I>, m.blocks - block));
+        for (int64_t block = 0; block < m.blocks; block += blocks_each) {
+            const int blocks = int(smaller<int64_t>(blocks_each, m.blocks - block));
             specialize_bits(m, [&](auto bits) {
                 constexpr int kBits = bits;
                 expand_int8<I, kBits>(m, tile, block, blocks, panel);
@@ -340,17 +380,22 @@ void many_int8(const Product& p, const Slice& slice) {
                                          : m.codes_at + (block + blocks) * m.block_bytes);
             const int64_t next_bytes = blocks * m.block_bytes + (last ? m.codes_at : 0);
             for (int64_t pass = 0; pass < passes; ++pass) {
-                const ActivationBlock* x =
-                    p.blocks + (slice.first_token + pass * kWidth) * m.blocks + block * kWidth;
                 const int64_t fetched = pass / I::kPanelTiles * blocks * kFetchBytes;
                 const uintptr_t upcoming = next + pass % I::kPanelTiles * m.tile_bytes + fetched;
-                (pass + 1 < passes ? multiply : multiply_rest)(
-                    panel, blocks, x, totals[0] + pass * kWidth * kTileRows,
-                    fetched < next_bytes ? upcoming : 0);
+                const int64_t token = slice.first_token + pass * kWidth;
+                const int64_t count = pass + 1 < passes ? kWidth : rest;
+                // Outputs lie a row apart, and often in another core's cache.
+                for (int64_t t = 0; last && t < count; ++t)
+                    for (int member = 0; member < members; ++member)
+                        prefetch_to_write(p.y + (token + t) * m.rows + (tile + member) * kTileRows);
+                (count == kWidth ? multiply : multiply_rest)(
+                    panel, blocks, p.blocks + token * m.blocks + block * kWidth,
+                    totals[0] + pass * kWidth * kTileRows, fetched < next_bytes ? upcoming : 0);
+                for (int member = 0; last && member < members; ++member)
+                    finish_int8<I>(p, tile + member, token, count,
+                                   totals[member] + pass * kWidth * kTileRows);
             }
         }
-        for (int member = 0; member < I::kPanelTiles && tile + member < slice.end_tile; ++member)
-            finish_int8<I>(p, tile + member, slice.first_token, tokens, totals[member]);
     }
 }
 

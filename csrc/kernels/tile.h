@@ -27,7 +27,7 @@ ANYBIT_INLINE const uint8_t* tile_of(const Matrix& m, int64_t tile) {
     return m.data + sizeof(Header) + tile * m.tile_bytes;
 }
 
-// A table for each row, laid out like a block's lines.
+// A table for each row, in the lane that holds its codes.
 ANYBIT_INLINE const uint8_t* tables_of(const Matrix& m, const uint8_t* tile) {
     return m.table_type == TableType::kPerRow ? tile : header_of(m).tables;
 }
@@ -47,7 +47,9 @@ ANYBIT_INLINE typename I::V read_plane(const uint8_t* plane) {
 template <class I, int Bits, int Index>
 ANYBIT_INLINE typename I::V read_indices(const uint8_t* codes) {
     if constexpr (Bits == 2) {
-        return read_plane<I, 2, Index, Index % 2 * 2>(codes);
+        constexpr uint32_t kRow = Index % 2 ? 0x01010101 : 0x04040404;
+        static constexpr uint32_t kRows[] = {0, kRow, 2 * kRow, 3 * kRow};
+        return I::bit_or(read_plane<I, 2, Index, Index % 2 * 2>(codes), I::load_lane(kRows));
     } else if constexpr (Bits == 3) {
         auto nibbles = I::load(codes + Index / 2 % 3 * kLineBytes);
         if constexpr (Index >= 6) {
@@ -73,7 +75,8 @@ ANYBIT_INLINE typename I::V read_indices(const uint8_t* codes) {
 template <class I, int Bits, int Index>
 ANYBIT_INLINE typename I::V read_values(const uint8_t* codes, const uint8_t* tables) {
     auto v = read_indices<I, Bits, Index>(codes);
-    if constexpr (Bits <= 4) v = I::lookup(I::load(tables + Index / 2 * kLineBytes), v);
+    constexpr int kLine = Bits == 2 ? Index % 2 : Index / 2;
+    if constexpr (Bits <= 4) v = I::lookup(I::load(tables + kLine * kLineBytes), v);
     return v;
 }
 
@@ -83,6 +86,11 @@ ANYBIT_INLINE void read_steps(const uint8_t* block, const uint8_t* tables, int p
                               typename I::V* steps) {
     const int lanes = part * int(sizeof(typename I::V));
     tables += lanes;
+    if constexpr (Bits == 2)
+        return unroll<kSteps>([&](auto step) ANYBIT_LAMBDA {
+            constexpr int kStep = step;
+            steps[kStep] = read_values<I, Bits, kStep>(block + lanes, tables);
+        });
     unroll<2>([&](auto half) ANYBIT_LAMBDA {
         constexpr int kHalf = half;
         const auto a = read_values<I, Bits, kHalf>(block + lanes, tables);
@@ -131,7 +139,7 @@ template <int Bits>
 class Prefetcher {
   public:
     ANYBIT_INLINE Prefetcher(const Matrix& m, const uint8_t* tile)
-        : next_(reinterpret_cast<uintptr_t>(tile) + m.codes_at + kDistance),
+        : next_(reinterpret_cast<uintptr_t>(tile) + m.codes_at + prefetch_bytes),
           stride_(m.tile_bytes / m.blocks) {}
 
     ANYBIT_INLINE void advance() {
@@ -140,9 +148,14 @@ class Prefetcher {
     }
 
   private:
-    static constexpr int kDistance = 512;
     uintptr_t next_, stride_;
 };
+
+// What the Prefetcher of the tile before would have asked for.
+ANYBIT_INLINE void prefetch_start(const Matrix& m, int64_t tile) {
+    const uintptr_t start = reinterpret_cast<uintptr_t>(tile_of(m, tile));
+    for (int64_t at = 0; at < m.codes_at + prefetch_bytes; at += kLineBytes) prefetch(start + at);
+}
 
 // Adds the bias to one token's results for a tile, and stores the rows that exist.
 template <class I, class P>

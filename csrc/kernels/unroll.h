@@ -53,10 +53,13 @@ ANYBIT_INLINE int32_t four_bytes(const void* p) {
     return word;
 }
 
-// Takes an integer, because the address may lie past the end of the matrix.
+// Into L2, which can wait for more lines at once than L1. Takes an integer, because the address may
+// lie past the end of the matrix.
 ANYBIT_INLINE void prefetch(uintptr_t address) {
-    __builtin_prefetch(reinterpret_cast<const void*>(address));
+    __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
 }
+
+ANYBIT_INLINE void prefetch_to_write(const float* address) { __builtin_prefetch(address, 1); }
 
 // Fixes the order of a chain of sums. Left alone, compilers regroup it and spill the products.
 template <class V>

@@ -5,7 +5,7 @@ project(anybit_check LANGUAGES CXX)
 set(csrc ${CMAKE_CURRENT_SOURCE_DIR}/../../csrc)
 add_subdirectory(${csrc} csrc)
 find_package(Threads REQUIRED)
-add_executable(check check.cpp check_adamw.cpp check_layers.cpp)
+add_executable(check check.cpp check_adamw.cpp check_layers.cpp check_threads.cpp)
 target_link_libraries(check PRIVATE anybit_kernels Threads::Threads)
 target_compile_options(check PRIVATE -O2 -ffp-contract=off)
 

@@ -15,7 +15,6 @@
 #include "fit.h"
 #include "linear.h"
 #include "pack.h"
-#include "threads.h"
 #include "training.h"
 
 namespace anybit {
@@ -346,7 +345,7 @@ void check_search(const Kernels& kernels, const Spec& spec, Random& random) {
 
 int main(int argc, char** argv) {
     const int cases = argc > 1 ? std::atoi(argv[1]) : 99;
-    set_parallel_for(run_on_threads);
+    check_threads(run_on_threads);
     std::vector<InstructionSet> sets = instruction_sets();
 #ifdef EMULATE
     sets.push_back({"emulated_avx_vnni", &emulated_avx_vnni, true});

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "kernels/api.h"
+#include "threads.h"
 
 using Floats = std::vector<float>;
 
@@ -25,5 +26,7 @@ struct Random {
     float unit() { return float(below(20001) - 10000) / 10000; }
 };
 
+// Leaves that pool set.
+void check_threads(anybit::ParallelFor full_pool);
 void check_adamw(const anybit::Kernels& kernels, Random& random);
 void check_layers(const anybit::Kernels& kernels, Random& random);

@@ -34,7 +34,9 @@ void run(const Kernels& kernels, Operation operation, int count, int first = 0,
 }
 
 void check_attention(const Kernels& kernels, Random& random) {
-    const int tokens = 1 + random.below(random.below(3) ? 40 : 560), dim = 2 + random.below(40);
+    const int tokens = 1 + random.below(random.below(3) ? 40 : 560);
+    const int wide[] = {64, 80, 96, 128, kMaxHeadDim};
+    const int dim = tokens > 300 || random.below(3) ? 2 + random.below(40) : wide[random.below(5)];
     const int kv_heads = 1 + random.below(2), group = 1 + random.below(tokens > 40 ? 2 : 7),
               heads = kv_heads * group;
     const Element element = random.below(2) ? Element::kInt8 : Element::kFloat16;
@@ -46,7 +48,7 @@ void check_attention(const Kernels& kernels, Random& random) {
     const AttentionSpec spec{heads,
                              kv_heads,
                              dim,
-                             0.3f,
+                             std::min(0.3f, 2 / std::sqrt(float(dim))),
                              float(random.below(2) * 3),
                              window,
                              reinterpret_cast<uint8_t*>(cache.data()),
@@ -63,6 +65,19 @@ void check_attention(const Kernels& kernels, Random& random) {
             first, pages);
     }
     require(whole.data == pieces.data, "attention ignores how tokens are cut");
+
+    // One program, which repeats its step from token to token.
+    Rows query(1, q.width), key(1, k.width), value(1, v.width), out(1, q.width);
+    Program decoder(kernels, {1, 0, 1, tokens, int64_t(pages.size())});
+    decoder.append(attention(spec, query.from(), key.from(), value.from(), out.from()), 0);
+    for (int t = std::max(0, tokens - 40); t < tokens; ++t) {
+        std::copy_n(q.from(t).data, q.width, query.from().data);
+        std::copy_n(k.from(t).data, k.width, key.from().data);
+        std::copy_n(v.from(t).data, v.width, value.from().data);
+        decoder.run({{{0}, t, pages, 0}}, 2, false);
+        require(std::equal(out.data.begin(), out.data.end(), whole.from(t).data),
+                "a repeated step is a new one's equal");
+    }
 
     for (int t = tokens - 1; t >= 0; t -= 1 + tokens / 30)
         for (int head = 0; head < heads; ++head) {
