@@ -17,7 +17,7 @@ import torch
 
 import anybit
 from anybit import ops
-from anybit.backends import backend_for
+from anybit.backends.dispatch import backend_for
 from anybit.cli.reports import table
 from anybit.measure.engine import decode_rate, prefill_rate, random_prompt
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Protocol
 
-from anybit.accelerator import requested_accelerator
+from anybit.accelerator.choice import requested_accelerator
 from anybit.engine.config import EngineConfig
 from anybit.engine.engine import Engine
 from anybit.engine.params import SamplingParams

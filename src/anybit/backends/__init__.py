@@ -3,7 +3,6 @@
 `Backend` and `conformance.check` are public, for plug-ins; docs/backends.md describes them.
 """
 
-from anybit.backends.dispatch import backend_for as backend_for
 from anybit.backends.registry import Backend
 
 __all__ = ["Backend"]

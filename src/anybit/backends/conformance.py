@@ -92,12 +92,12 @@ def _ready(name: str, device: str | torch.device | None) -> tuple[Backend, Any, 
     if device is None:
         present = torch.accelerator.current_accelerator(check_available=True)
         prefers_cpu = ANY_DEVICE in backend.devices or not present
-        device = "cpu" if prefers_cpu or not backend.runs_on(present.type) else present  # type: ignore[union-attr]
+        device = "cpu" if prefers_cpu or not backend._runs_on(present.type) else present  # type: ignore[union-attr]
     try:
         place = torch.empty(0, device=device).device
     except (RuntimeError, AssertionError, ImportError) as error:
         raise InputError(f"The device {device} cannot be used: {first_line(error)}") from error
-    if not backend.runs_on(place.type):
+    if not backend._runs_on(place.type):
         needed = " or ".join(sorted(backend.devices))
         raise InputError(f"The backend {name} runs on {needed}, not on {place}.")
     if problem := device_problem(status, place.type):

@@ -209,12 +209,12 @@ def device_problem(status: Status, device_type: str) -> str | None:
 def _usable(device_type: str) -> Iterator[tuple[Status, Backend]]:
     if device_type == "meta":  # which has no values to compute
         yield from ((each, each.backend) for each in [registry.load("reference")] if each.backend)
-    if (asked := asked_backend()) and asked.backend and asked.backend.runs_on(device_type):
+    if (asked := asked_backend()) and asked.backend and asked.backend._runs_on(device_type):
         if problem := device_problem(asked, device_type):
             raise InputError(f"ANYBIT_BACKEND is {asked.name!r}, which cannot run: {problem}.")
         yield asked, asked.backend
     for name, backend in registry.declared():
-        if backend and not backend.runs_on(device_type):
+        if backend and not backend._runs_on(device_type):
             continue
         status = registry.load(name)
         if problem := device_problem(status, device_type):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from anybit.accelerator import get_accelerator, requested_accelerator
+from anybit.accelerator.choice import get_accelerator, requested_accelerator
 from anybit.accelerator.devices import accelerator_of
 from anybit.accelerator.host import memory_limit
 from anybit.accelerator.kinds import KINDS
@@ -80,7 +80,7 @@ def place(
             chosen = Placement(_CPU, accelerator.reason)
         elif requested_accelerator() is None:
             name, kind = accelerator.name, chosen.device.type
-            if asked and backend and not backend.runs_on(kind):
+            if asked and backend and not backend._runs_on(kind):
                 chosen = Placement(_CPU, f"ANYBIT_BACKEND is {asked.name}, which lacks {name}.")
             elif (
                 not asked
@@ -89,7 +89,7 @@ def place(
             ):
                 reason = f"The CPU has tuned kernels for this model and {name} has none"
                 chosen = Placement(_CPU, f"{reason}; ANYBIT_ACCELERATOR={name} uses it anyway.")
-    if asked and backend and not backend.runs_on(chosen.device.type):
+    if asked and backend and not backend._runs_on(chosen.device.type):
         declared = " or ".join(sorted(backend.devices))
         raise InputError(
             f"ANYBIT_BACKEND is {asked.name!r}, which runs on {declared}, but the device is "

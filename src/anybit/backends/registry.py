@@ -49,7 +49,7 @@ class Backend:
         if "float32" not in self.dtypes:
             raise InputError("A backend's dtypes must include float32, which the others fall to.")
 
-    def runs_on(self, device_type: str) -> bool:
+    def _runs_on(self, device_type: str) -> bool:
         return device_type in self.devices or ANY_DEVICE in self.devices
 
 

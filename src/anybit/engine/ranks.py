@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from anybit.accelerator import requested_accelerator
+from anybit.accelerator.choice import requested_accelerator
 from anybit.accelerator.devices import accelerator_of
 from anybit.engine.config import EngineConfig
 from anybit.errors import AnybitError, InputError, first_line

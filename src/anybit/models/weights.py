@@ -7,7 +7,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from anybit.backends import backend_for
+from anybit.backends.dispatch import backend_for
 from anybit.backends.graph import Matrix
 from anybit.backends.placement import Placement
 from anybit.checkpoint.tensors import TensorFiles, check_shape

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from anybit.backends import backend_for
+from anybit.backends.dispatch import backend_for
 from anybit.errors import InputError
 from anybit.formats import BLOCK
 from anybit.formats.codes import pack_codes

@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import return_and_correct_aliasing
 from torch.utils._pytree import tree_map_only
 
 from anybit import ops
-from anybit.backends import backend_for
+from anybit.backends.dispatch import backend_for
 from anybit.errors import InputError
 from anybit.formats import Scheme
 from anybit.formats.spec import Parts, Spec, parse_spec
