@@ -296,9 +296,11 @@ ANYBIT_NOINLINE void expand_int8(const Matrix& matrix, int64_t first_tile, int64
 // Each pass over a panel fetches this much of the next one, for each block.
 constexpr int kFetchBytes = 2 * kLineBytes;
 
+// `x_stride` is the bytes to the next pass's activations, which in all outgrow L2.
 template <class I, bool Wide, bool NarrowScales, int Tokens>
 ANYBIT_NOINLINE void multiply_panel(const PanelBlock<I>* panel, int blocks,
-                                    const ActivationBlock* x, float* totals, uintptr_t upcoming) {
+                                    const ActivationBlock* x, int64_t x_stride, float* totals,
+                                    uintptr_t upcoming) {
     constexpr int kVectors = kPanelVectors<I>;
     const auto for_each_total = [&](auto&& body) ANYBIT_LAMBDA {
         unroll<Tokens>([&](auto t) ANYBIT_LAMBDA {
@@ -321,6 +323,8 @@ ANYBIT_NOINLINE void multiply_panel(const PanelBlock<I>* panel, int blocks,
             prefetch(upcoming + kLineBytes);
             upcoming += kFetchBytes;
         }
+        for (size_t at = 0; at < Tokens * sizeof *x; at += kLineBytes)
+            prefetch(uintptr_t(x) + x_stride + at);
         typename I::V sums[Tokens][kVectors];
         multiply_block<I, Wide>(panel->steps, x, sums);
         typename I::F x_scale;
@@ -390,6 +394,7 @@ void many_int8(const Product& p, const Slice& slice) {
                         prefetch_to_write(p.y + (token + t) * m.rows + (tile + member) * kTileRows);
                 (count == kWidth ? multiply : multiply_rest)(
                     panel, blocks, p.blocks + token * m.blocks + block * kWidth,
+                    kWidth * m.blocks * sizeof(ActivationBlock),
                     totals[0] + pass * kWidth * kTileRows, fetched < next_bytes ? upcoming : 0);
                 for (int member = 0; last && member < members; ++member)
                     finish_int8<I>(p, tile + member, token, count,

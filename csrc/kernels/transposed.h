@@ -101,6 +101,7 @@ void transposed_int8(const Product& p, const Matrix& m, int64_t block) {
             const ActivationBlock* x = p.blocks + token * all_squares + first * kWidth;
             for (int member = 0; member < kSquareTiles; member += I::kPanelTiles)
                 multiply_panel<I, false, false, kWidth>(panels[member / I::kPanelTiles], squares, x,
+                                                        kWidth * all_squares * sizeof *x,
                                                         totals[member] + token * kTileRows, 0);
         }
     }
