@@ -141,7 +141,7 @@ def test_an_adapters_settings(quantized_llama, tmp_path):
 
     def merged():
         shutil.rmtree(output, ignore_errors=True)
-        merge(lambda: quantized_llama, path.parent, output, False, False, data)
+        merge(lambda: (quantized_llama, None), path.parent, output, False, False, data)
 
     survives(
         mutations(json.loads(path.read_text()), 50),
