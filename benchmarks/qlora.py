@@ -14,6 +14,7 @@ import resource
 import statistics
 import tempfile
 import time
+import warnings
 from pathlib import Path
 
 
@@ -36,6 +37,11 @@ class Run:
         model = AutoModelForCausalLM.from_pretrained(
             arguments.model, quantization_config=config, device_map="cpu"
         )
+        # With AVX-512 BF16, evaluating makes bitsandbytes repack for good, for a kernel that has no
+        # gradient. Its later steps would skip work and learn little.
+        warnings.filterwarnings("error", ".*autograd kernel was not registered")
+        for module in model.modules():
+            module.support_avx512bf16_for_cpu = False
         torch.manual_seed(0)
         lora = LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")
         self.model = get_peft_model(prepare_model_for_kbit_training(model), lora)
