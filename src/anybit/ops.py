@@ -33,6 +33,17 @@ def linear(x: Tensor, packed: Tensor, spec: str, bias: Tensor | None, exact: boo
     return _linear(x, packed, spec, bias, exact)
 
 
+def is_transformed() -> bool:
+    """Whether the caller is being compiled, traced, or differentiated other than by autograd."""
+    return (
+        torch.compiler.is_compiling()
+        or forward_ad._current_level >= 0
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._is_tracing()
+    )
+
+
 @lru_cache(maxsize=4096)
 def _cpu_linear(spec: str) -> Callable[..., Tensor]:
     matrix = parse_spec(spec)

@@ -11,6 +11,7 @@ import transformers as tf
 from architectures import random_model
 from peft import LoraConfig, PeftModel, get_peft_model, prepare_model_for_kbit_training
 from peft.tuners import lora
+from torch.utils.checkpoint import checkpoint
 
 import anybit
 from anybit import QuantConfig, QuantizedTensor
@@ -56,10 +57,11 @@ def test_gradients_match_those_of_the_dequantized_model(quantized_llama, dora):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("autocast", [False, True])
-def test_the_short_way_through_lora_is_pefts_own(dtype, autocast):
+@pytest.mark.parametrize("dropout", [0.0, 0.2])
+def test_the_short_way_through_lora_is_pefts_own(dtype, autocast, dropout):
     model = torch.nn.Sequential(anybit.nn.Linear(40, 50, dtype=dtype, activations="float"))
     settings = LoraConfig(
-        target_modules=["0"], init_lora_weights=False, lora_dropout=0.2, lora_alpha=3
+        target_modules=["0"], init_lora_weights=False, lora_dropout=dropout, lora_alpha=3
     )
     layer, x = get_peft_model(model, settings).model[0], torch.randn(2, 3, 40, dtype=dtype)
     results = []
@@ -68,11 +70,26 @@ def test_the_short_way_through_lora_is_pefts_own(dtype, autocast):
         with torch.autocast("cpu", enabled=autocast):
             y = forward(layer, x.requires_grad_())
         inputs = x, layer.lora_A.default.weight, layer.lora_B.default.weight
-        results.append([y, *torch.autograd.grad(y.square().sum(), inputs)])
+        first = torch.autograd.grad(y.square().sum(), inputs, retain_graph=True)
+        again = torch.autograd.grad(y.square().sum(), inputs, create_graph=True)
+        second = torch.autograd.grad(sum(each.square().sum() for each in again), inputs)
+        results.append([y, *first, *second])
     assert type(layer) is not lora.Linear
     for ours, theirs in zip(*results, strict=True):
         assert ours.dtype == theirs.dtype
         assert (ours - theirs).norm() <= (0.02 if y.itemsize == 2 else 1e-5) * theirs.norm()
+
+
+def test_checkpointing_does_not_repeat_a_blocks_last_product(monkeypatch):
+    model = torch.nn.Sequential(anybit.nn.Linear(32, 40), anybit.nn.Linear(40, 32))
+    model = get_peft_model(model, LoraConfig(target_modules=["0", "1"]))
+    widths, forward = [], anybit.nn.Linear.forward
+    monkeypatch.setattr(
+        anybit.nn.Linear, "forward", lambda layer, x: widths.append(x.shape[1]) or forward(layer, x)
+    )
+    checkpoint(model, torch.randn(3, 32), use_reentrant=False).sum().backward()
+    assert widths == [32, 40, 32]
+    assert all(each.lora_B.default.weight.grad.any() for each in model.model)
 
 
 def test_backward_keeps_no_float_matrix():

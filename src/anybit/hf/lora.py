@@ -6,6 +6,7 @@ import torch
 from peft.tuners import lora
 from torch import Tensor, nn
 
+from anybit.hf import lora_step
 from anybit.quantization.origin import write_update
 from anybit.tensor import QuantizedTensor
 
@@ -48,6 +49,11 @@ class Linear(lora.Linear):
         down: Any = self.lora_A[name]
         up = self.lora_B[name].get_parameter("weight")
         flat = x.flatten(0, -2)
+        shape = *x.shape[:-1], len(up)
+        if lora_step.fits(flat, self.base_layer, down, self.lora_B[name]):
+            dropped, scale = self.lora_dropout[name](flat), self.scaling[name]
+            whole = lora_step.adapted(flat, dropped, self.base_layer, down.weight, up, scale)
+            return whole.view(shape)
         y: Tensor = self.base_layer(flat)
         narrow = down(self.lora_dropout[name](self._cast_input_dtype(flat, down.weight.dtype)))
         narrow = narrow * self.scaling[name]
@@ -55,7 +61,7 @@ class Linear(lora.Linear):
             y.addmm_(narrow, up.to(y.dtype).T)
         else:
             y = (y + narrow @ up.T).to(y.dtype)
-        return y.view(*x.shape[:-1], y.shape[-1])
+        return y.view(shape)
 
     def _is_plain(self) -> bool:
         """One adapter of ordinary LoRA, on layers that nothing wraps or watches."""
