@@ -2,7 +2,8 @@
 
 `model` is a Llama with a different format in each layer. `imported` holds a matrix for each option
 that only imports set. `expected` has their values by docs/format.md, and Transformers' logits for
-those values.
+those values. `pickled_*.pt` are whole models, with their config, experts or an adapter, and
+`pickled_logits` has what each gave when it was saved.
 """
 
 from pathlib import Path
@@ -49,3 +50,16 @@ def test_a_pickled_tensor_and_an_optimizers_state_open():
     weight.grad = torch.ones(300)
     optimizer.step()
     torch.testing.assert_close(weight.detach(), EXPECTED["stepped"], rtol=0, atol=2e-5)
+
+
+@pytest.mark.parametrize("name", ["model", "mixture", "adapted"])
+def test_a_whole_pickled_model_opens_runs_and_saves(name, tmp_path):
+    expected = load_file(FOLDER / "pickled_logits.safetensors")
+    model = torch.load(FOLDER / f"pickled_{name}.pt", weights_only=False)
+    assert model.config.quantization_config.quant_method == "anybit"
+    assert model.get_memory_footprint() > 0
+    assert relative_error(model(expected["ids"][None]).logits[0], expected[name]) < 1e-5
+    if name != "adapted":
+        model.save_pretrained(tmp_path)
+        again = tf.AutoModelForCausalLM.from_pretrained(tmp_path)
+        assert relative_error(again(expected["ids"][None]).logits[0], expected[name]) < 1e-5
