@@ -23,14 +23,14 @@ import peers
 import torch
 
 from anybit import QuantConfig
-from anybit.checkpoint.locate import model_folder
+from anybit.data.files import read_text
 from anybit.formats import FORMATS
-from anybit.hf.models import load_model, quantize_to_folder
-from anybit.hf.tokenizer import load_tokenizer
+from anybit.integrations.transformers.models import load_model, quantize_to_folder
+from anybit.integrations.transformers.tokenizer import load_tokenizer
 from anybit.measure.accuracy import logits_of, score, split_windows
 from anybit.measure.chart import Series, divergence_chart
-from anybit.quantization.datafile import read_text
 from anybit.quantization.workspace import Workspace
+from anybit.store.locate import model_folder
 
 CODE_MODULES = (
     "argparse",

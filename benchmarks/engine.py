@@ -17,10 +17,10 @@ import torch
 from anybit import Engine, EngineConfig, QuantConfig, SamplingParams
 from anybit.apps.cache import quantized_folder
 from anybit.backends.cpu.threads import limit_torch_threads
-from anybit.backends.step import PAGE_TOKENS, Capacity
-from anybit.checkpoint.locate import model_folder
 from anybit.cli.reports import table
-from anybit.quantization.datafile import read_text
+from anybit.data.files import read_text
+from anybit.ir.step import PAGE_TOKENS, Capacity
+from anybit.store.locate import model_folder
 
 DRAFT_LETTER = """\
 Dear Ms Okafor,
@@ -120,7 +120,7 @@ def memory(arguments: argparse.Namespace) -> None:
 
 
 def accuracy(arguments: argparse.Namespace) -> None:
-    from anybit.hf.models import load_model
+    from anybit.integrations.transformers.models import load_model
     from anybit.measure.accuracy import Logits, logits_of, score, split_windows
     from anybit.nn.layers import set_activations
 

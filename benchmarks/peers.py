@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from anybit.backends.cpu.threads import thread_count
-from anybit.checkpoint.locate import model_folder
+from anybit.store.locate import model_folder
 
 GGUF_TYPES = ("Q3_K_M", "IQ4_XS", "Q4_0", "Q4_K_M")
 _IMPORTANCE_WINDOWS = 16

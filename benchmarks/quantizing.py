@@ -11,7 +11,7 @@ import sys
 import tempfile
 import time
 
-from anybit.checkpoint.locate import model_folder
+from anybit.store.locate import model_folder
 
 MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-1.7B-Instruct"]
 

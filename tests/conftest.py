@@ -27,7 +27,8 @@ def isolated(request, tmp_path, monkeypatch):
 @pytest.fixture
 def little_calibration(monkeypatch):
     """Fewer and shorter windows, for tests that need the stages and not their full accuracy."""
-    from anybit.quantization import calibration, text
+    from anybit.quantization.calibration import sources as calibration
+    from anybit.quantization.calibration import windows as text
 
     monkeypatch.setattr(text, "_WINDOW", 64)
     monkeypatch.setitem(calibration.TOKENS, "balanced", (1024, 2048))
@@ -70,8 +71,8 @@ def python():
 @pytest.fixture(scope="session")
 def hub():
     """Downloads a public model, or skips where the Hub is out of reach."""
-    from anybit.checkpoint.locate import model_folder
     from anybit.errors import CheckpointError
+    from anybit.store.locate import model_folder
 
     def download(name):
         try:
@@ -113,7 +114,7 @@ def tiny_llama(tmp_path_factory):
 @pytest.fixture(scope="session")
 def _quantized_llama(tiny_llama, tmp_path_factory):
     from anybit import QuantConfig
-    from anybit.hf.models import quantize_to_folder
+    from anybit.integrations.transformers.models import quantize_to_folder
 
     folder = tmp_path_factory.mktemp("quantized") / "model"
     quantize_to_folder(str(tiny_llama), folder, QuantConfig())

@@ -54,7 +54,7 @@ def relative_error(actual, expected):
 
 def engine_logits(engine, ids, steps, adapter=0):
     """Every position's logits, computed in steps of these sizes and then the rest."""
-    from anybit.backends.step import Capacity
+    from anybit.ir.step import Capacity
 
     pages = list(range(len(ids) // 16 + 1))[::-1]
     capacity = Capacity(len(ids), len(ids), len(ids), len(pages))

@@ -18,7 +18,7 @@ from anybit import AnybitError, Engine, EngineConfig, SamplingParams
 from anybit.checkpoint.summary import summarize
 from anybit.finetune.data import read_samples
 from anybit.finetune.merge import merge
-from anybit.hf.models import load_model
+from anybit.integrations.transformers.models import load_model
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from anybit import AnybitError
-from anybit.backends import torch_adamw
 from anybit.backends.cpu import adamw as native
+from anybit.backends.torch import adamw as torch_adamw
 from anybit.optim import AdamW8bit
 
 DEVICES = [

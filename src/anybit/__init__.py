@@ -68,6 +68,6 @@ def __dir__() -> list[str]:
     return [*__all__, "__version__"]
 
 
-import_after("transformers.quantizers.auto", "anybit.hf")
-import_after("peft", "anybit.hf.peft_hook")
-import_after("lm_eval.models", "anybit.measure.harness_hook")
+import_after("transformers.quantizers.auto", "anybit.integrations.transformers")
+import_after("peft", "anybit.integrations.peft.patches")
+import_after("lm_eval.models", "anybit.integrations.lm_eval.registration")

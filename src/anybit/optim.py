@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import ParamsT
 
-from anybit.backends import torch_adamw
 from anybit.backends.dispatch import dispatch_for
-from anybit.backends.torch_adamw import BLOCK, Factors, Moments
+from anybit.backends.torch import adamw as torch_adamw
+from anybit.backends.torch.adamw import BLOCK, Factors, Moments
 from anybit.errors import InputError
 
 __all__ = ["AdamW8bit"]

@@ -32,7 +32,7 @@ def test_an_accelerator_with_tuned_kernels_wins(machine):
 
 
 def test_an_automatic_device_map_follows_the_same_choice(machine):
-    from anybit.hf.quantizer import AnybitQuantizer
+    from anybit.integrations.transformers.quantizer import AnybitQuantizer
 
     machine("rocm", FORMATS)
     quantizer = AnybitQuantizer(anybit.QuantConfig(), pre_quantized=False)

@@ -18,7 +18,7 @@ elsewhere = Backend(kernels="exits", devices=["npu"])
 number = 7
 """
 GOOD = """
-from anybit.backends import reference as r
+from anybit.backends.torch import reference as r
 calls = []
 packed_bytes = r.packed_bytes
 def pack(spec, parts): return r.pack(spec, parts).flip(0)
@@ -29,7 +29,7 @@ def linear(spec, packed, x, bias, exact):
     return r.linear(spec, packed.flip(0), x, bias, exact)
 """
 WRONG = """
-from anybit.backends.reference import dequantize, pack, packed_bytes, unpack
+from anybit.backends.torch.reference import dequantize, pack, packed_bytes, unpack
 def linear(spec, packed, x, bias, exact):
     import torch
     return x[..., :-1] @ dequantize(spec, packed, torch.arange(spec.rows))[:, :-1].T

@@ -4,8 +4,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from oracle import FORMATS, decode
 
-from anybit.backends import reference
 from anybit.backends.cpu import kernels as cpu
+from anybit.backends.torch import reference
 from anybit.formats.spec import Spec
 from anybit.formats.state import from_state, to_state
 from anybit.tensor.fit import fit

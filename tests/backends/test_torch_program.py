@@ -9,10 +9,10 @@ from oracle import engine_logits, relative_error
 
 import anybit
 from anybit import Engine, EngineConfig, SamplingParams
-from anybit.backends import step
-from anybit.backends.batch import batch_of, flatten
 from anybit.backends.cpu import _native
-from anybit.backends.torch_program import TorchProgram
+from anybit.backends.torch.program import TorchProgram
+from anybit.ir import step
+from anybit.ir.batch import batch_of, flatten
 from anybit.measure.engine import bench_model
 
 

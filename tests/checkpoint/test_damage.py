@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 
 from anybit import AnybitError, Engine
 from anybit.checkpoint.summary import summarize
-from anybit.hf.models import load_model
+from anybit.integrations.transformers.models import load_model
 
 KEY = "model.layers.1.mlp.up_proj.weight"
 

@@ -7,8 +7,8 @@ from huggingface_hub.errors import RemoteEntryNotFoundError
 from transformers.utils import cached_file
 
 from anybit import AnybitError
-from anybit.checkpoint.locate import cache_folder, model_folder
 from anybit.checkpoint.staging import staged_folder
+from anybit.store.locate import cache_folder, model_folder
 
 
 def write(target, text, force=False, failure=None):

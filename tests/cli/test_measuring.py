@@ -8,8 +8,8 @@ import torch
 from oracle import decode, relative_error
 from safetensors.torch import load_file, save_file
 
-from anybit.hf.models import load_model
-from anybit.hf.tokenizer import own_tokenizer
+from anybit.integrations.transformers.models import load_model
+from anybit.integrations.transformers.tokenizer import own_tokenizer
 
 pytestmark = pytest.mark.usefixtures("little_calibration")
 

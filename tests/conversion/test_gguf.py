@@ -12,7 +12,7 @@ from gguf import GGMLQuantizationType as Type
 from oracle import relative_error
 
 import anybit
-from anybit.engine.tokenizer import Tokenizer
+from anybit.engine.text.tokenizer import Tokenizer
 
 FLOATS = {"token_embd.weight": np.ones((8, 64), np.float32)}
 

@@ -8,7 +8,7 @@ from oracle import decode, engine_logits, relative_error
 from safetensors.torch import load_file
 
 import anybit
-from anybit.backends import reference
+from anybit.backends.torch import reference
 from anybit.formats.spec import Spec
 from anybit.formats.state import from_state, to_state
 from anybit.tensor.fit import fit

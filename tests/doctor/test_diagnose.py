@@ -74,7 +74,9 @@ def add_plug_in(site, name, kernels):
     (info / "entry_points.txt").write_text(f"[anybit.backends]\n{name} = {name}:BACKEND\n")
     declaration = f"BACKEND = Backend(kernels='{name}_kernels', devices=['cpu'])"
     (site / f"{name}.py").write_text(f"from anybit.backends import Backend\n{declaration}")
-    (site / f"{name}_kernels.py").write_text(f"from anybit.backends.reference import *\n{kernels}")
+    (site / f"{name}_kernels.py").write_text(
+        f"from anybit.backends.torch.reference import *\n{kernels}"
+    )
 
 
 def add_card(root, vendor, model):

@@ -11,7 +11,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from anybit import AnybitError, Engine, EngineConfig, SamplingParams
-from anybit.engine import speculation
+from anybit.engine.decoding import speculation
 
 GREEDY = SamplingParams(max_tokens=24, temperature=0, ignore_eos=True)
 RANDOM = SamplingParams(max_tokens=40, temperature=0.6, seed=3, ignore_eos=True, logprobs=1)

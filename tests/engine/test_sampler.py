@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models
 
 from anybit import AnybitError, SamplingParams
-from anybit.engine.detokenizer import Detokenizer
-from anybit.engine.sampler import Sampler
+from anybit.engine.decoding.sampler import Sampler
+from anybit.engine.text.detokenizer import Detokenizer
 
 
 @pytest.mark.parametrize(

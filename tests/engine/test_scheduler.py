@@ -5,8 +5,8 @@ from collections import Counter
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from anybit.engine.blocks import BlockAllocator
-from anybit.engine.scheduler import Scheduler, Sequence
+from anybit.engine.scheduling.blocks import BlockAllocator
+from anybit.engine.scheduling.scheduler import Scheduler, Sequence
 
 SIZE = 4
 

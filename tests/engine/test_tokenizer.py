@@ -4,7 +4,7 @@ import tokenizers
 from tokenizers import normalizers
 from transformers import AutoTokenizer
 
-from anybit.engine.tokenizer import Tokenizer
+from anybit.engine.text.tokenizer import Tokenizer
 
 
 def test_a_llama_2_style_tokenizer_gives_transformers_ids(tmp_path):

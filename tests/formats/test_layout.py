@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 from oracle import FORMATS, decode
 
 import anybit
-from anybit.backends import reference
 from anybit.backends.cpu import kernels as cpu
+from anybit.backends.torch import reference
 from anybit.formats.codes import pack_codes, unpack_codes
 
 

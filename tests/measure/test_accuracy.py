@@ -7,9 +7,9 @@ from torch.distributions import Categorical, kl_divergence
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from anybit import AnybitError, QuantConfig
-from anybit.hf.models import quantize_to_folder
+from anybit.data import files as reader
+from anybit.integrations.transformers.models import quantize_to_folder
 from anybit.measure.accuracy import evaluate
-from anybit.quantization import datafile as reader
 
 TEXT = "Zwölf Boxkämpfer jagen Viktor.\n\nThe quick brown fox jumps over the lazy dog.\n" * 3
 WIKITEXT = Path(__file__).parents[3] / "shared/data/wikitext-2/test.txt"

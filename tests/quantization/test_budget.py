@@ -13,8 +13,8 @@ from torch import nn
 
 import anybit
 from anybit import QuantConfig
-from anybit.hf.models import quantize_to_folder
-from anybit.quantization.budget import choose
+from anybit.integrations.transformers.models import quantize_to_folder
+from anybit.quantization.budget.allocation import choose
 
 
 @pytest.mark.parametrize("settings", [{"bits": 4.4}, {"bits": 6}, {"size": "111 kB"}])

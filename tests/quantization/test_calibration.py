@@ -7,10 +7,11 @@ from torch import nn
 
 import anybit
 from anybit import QuantConfig
-from anybit.hf.models import load_model
-from anybit.hf.tokenizer import own_tokenizer
-from anybit.quantization import calibration, text
-from anybit.quantization.datafile import read_examples
+from anybit.data.files import read_examples
+from anybit.integrations.transformers.models import load_model
+from anybit.integrations.transformers.tokenizer import own_tokenizer
+from anybit.quantization.calibration import sources as calibration
+from anybit.quantization.calibration import windows as text
 
 CHAT = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Héllo"}]
 LINES = [{"text": "one"}, {"messages": CHAT}, {"prompt": "a", "completion": "b"}]

@@ -11,10 +11,11 @@ from torch import nn
 
 import anybit
 from anybit import QuantConfig
-from anybit.hf.models import load_model, quantize_to_folder
+from anybit.integrations.transformers.models import load_model, quantize_to_folder
 from anybit.measure.accuracy import logits_of, score
-from anybit.quantization import hessians, sampling
+from anybit.quantization.calibration import sampling
 from anybit.quantization.plan import Target
+from anybit.quantization.statistics import hessians
 from anybit.quantization.workspace import Workspace
 
 pytestmark = pytest.mark.usefixtures("little_calibration")

@@ -8,8 +8,8 @@ from torch import nn
 
 import anybit
 from anybit import QuantConfig
-from anybit.quantization.importance import measure_importance
 from anybit.quantization.plan import plan
+from anybit.quantization.statistics.importance import measure_importance
 
 
 def network():

@@ -9,8 +9,8 @@ from anybit.backends.cpu import feedback as native
 from anybit.formats import FORMATS
 from anybit.formats.spec import Spec
 from anybit.formats.state import from_state, to_state
-from anybit.quantization.rounding import Objective, round_matrix
-from anybit.quantization.search import search_in_torch
+from anybit.quantization.rounding.feedback import Objective, round_matrix
+from anybit.quantization.rounding.scale_search import search_in_torch
 from anybit.tensor.fit import fit
 
 

@@ -2,9 +2,9 @@ import torch
 import transformers as tf
 
 import anybit
-from anybit.quantization.float32 import Float32Run
 from anybit.quantization.plan import plan
-from anybit.quantization.sinks import match_sinks
+from anybit.quantization.rounding.attention_sinks import match_sinks
+from anybit.quantization.statistics.float32 import Float32Run
 
 
 @torch.no_grad()

@@ -7,12 +7,12 @@ from torch import nn
 
 import anybit
 from anybit import QuantConfig
-from anybit.hf.models import load_model
-from anybit.quantization.hessians import collect_hessians, load_hessian
+from anybit.integrations.transformers.models import load_model
+from anybit.quantization.distil.trainable import Trainable
 from anybit.quantization.plan import plan
-from anybit.quantization.rough import RoughCopy
-from anybit.quantization.survey import survey
-from anybit.quantization.trainable import Trainable
+from anybit.quantization.statistics.hessians import collect_hessians, load_hessian
+from anybit.quantization.statistics.proxy_model import RoughCopy
+from anybit.quantization.statistics.sensitivity import survey
 from anybit.quantization.workspace import Fingerprint, Workspace
 
 
@@ -36,7 +36,7 @@ def test_running_blocks_again_to_save_memory_changes_nothing(tiny_llama, monkeyp
     model, runs = load_model(tiny_llama), []
     model.model.layers[0].mlp.register_forward_pre_hook(lambda *_: runs.append(1))
     kept = survey(model, plan(model, QuantConfig()), batches)
-    monkeypatch.setattr("anybit.quantization.gradients._WORTH_RECOMPUTING", 0)
+    monkeypatch.setattr("anybit.quantization.statistics.gradients._WORTH_RECOMPUTING", 0)
     for key, found in survey(model, plan(model, QuantConfig()), batches).items():
         assert found.columns.equal(kept[key].columns) and found.columns.any()
         assert len(found.token_weights) == len(kept[key].token_weights) == 1

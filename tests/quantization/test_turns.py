@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from anybit.formats.spec import Spec
-from anybit.quantization.rounding import Objective, dequantized
-from anybit.quantization.turns import output_covariance, plan_turns, round_in_turns
+from anybit.quantization.rounding.feedback import Objective, dequantized
+from anybit.quantization.rounding.row_feedback import output_covariance, plan_turns, round_in_turns
 
 COLS = 96
 
@@ -83,7 +83,7 @@ def test_wide_blocks_are_planned_once_torchs_threads_have_been_set():
     """In a process of its own, since the setting stays. It breaks MKL's LU of a batch."""
     code = (
         "import torch; torch.set_num_threads(2); torch.manual_seed(0)\n"
-        "from anybit.quantization.turns import plan_turns\n"
+        "from anybit.quantization.rounding.row_feedback import plan_turns\n"
         "basis = torch.randn(1, 1, 192, 3)\n"
         "halves = (basis @ basis.mT + 0.1 * torch.eye(192)).repeat(2, 1, 1, 1)\n"
         "assert plan_turns(halves, torch.randn(192, 384)).cost < 0.6"

@@ -17,7 +17,7 @@ from anybit import Engine, SamplingParams
 # Tokenizing waits while `slow` exists.
 PRELUDE = """
 import pathlib, time
-from anybit.engine.batcher import Batcher
+from anybit.engine.scheduling.batcher import Batcher
 folder, step = pathlib.Path(sys.argv[2]), Batcher._step
 def slow_step(self):
     time.sleep(0.002)
@@ -27,7 +27,7 @@ def slow_step(self):
     if not (folder / "pause").exists() or not self.scheduler.running:
         step(self)
 Batcher._step = slow_step
-from anybit.engine.tokenizer import Tokenizer
+from anybit.engine.text.tokenizer import Tokenizer
 encode = Tokenizer.encode
 def slow_encode(*arguments, **options):
     while (folder / "slow").exists():

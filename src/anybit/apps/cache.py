@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from anybit.checkpoint.config import quantization_entry
-from anybit.checkpoint.locate import cache_folder
 from anybit.checkpoint.staging import OutputExistsError
 from anybit.conversion.convert import readable_folder
 from anybit.errors import CheckpointError, InputError
 from anybit.quantization.config import QuantConfig
+from anybit.store.locate import cache_folder
 
 
 def quantized_folder(
@@ -47,7 +47,7 @@ def quantized_folder(
                 )
         return source
     before_quantizing(cached)
-    from anybit.hf.models import check_writes_text, quantize_to_folder
+    from anybit.integrations.transformers.models import check_writes_text, quantize_to_folder
 
     check_writes_text(source)
     try:

@@ -63,7 +63,7 @@ class Chat:
         if engine:
             self._writer: _Writer = _EngineWriter(engine, params)
         else:
-            from anybit.hf.writer import Writer
+            from anybit.integrations.transformers.writer import Writer
 
             self._writer = Writer(folder, params.max_tokens or 512, params.temperature, params.seed)
         if system is not None and not self._writer.has_template:

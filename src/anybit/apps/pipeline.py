@@ -103,8 +103,8 @@ def pipeline(
 
     import transformers
 
-    from anybit.hf.models import check_writes_text, load_config, load_model
-    from anybit.hf.tokenizer import load_tokenizer
+    from anybit.integrations.transformers.models import check_writes_text, load_config, load_model
+    from anybit.integrations.transformers.tokenizer import load_tokenizer
 
     if load_config(folder).is_encoder_decoder:
         raise InputError(f"{name} is not a causal language model, which 'text-generation' needs.")
@@ -152,8 +152,8 @@ class _TextGeneration:
     @cached_property
     def tokenizer(self) -> Any:
         """Transformers' own, for code that reads its ids or applies its template."""
-        from anybit.hf.models import load_config
-        from anybit.hf.tokenizer import load_tokenizer
+        from anybit.integrations.transformers.models import load_config
+        from anybit.integrations.transformers.tokenizer import load_tokenizer
 
         return load_tokenizer(str(self._folder), load_config(self._folder))
 

@@ -7,7 +7,7 @@ from torch import nn
 
 from anybit.errors import InputError
 from anybit.nn.experts import separate_experts
-from anybit.quantization.calibration import Calibration
+from anybit.quantization.calibration.sources import Calibration
 from anybit.quantization.config import QuantConfig
 from anybit.quantization.efforts import quantize_targets
 from anybit.quantization.plan import plan
@@ -43,12 +43,12 @@ def quantize(
             quantize_targets(model, plan(model, config), config, tokenizer, calibration, workspace)
         return model
 
-    from anybit import hf
+    from anybit.integrations.transformers import mark_quantized, own_tokenizer
 
     with separate_experts(model), Workspace() as workspace:
         targets = plan(model, config)
         if tokenizer is None:
-            tokenizer = hf.own_tokenizer(model, warn=calibration is None)
+            tokenizer = own_tokenizer(model, warn=calibration is None)
         applied = quantize_targets(model, targets, config, tokenizer, calibration, workspace)
-    hf.mark_quantized(model, applied)
+    mark_quantized(model, applied)
     return model

@@ -14,9 +14,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from anybit.backends import reference, registry
+from anybit.backends import registry
 from anybit.backends.dispatch import device_problem
 from anybit.backends.registry import ANY_DEVICE, Backend
+from anybit.backends.torch import reference
 from anybit.errors import AnybitError, InputError, first_line
 from anybit.formats import FORMATS
 from anybit.formats.spec import Parts, Spec, value_problem

@@ -116,7 +116,7 @@ class Dispatch:
         """y: [n, rows] to [n, cols]. Unless `exact`, y and the weights may be rounded."""
         import torch
 
-        from anybit.backends.reference import transposed_in_float
+        from anybit.backends.torch.reference import transposed_in_float
 
         if spec.permuted:
             plain, order = self.split_order(spec, packed)

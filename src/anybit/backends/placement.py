@@ -11,9 +11,9 @@ from anybit.accelerator.host import memory_limit
 from anybit.accelerator.kinds import KINDS
 from anybit.accelerator.probe import probe
 from anybit.backends.dispatch import asked_backend, backend_for
-from anybit.backends.step import Program
 from anybit.errors import InputError, suggestion
 from anybit.formats import FORMATS
+from anybit.ir.step import Program
 
 _CPU = torch.device("cpu")
 
@@ -45,7 +45,7 @@ class Placement:
             from anybit.backends.triton.program import TritonProgram
 
             return TritonProgram
-        from anybit.backends.torch_program import TorchProgram
+        from anybit.backends.torch.program import TorchProgram
 
         return TorchProgram
 

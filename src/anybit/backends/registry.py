@@ -95,7 +95,7 @@ _BUILT_IN: Mapping[str, _Entry] = MappingProxyType(
             "Install a GPU build of torch, which brings its own Triton on Linux, and a C compiler.",
         ),
         "reference": _Entry(
-            Backend(kernels="anybit.backends.reference", devices={ANY_DEVICE}),
+            Backend(kernels="anybit.backends.torch.reference", devices={ANY_DEVICE}),
             "torch",
             "Install torch: pip install --force-reinstall torch",
         ),

@@ -20,16 +20,16 @@ from anybit.apps.chat import Chat
 from anybit.backends.cpu.isa import check_variable
 from anybit.backends.cpu.threads import limit_torch_threads
 from anybit.checkpoint.config import quantization_entry
-from anybit.checkpoint.locate import cache_root
 from anybit.checkpoint.staging import check_output_file, write_output_file
 from anybit.checkpoint.summary import summarize
 from anybit.cli import reports
 from anybit.conversion.convert import convert, readable_folder
+from anybit.data.files import read_text
 from anybit.engine.config import EngineConfig
 from anybit.engine.engine import Engine
+from anybit.engine.parallel.lockstep import Team
+from anybit.engine.parallel.ranks import launched
 from anybit.engine.params import SamplingParams
-from anybit.engine.ranks import launched
-from anybit.engine.team import Team
 from anybit.errors import AnybitError, InputError, first_line
 from anybit.finetune.settings import Training
 from anybit.import_hook import import_after
@@ -37,8 +37,8 @@ from anybit.measure.engine import bench_model
 from anybit.measure.layers import DEFAULT_SHAPES, bench_layers
 from anybit.models.adapter import Adapter
 from anybit.quantization.config import QuantConfig
-from anybit.quantization.datafile import read_text
 from anybit.serve.settings import Settings
+from anybit.store.locate import cache_root
 
 
 def execute(arguments: Namespace) -> None:
@@ -165,8 +165,8 @@ def _messages(interactive: bool) -> Iterator[str]:
 
 def _quantize(arguments: Namespace) -> None:
     config = QuantConfig(**_given_settings(arguments))
-    from anybit.hf.models import quantize_to_folder
-    from anybit.quantization.calibration import Prompt
+    from anybit.integrations.transformers.models import quantize_to_folder
+    from anybit.quantization.calibration.sources import Prompt
 
     prompt = arguments.calibration_prompt
     calibration = arguments.calibration if prompt is None else Prompt(prompt)

@@ -10,7 +10,6 @@ from pathlib import Path
 from filelock import FileLock
 
 from anybit.checkpoint.config import stated_quantization
-from anybit.checkpoint.locate import cache_folder, gguf_file, model_folder
 from anybit.checkpoint.shards import ShardWriter, write_json
 from anybit.checkpoint.staging import (
     OutputExistsError,
@@ -25,6 +24,7 @@ from anybit.conversion.importers import open_source
 from anybit.conversion.matrices import Matrix
 from anybit.errors import CheckpointError, InputError
 from anybit.progress import progress
+from anybit.store.locate import cache_folder, gguf_file, model_folder
 
 # Rounding to fp16 stays well below this.
 _WORTH_A_WARNING = 1e-3

@@ -124,7 +124,7 @@ def _examine_resources(worker: Worker, report: Report) -> None:
 
 def _examine_transformers(worker: Worker, report: Report) -> None:
     try:
-        worker.ask("imports", "anybit.hf")
+        worker.ask("imports", "anybit.integrations.transformers")
     except CheckError as error:
         cause = f"Transformers, which loads float models, cannot be imported: {error}"
         report.add(True, cause, fixes.dependencies())

@@ -12,23 +12,23 @@ from typing import Any
 
 import torch
 
-from anybit.backends.step import PAGE_TOKENS, Capacity
 from anybit.checkpoint.config import read_json
 from anybit.conversion.convert import readable_folder
-from anybit.engine.batcher import Batcher
-from anybit.engine.blocks import BlockAllocator
-from anybit.engine.capacity import count_pages, fit_limits
 from anybit.engine.config import EngineConfig, check_number
-from anybit.engine.grammar import Grammars
+from anybit.engine.decoding.grammar import Grammars
+from anybit.engine.decoding.speculation import Speculator
 from anybit.engine.model import Model, check_split
+from anybit.engine.parallel.lockstep import Team
+from anybit.engine.parallel.ranks import Ranks, launched
 from anybit.engine.params import Completion, ModelDefaults, SamplingParams
-from anybit.engine.ranks import Ranks, launched
-from anybit.engine.request import Request
-from anybit.engine.scheduler import Scheduler
-from anybit.engine.speculation import Speculator
-from anybit.engine.team import Team
-from anybit.engine.tokenizer import Chat, Tokenizer
+from anybit.engine.scheduling.batcher import Batcher
+from anybit.engine.scheduling.blocks import BlockAllocator
+from anybit.engine.scheduling.capacity import count_pages, fit_limits
+from anybit.engine.scheduling.request import Request
+from anybit.engine.scheduling.scheduler import Scheduler
+from anybit.engine.text.tokenizer import Chat, Tokenizer
 from anybit.errors import AnybitError, InputError, first_line, suggestion
+from anybit.ir.step import PAGE_TOKENS, Capacity
 from anybit.models import read_architecture
 
 Prompt = str | Sequence[int] | Chat

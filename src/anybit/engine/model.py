@@ -8,18 +8,18 @@ from functools import partial
 from pathlib import Path
 
 from anybit.backends.cpu.memory import release_freed_memory
-from anybit.backends.graph import Graph, Value
 from anybit.backends.placement import Placement, place
-from anybit.backends.step import Capacity, Program, page_bytes
 from anybit.checkpoint.config import quantization_entry, read_json
 from anybit.checkpoint.tensors import TensorFiles, weight_files
 from anybit.engine.config import EngineConfig
-from anybit.engine.ranks import Ranks
+from anybit.engine.parallel.ranks import Ranks
 from anybit.errors import InputError
 from anybit.formats.state import SPEC_SUFFIX, read_spec
+from anybit.ir.graph import Graph, Value
+from anybit.ir.step import Capacity, Program, page_bytes
 from anybit.models import Architecture, read_architecture
 from anybit.models.adapter import Adapter
-from anybit.models.share import Share
+from anybit.models.partition import Share
 from anybit.models.weights import Weights
 
 

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from anybit.data.files import Example, read_examples
 from anybit.errors import InputError
-from anybit.quantization.datafile import Example, read_examples
-from anybit.quantization.text import encode, example_text, has_start_token
+from anybit.quantization.calibration.windows import encode, example_text, has_start_token
 
 IGNORED = -100
 _MOST_BYTES = 2**29

@@ -14,14 +14,14 @@ from torch import nn
 
 from anybit.checkpoint.staging import check_not_replaced, check_output, staged_folder
 from anybit.checkpoint.tensors import weight_files
-from anybit.engine.ranks import launched
+from anybit.engine.parallel.ranks import launched
 from anybit.errors import InputError
 from anybit.finetune.data import Sample, batches, hold_out, read_samples
 from anybit.finetune.ranks import Ranks, joined_ranks
 from anybit.finetune.settings import Training
 from anybit.finetune.trainer import Trainer
-from anybit.hf.models import check_predicts_tokens, load_model, working_dtype
-from anybit.hf.tokenizer import load_tokenizer
+from anybit.integrations.transformers.models import check_predicts_tokens, load_model, working_dtype
+from anybit.integrations.transformers.tokenizer import load_tokenizer
 from anybit.nn import Experts, Linear
 from anybit.progress import progress
 from anybit.quantization.workspace import Fingerprint, Workspace

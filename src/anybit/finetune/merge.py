@@ -14,21 +14,21 @@ from torch import Tensor, nn
 
 from anybit.backends.placement import place
 from anybit.checkpoint.config import read_json
-from anybit.checkpoint.locate import copy_side_files
 from anybit.checkpoint.staging import check_not_replaced, check_output, staged_folder
 from anybit.checkpoint.summary import Summary, summarize
 from anybit.checkpoint.tensors import TensorFiles
 from anybit.conversion.convert import convert
+from anybit.data.files import read_examples
 from anybit.errors import CheckpointError, InputError
-from anybit.hf.models import check_predicts_tokens, load_model
-from anybit.hf.tokenizer import load_tokenizer
+from anybit.integrations.transformers.models import check_predicts_tokens, load_model
+from anybit.integrations.transformers.tokenizer import load_tokenizer
 from anybit.models.adapter import KNOWN_SETTINGS
 from anybit.nn import Linear
 from anybit.nn.layers import set_activations
-from anybit.quantization import text
+from anybit.quantization.calibration import windows as text
 from anybit.quantization.config import QuantConfig
-from anybit.quantization.datafile import read_examples
 from anybit.quantization.divergence import divergence_terms
+from anybit.store.locate import copy_side_files
 from anybit.tensor.fit import check_values
 
 _SCORED_TOKENS = 2048

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch import distributed as dist
 
 from anybit.backends.placement import place
-from anybit.engine.ranks import launched
+from anybit.engine.parallel.ranks import launched
 from anybit.errors import AnybitError, InputError, first_line
 
 SILENT_SECONDS = 300  # after which a rank counts as lost

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from anybit.nn.convert import mixed_class
-from anybit.quantization.stages import find_blocks
+from anybit.quantization.statistics.blockwise import find_blocks
 from anybit.tensor import QuantizedTensor
 
 

@@ -1,31 +1,3 @@
-"""anybit's entry in config.json, in the mutable form that Transformers expects."""
+from anybit.integrations.transformers.config import QuantConfig
 
-from dataclasses import fields
-from typing import Any
-
-from transformers.quantizers.auto import register_quantization_config
-from transformers.utils.quantization_config import QuantizationConfigMixin
-
-from anybit.checkpoint.config import check_version
-from anybit.errors import InputError, suggestion
-from anybit.formats import FORMAT_VERSION
-from anybit.quantization import config as settings
-
-
-# Transformers compares this class's name with that of the config that a user passes.
-@register_quantization_config("anybit")
-class QuantConfig(QuantizationConfigMixin):
-    def __init__(self, **entry: Any) -> None:
-        entry = {"format_version": FORMAT_VERSION, "quantized_tensors": None} | entry
-        check_version(entry)
-        vars(self).update(entry, quant_method="anybit")
-
-    def _settings(self, strict: bool) -> settings.QuantConfig:
-        """Unless `strict`, only what a loaded model needs: the rest just records the fit."""
-        known = [each.name for each in fields(settings.QuantConfig)]
-        entry = self.to_dict()
-        if not strict:
-            return settings.QuantConfig(activations=entry.get("activations", "int8"))
-        for key in entry.keys() - {*known, "quant_method", "format_version", "quantized_tensors"}:
-            raise InputError(f"{key!r} is not a setting of anybit.{suggestion(key, known)}")
-        return settings.QuantConfig(**{key: entry[key] for key in known if key in entry})
+__all__ = ["QuantConfig"]

@@ -10,11 +10,11 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from anybit.conversion.convert import readable_folder
+from anybit.data.files import read_text
 from anybit.errors import InputError
-from anybit.hf.models import check_predicts_tokens, load_model
-from anybit.hf.tokenizer import load_tokenizer
+from anybit.integrations.transformers.models import check_predicts_tokens, load_model
+from anybit.integrations.transformers.tokenizer import load_tokenizer
 from anybit.nn.layers import set_activations
-from anybit.quantization.datafile import read_text
 from anybit.quantization.divergence import divergence_terms
 
 Logits = Callable[[Tensor], Tensor]  # [tokens] to [tokens, vocabulary]

@@ -13,21 +13,21 @@ from torch import Tensor
 from anybit.checkpoint.config import quantization_entry
 from anybit.checkpoint.summary import summarize
 from anybit.errors import InputError
-from anybit.hf.models import load_model, load_unfitted
-from anybit.hf.tokenizer import load_tokenizer
+from anybit.integrations.transformers.models import load_model, load_unfitted
+from anybit.integrations.transformers.tokenizer import load_tokenizer
 from anybit.measure.accuracy import logits_of, score, split_windows
 from anybit.progress import progress
-from anybit.quantization import text
-from anybit.quantization.budget import Budget
-from anybit.quantization.calibration import read_source, writes_text
+from anybit.quantization.budget.allocation import Budget
+from anybit.quantization.calibration import windows as text
+from anybit.quantization.calibration.sampling import sample_windows
+from anybit.quantization.calibration.sources import read_source, writes_text
 from anybit.quantization.config import QuantConfig
 from anybit.quantization.efforts import measure_costs
-from anybit.quantization.float32 import Float32Run
-from anybit.quantization.importance import measure_importance
 from anybit.quantization.plan import Target
-from anybit.quantization.rough import RoughCopy
-from anybit.quantization.sampling import sample_windows
-from anybit.quantization.survey import Sensitivity, survey
+from anybit.quantization.statistics.float32 import Float32Run
+from anybit.quantization.statistics.importance import measure_importance
+from anybit.quantization.statistics.proxy_model import RoughCopy
+from anybit.quantization.statistics.sensitivity import Sensitivity, survey
 from anybit.quantization.workspace import Fingerprint, Workspace
 from anybit.tensor import QuantizedTensor
 from anybit.tensor.quantized import quantize_as

@@ -10,12 +10,12 @@ from torch.utils._pytree import tree_leaves
 
 from anybit.conversion.convert import readable_folder
 from anybit.errors import CheckpointError, InputError, check_unicode
-from anybit.hf.models import load_model
-from anybit.hf.tokenizer import load_tokenizer
+from anybit.integrations.transformers.models import load_model
+from anybit.integrations.transformers.tokenizer import load_tokenizer
 from anybit.nn.convert import is_transposed
-from anybit.quantization.calibration import writes_text
+from anybit.quantization.calibration.sources import writes_text
+from anybit.quantization.calibration.windows import builtin_texts, encode, window_size
 from anybit.quantization.divergence import divergence_terms
-from anybit.quantization.text import builtin_texts, encode, window_size
 from anybit.tensor import QuantizedTensor
 
 MAX_TOKENS = 512

@@ -12,7 +12,7 @@ from typing import Any
 
 from anybit.conversion.convert import readable_folder
 from anybit.errors import AnybitError, InputError, first_line, suggestion
-from anybit.hf.models import check_writes_text
+from anybit.integrations.transformers.models import check_writes_text
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,7 @@ def _run(
 ) -> dict[str, dict[str, Any]]:
     from lm_eval import simple_evaluate
 
-    from anybit.measure.harness import HarnessModel
+    from anybit.integrations.lm_eval.model import HarnessModel
 
     loaded = HarnessModel(model, activations)
     try:

@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping
 from types import MappingProxyType
 from typing import Any, Protocol
 
-from anybit.backends.graph import Graph, Value
 from anybit.errors import UnsupportedModelError
+from anybit.ir.graph import Graph, Value
 from anybit.models import gemma, gpt2, llama, mixtral
 from anybit.models.settings import Settings
 from anybit.models.weights import Weights

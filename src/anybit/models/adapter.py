@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anybit.backends.graph import Update
 from anybit.checkpoint.config import read_json
 from anybit.checkpoint.tensors import TensorFiles
 from anybit.errors import CheckpointError, UnsupportedModelError
+from anybit.ir.graph import Update
 
 _READ = {"r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora", "use_dora", "lora_bias"}
 # These matter only to training, or only choose layers, which the tensors' names show.

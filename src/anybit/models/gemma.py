@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from anybit.backends.graph import Graph, Value
+from anybit.ir.graph import Graph, Value
 from anybit.models.llama import Llama, attention_biases, shared_fields, sliding_layers
 from anybit.models.rope import Rope, read_rope, rope_settings
 from anybit.models.settings import Settings

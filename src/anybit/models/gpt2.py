@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from functools import partial
 
-from anybit.backends.graph import Graph, Value
-from anybit.backends.step import MAX_HEAD_DIM
+from anybit.ir.graph import Graph, Value
+from anybit.ir.step import MAX_HEAD_DIM
 from anybit.models.settings import MAX_LAYERS, Settings
 from anybit.models.weights import Weights
 

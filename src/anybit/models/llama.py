@@ -4,9 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from anybit.backends.graph import Graph, Value
-from anybit.backends.step import MAX_HEAD_DIM
 from anybit.errors import CheckpointError
+from anybit.ir.graph import Graph, Value
+from anybit.ir.step import MAX_HEAD_DIM
 from anybit.models.rope import Rope, read_rope, rope_settings
 from anybit.models.settings import MAX_LAYERS, Settings
 from anybit.models.weights import Weights

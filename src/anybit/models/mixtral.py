@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from anybit.backends.graph import Graph, Matrix, Value
+from anybit.ir.graph import Graph, Matrix, Value
 from anybit.models.llama import Llama, attention_biases, shared_fields
 from anybit.models.settings import Settings
 from anybit.models.weights import Weights

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from anybit.backends.dispatch import backend_for
-from anybit.backends.graph import Matrix
 from anybit.backends.placement import Placement
 from anybit.checkpoint.tensors import TensorFiles, check_shape
 from anybit.formats.state import SPEC_SUFFIX, damaged, from_state, part_key
+from anybit.ir.graph import Matrix
 from anybit.models.adapter import Adapter, layer_name
-from anybit.models.share import Share
+from anybit.models.partition import Share
 
 _ALL = slice(None)
 _FLOATS_AT_ONCE = 2**22

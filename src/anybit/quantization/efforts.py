@@ -13,9 +13,11 @@ from anybit.backends.cpu.memory import release_freed_memory
 from anybit.errors import InputError
 from anybit.formats.state import to_state
 from anybit.progress import progress
-from anybit.quantization import text
-from anybit.quantization.budget import Budget
-from anybit.quantization.calibration import (
+from anybit.quantization.budget.allocation import Budget
+from anybit.quantization.budget.costs import comparable_costs, estimate_costs
+from anybit.quantization.calibration import windows as text
+from anybit.quantization.calibration.sampling import sample_windows
+from anybit.quantization.calibration.sources import (
     TOKENS,
     Calibration,
     Source,
@@ -24,19 +26,17 @@ from anybit.quantization.calibration import (
     writes_text,
 )
 from anybit.quantization.config import QuantConfig
-from anybit.quantization.costs import comparable_costs, estimate_costs
-from anybit.quantization.distil import distil, held_out_count
-from anybit.quantization.float32 import BatchError, Float32Run
-from anybit.quantization.hessians import collect_hessians, load_hessian
-from anybit.quantization.importance import measure_importance
-from anybit.quantization.origin import Origin, fingerprint, remember
+from anybit.quantization.distil.training import distil, held_out_count
+from anybit.quantization.float_source import Origin, fingerprint, remember
 from anybit.quantization.plan import Target, install, other_tensors, report_large_floats
-from anybit.quantization.rough import RoughCopy, stored_weight
-from anybit.quantization.rounding import Objective
-from anybit.quantization.sampling import sample_windows
-from anybit.quantization.sinks import match_sinks
-from anybit.quantization.survey import Sensitivity, survey
-from anybit.quantization.turns import plan_turns, round_in_turns
+from anybit.quantization.rounding.attention_sinks import match_sinks
+from anybit.quantization.rounding.feedback import Objective
+from anybit.quantization.rounding.row_feedback import plan_turns, round_in_turns
+from anybit.quantization.statistics.float32 import BatchError, Float32Run
+from anybit.quantization.statistics.hessians import collect_hessians, load_hessian
+from anybit.quantization.statistics.importance import measure_importance
+from anybit.quantization.statistics.proxy_model import RoughCopy, stored_weight
+from anybit.quantization.statistics.sensitivity import Sensitivity, survey
 from anybit.quantization.workspace import Fingerprint, Workspace
 from anybit.tensor import QuantizedTensor
 from anybit.tensor.fit import check_values, fit

@@ -13,7 +13,7 @@ from anybit.formats import BLOCK, Scheme
 from anybit.formats.spec import Spec
 from anybit.nn.convert import convert, is_convertible, is_transposed
 from anybit.quantization.config import OptionalPattern, QuantConfig
-from anybit.quantization.origin import StoredFloat
+from anybit.quantization.float_source import StoredFloat
 from anybit.tensor import QuantizedTensor
 
 Layers = dict[str, nn.Module]  # by name

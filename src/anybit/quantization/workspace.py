@@ -16,9 +16,9 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from anybit.checkpoint.locate import cache_root
 from anybit.checkpoint.tensors import TensorFiles
 from anybit.errors import CheckpointError, first_line
+from anybit.store.locate import cache_root
 
 Tensors = dict[str, Tensor]
 

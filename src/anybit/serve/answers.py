@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from anybit.engine.engine import Engine
-from anybit.engine.request import Request
+from anybit.engine.scheduling.request import Request
 from anybit.errors import InputError
 from anybit.serve import tools
 from anybit.serve.bodies import Body, ChatBody, CompletionBody

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 
 from anybit.engine.engine import Engine
 from anybit.engine.params import SamplingParams
-from anybit.engine.request import Request
+from anybit.engine.scheduling.request import Request
 from anybit.errors import first_line
 from anybit.serve.errors import ApiError
 from anybit.serve.metrics import Metrics

@@ -94,9 +94,9 @@ def products(spec, dtype, token_counts=(1, 8, 32, 512), others=True, exact=True)
 def attend(heads, group, head_dim, dtype, softcap):
     import torch
 
-    from anybit.backends.batch import batch_of, flatten
-    from anybit.backends.torch_program import LayerCache
+    from anybit.backends.torch.program import LayerCache
     from anybit.backends.triton import attention
+    from anybit.ir.batch import batch_of, flatten
 
     pretend.case = f"{heads} heads of {head_dim}, {group} queries each, {dtype}"
     scales = torch.empty(2, 1024, heads) if dtype is torch.int8 else None
@@ -121,8 +121,8 @@ def small_operations(width, kind):
 def experts(spec):
     import torch
 
-    from anybit.backends.graph import Matrix
     from anybit.backends.triton import experts, kernels
+    from anybit.ir.graph import Matrix
 
     pretend.case = f"experts, {spec.json}"
     packed = torch.empty(kernels.packed_bytes(spec), dtype=torch.uint8)
@@ -135,7 +135,7 @@ def experts(spec):
 def optimizer():
     import torch
 
-    from anybit.backends.torch_adamw import Factors, Moments
+    from anybit.backends.torch.adamw import Factors, Moments
     from anybit.backends.triton import adamw
 
     pretend.case, weights = "AdamW", torch.empty(4096)

@@ -16,13 +16,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import anybit
 from anybit import Engine, EngineConfig, SamplingParams
-from anybit.backends.batch import batch_of, flatten
-from anybit.backends.graph import Matrix
-from anybit.backends.torch_program import LayerCache
+from anybit.backends.torch.program import LayerCache
 from anybit.backends.triton import attention, capture, launch
 from anybit.backends.triton.experts import Bank
 from anybit.backends.triton.program import TritonProgram
 from anybit.formats.spec import Spec
+from anybit.ir.batch import batch_of, flatten
+from anybit.ir.graph import Matrix
 
 pytestmark = pytest.mark.gpu
 

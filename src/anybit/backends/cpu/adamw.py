@@ -1,4 +1,4 @@
-"""The fused AdamW step. backends/torch_adamw.py has the contract."""
+"""The fused AdamW step. backends/torch/adamw.py has the contract."""
 
 import torch
 from torch import Tensor
@@ -7,7 +7,7 @@ from anybit.backends.cpu import _native
 from anybit.backends.cpu.isa import instruction_set
 from anybit.backends.cpu.kernels import _address
 from anybit.backends.cpu.threads import thread_count
-from anybit.backends.torch_adamw import BLOCK, Factors, Moments
+from anybit.backends.torch.adamw import BLOCK, Factors, Moments
 
 
 def adamw_step(weights: Tensor, gradients: Tensor, moments: Moments, factors: Factors) -> None:

@@ -11,7 +11,7 @@ from anybit.backends.cpu import _native
 from anybit.backends.cpu.isa import instruction_set
 from anybit.backends.cpu.memory import allocate
 from anybit.backends.cpu.threads import thread_count
-from anybit.backends.reference import transposed_in_float
+from anybit.backends.torch.reference import transposed_in_float
 from anybit.errors import InputError
 from anybit.formats.spec import PART_NAMES, Parts, Spec, parse_spec
 

@@ -15,8 +15,8 @@ from anybit.backends.cpu.kernels import _address, _matrix
 from anybit.backends.cpu.memory import allocate, reserve
 from anybit.backends.cpu.threads import thread_count
 from anybit.backends.dispatch import dispatch_for
-from anybit.backends.graph import SECTIONS, Graph, Matrix, Node, Update, Value
-from anybit.backends.step import Capacity, Chunk, page_bytes, table_limits
+from anybit.ir.graph import SECTIONS, Graph, Matrix, Node, Update, Value
+from anybit.ir.step import Capacity, Chunk, page_bytes, table_limits
 
 _TILE_ROWS = 16
 

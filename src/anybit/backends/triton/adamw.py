@@ -1,10 +1,10 @@
-"""The fused AdamW step. backends/torch_adamw.py has the contract."""
+"""The fused AdamW step. backends/torch/adamw.py has the contract."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from anybit.backends.torch_adamw import BLOCK, Factors, Moments
+from anybit.backends.torch.adamw import BLOCK, Factors, Moments
 from anybit.backends.triton import launch
 
 _BLOCKS_IN_PROGRAM = 4

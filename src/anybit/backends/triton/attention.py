@@ -9,11 +9,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from anybit.backends.batch import Batch
-from anybit.backends.step import PAGE_TOKENS
-from anybit.backends.torch_program import LARGEST_HALF, LayerCache
+from anybit.backends.torch.program import LARGEST_HALF, LayerCache
 from anybit.backends.triton import overlap, tilings
 from anybit.backends.triton.launch import launch, power_of_two, vendor
+from anybit.ir.batch import Batch
+from anybit.ir.step import PAGE_TOKENS
 
 _TOKENS = 8  # for each program of the kernels that treat tokens alone
 _PROGRAMS = 256

@@ -6,9 +6,9 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from anybit.backends.graph import Matrix
 from anybit.backends.triton import launch, one_token, tilings
 from anybit.backends.triton.layout import layout_of
+from anybit.ir.graph import Matrix
 
 
 class Bank:

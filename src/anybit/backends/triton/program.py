@@ -6,13 +6,13 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from anybit.backends.batch import Batch, batch_of, flatten
-from anybit.backends.graph import Graph, Matrix
-from anybit.backends.step import PAGE_TOKENS, Capacity, Chunk
-from anybit.backends.torch_program import ACTIVATIONS, Expert, LayerCache, TorchProgram
+from anybit.backends.torch.program import ACTIVATIONS, Expert, LayerCache, TorchProgram
 from anybit.backends.triton import attention, capture, kernels, products, rowwise
 from anybit.backends.triton.experts import Bank
 from anybit.backends.triton.launch import power_of_two
+from anybit.ir.batch import Batch, batch_of, flatten
+from anybit.ir.graph import Graph, Matrix
+from anybit.ir.step import PAGE_TOKENS, Capacity, Chunk
 
 # Past this many tokens a step lasts long enough to hide its launches.
 _MOST_CAPTURED = 64

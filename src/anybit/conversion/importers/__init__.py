@@ -5,13 +5,13 @@ from pathlib import Path
 from types import MappingProxyType
 
 from anybit.checkpoint.config import ENTRY_KEYS, read_json, stated_quantization
-from anybit.checkpoint.locate import copy_side_files
 from anybit.checkpoint.tensors import TensorFiles, weight_files
 from anybit.conversion.importers import awq, bitsandbytes, compressed_tensors, gptq, mxfp4, own
 from anybit.conversion.matrices import Matrix
 from anybit.conversion.source import FLOATS, Entry, Item, Source, Tensors, unsupported
 from anybit.errors import AnybitError, InputError
 from anybit.formats.state import damaged
+from anybit.store.locate import copy_side_files
 
 # By the `quant_method` in config.json.
 IMPORTERS: Mapping[str, Callable[[Entry, Tensors], Iterator[Matrix]]] = MappingProxyType(

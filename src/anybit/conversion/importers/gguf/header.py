@@ -15,10 +15,10 @@ import torch
 from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType
 from torch import Tensor
 
-from anybit.checkpoint.locate import split_names
 from anybit.conversion.source import unsupported
 from anybit.errors import CheckpointError, first_line
 from anybit.formats.spec import MAX_SIDE
+from anybit.store.locate import split_names
 
 _SCALARS = {
     0: "B",

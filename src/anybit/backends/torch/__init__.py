@@ -1,0 +1,1 @@
+"""Kernels and the engine's program in plain torch: the reference, for any device."""

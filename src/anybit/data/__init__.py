@@ -1,0 +1,1 @@
+"""Reads users' files of text and of training examples."""

@@ -1,0 +1,185 @@
+"""Loads and quantizes model folders, for the commands."""
+
+import copy
+import math
+import re
+import warnings
+from contextlib import nullcontext
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from anybit.backends.placement import place
+from anybit.checkpoint.config import quantization_entry, read_json
+from anybit.checkpoint.staging import check_not_replaced, check_output, staged_folder
+from anybit.checkpoint.summary import Summary, summarize
+from anybit.checkpoint.tensors import TensorFiles, weight_files
+from anybit.errors import AnybitError, CheckpointError, InputError, first_line
+from anybit.integrations.transformers.quantizer import Postponed
+from anybit.models.settings import MAX_LAYERS, Settings
+from anybit.quantization.calibration.sources import Calibration
+from anybit.quantization.config import QuantConfig
+from anybit.quantization.workspace import Workspace
+from anybit.store.locate import copy_side_files, model_folder
+
+_MOST_WEIGHTS_IN_A_BYTE = 8
+_LAYER_COUNT = re.compile(r"(n|num|encoder|decoder)_(\w+_)?layers?")
+
+
+def load_config(folder: Path) -> Any:
+    settings = read_json(folder / "config.json")
+    kind = settings.get("model_type")
+    if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
+        raise CheckpointError(
+            f"Transformers {transformers.__version__} does not know the model_type {kind!r} of "
+            f"{folder}, and anybit never runs a checkpoint's own code. Try a newer Transformers."
+        )
+    for section in (settings, *(each for each in settings.values() if isinstance(each, dict))):
+        for key in filter(_LAYER_COUNT.fullmatch, section):
+            if type(section[key]) is int:
+                Settings(section).count(key, least=-1, most=MAX_LAYERS)
+    try:
+        own = transformers.CONFIG_MAPPING[kind]
+        return own.from_dict(own._decode_special_floats(settings))
+    except Exception as error:  # each config class validates in its own way
+        raise CheckpointError(
+            f"{folder / 'config.json'} is not valid: {' '.join(str(error).split())}"
+        ) from error
+
+
+def model_class(config: Any) -> Any:
+    """The class that the checkpoint was saved from, so that no head is lost."""
+    for name in config.architectures or ():
+        found = getattr(transformers, str(name), None)
+        if isinstance(found, type) and issubclass(found, transformers.PreTrainedModel):
+            return found
+    causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    return (causal if type(config) in causal else transformers.MODEL_MAPPING)[type(config)]
+
+
+def check_writes_text(folder: Path) -> None:
+    kind = model_class(load_config(folder))
+    if not kind.can_generate() or kind.main_input_name != "input_ids":
+        raise InputError(
+            f"{kind.__name__} does not write text from a prompt. Choose a language model."
+        )
+
+
+def check_predicts_tokens(folder: Path) -> Any:
+    """Returns the config of a causal language model."""
+    config = load_config(folder)
+    kind, causal = model_class(config), transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    if type(config) not in causal or config.is_encoder_decoder or not kind.can_generate():
+        raise InputError(
+            f"{kind.__name__} does not predict next tokens. Choose a causal language model."
+        )
+    return config
+
+
+def working_dtype(device: torch.device) -> torch.dtype:
+    """For training: bf16 where the device computes it natively."""
+    is_native = device.type in ("cuda", "xpu") and torch.get_device_module(
+        device
+    ).is_bf16_supported(including_emulation=False)
+    return torch.bfloat16 if is_native else torch.float32
+
+
+def load_model(
+    folder: Path,
+    dtype: torch.dtype | str = torch.float32,
+    quantize: QuantConfig | None = None,
+    device: torch.device | None = None,
+) -> Any:
+    """fp32 by default, since torch's half precision is slow on most CPUs."""
+    if quantization_entry(folder) and quantize:
+        raise InputError(f"{folder} is already quantized. Start from the float model.")
+    TensorFiles(weight_files(folder))  # names a damaged file before Transformers trips on it
+    config, path = load_config(folder), folder / "generation_config.json"
+    _check_size(folder, config)
+    try:
+        # Transformers would pass over one that it cannot read, such as one with a BOM.
+        generation = (
+            transformers.GenerationConfig.from_dict(read_json(path)) if path.exists() else None
+        )
+        model, report = model_class(config).from_pretrained(
+            folder,
+            config=config,
+            dtype=dtype,
+            quantization_config=quantize,
+            device_map=None if device is None or device.type == "cpu" else {"": device},
+            use_safetensors=True,
+            generation_config=generation,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,  # to name them below
+        )
+    except (AnybitError, torch.OutOfMemoryError):
+        raise
+    except (OSError, ValueError, RuntimeError, KeyError, TypeError) as error:
+        raise CheckpointError(f"Transformers cannot load {folder}: {first_line(error)}") from error
+    faults = [f"{key} is missing" for key in sorted(report["missing_keys"])]
+    faults += [
+        f"{key} has shape {list(found)}, not {list(needed)}"
+        for key, found, needed in sorted(report["mismatched_keys"])
+    ]
+    if faults:
+        raise CheckpointError(
+            f"{folder} does not match its config.json: {'; '.join(faults[:3])}. "
+            "Download or copy it again."
+        )
+    return model
+
+
+def _check_size(folder: Path, config: Any) -> None:
+    """Transformers would allocate whatever the config describes, before it finds a mismatch."""
+    try:
+        with torch.device("meta"):
+            model = model_class(config)(copy.deepcopy(config))
+    except Exception as error:  # each architecture fails in its own way
+        raise CheckpointError(
+            f"{folder / 'config.json'} describes no model that can be built "
+            f"({first_line(error)}). Download or copy it again."
+        ) from error
+    weights = sum(each.numel() for each in model.parameters())
+    if weights > _MOST_WEIGHTS_IN_A_BYTE * sum(
+        each.stat().st_size for each in weight_files(folder)
+    ):
+        raise CheckpointError(
+            f"{folder} does not match its config.json, which describes {weights:,} weights. "
+            "Download or copy it again."
+        )
+
+
+def load_unfitted(folder: Path, config: QuantConfig, device: torch.device | None = None) -> Any:
+    """The weights to quantize stay on disk; `model.hf_quantizer.targets` reads them."""
+    return load_model(folder, "auto", Postponed(**config.to_dict()), device)
+
+
+def quantize_to_folder(
+    model: str,
+    output: Path,
+    config: QuantConfig,
+    force: bool = False,
+    calibration: Calibration = None,
+    workspace: Workspace | None = None,
+) -> Summary:
+    """Runs that are given one `workspace` share what does not depend on their formats."""
+    check_output(output, force)
+    source = model_folder(model)
+    check_not_replaced(output, source)
+    quantized = load_unfitted(source, config, place().device)
+    # The workspace outlives a failed save, so that a full disk does not cost the whole run.
+    with nullcontext(workspace) if workspace else Workspace() as own:
+        quantized.hf_quantizer.fit(quantized, calibration, own)
+        with staged_folder(output, force) as folder:
+            quantized.save_pretrained(folder)
+            copy_side_files(source, folder)
+            summary = summarize(folder)  # reads it all back, before it replaces anything
+    budget = config.size or (config.bits or math.inf) * summary.weights / 8
+    if (excess := summary.file_bytes - float(budget)) > 0:
+        warnings.warn(
+            f"The file is {excess:,.0f} bytes over the budget. Ask for less.", stacklevel=2
+        )
+    return replace(summary, folder=str(output))

@@ -1,0 +1,236 @@
+"""The quantizer that `from_pretrained` and `save_pretrained` call."""
+
+import copy
+from functools import partial
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.quantizers.auto import register_quantizer
+from transformers.quantizers.base import HfQuantizer
+
+from anybit.backends.placement import place
+from anybit.checkpoint.tensors import TensorFiles
+from anybit.errors import CheckpointError, InputError
+from anybit.formats.state import SPEC_SUFFIX, possible_keys
+from anybit.integrations.transformers.config import QuantConfig as ConfigEntry
+from anybit.integrations.transformers.tokenizer import own_tokenizer
+from anybit.nn import Linear
+from anybit.nn.experts import has_experts
+from anybit.quantization.calibration.sources import Calibration
+from anybit.quantization.config import QuantConfig
+from anybit.quantization.efforts import quantize_targets
+from anybit.quantization.plan import Target
+from anybit.quantization.workspace import Workspace
+from anybit.tensor import QuantizedTensor
+
+
+class Postponed(QuantConfig):
+    """Makes `from_pretrained` stop short of the fit, with the weights to quantize still on disk."""
+
+
+@register_quantizer("anybit")
+class AnybitQuantizer(HfQuantizer):
+    quantization_config: ConfigEntry
+
+    def __init__(self, quantization_config: QuantConfig | ConfigEntry, **kwargs: Any) -> None:
+        super().__init__(ConfigEntry(**quantization_config.to_dict()), **kwargs)
+        self._settings = self.quantization_config._settings(strict=not self.pre_quantized)
+        self._loader: Any = None
+        self._is_postponed = isinstance(quantization_config, Postponed)
+        self.targets: list[Target] = []  # that wait for `fit`
+
+    def update_device_map(self, device_map: Any) -> Any:
+        """A policy such as "auto" means the one device that the engine would choose."""
+        is_policy = device_map in ("auto", "balanced", "balanced_low_0", "sequential")
+        return {"": place().device} if is_policy else device_map
+
+    def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
+        model.config.quantization_config = self.quantization_config
+        self._paths = [Path(each) for each in kwargs.get("checkpoint_files") or ()]
+        self._device = _only_device(kwargs.get("device_map"))
+
+    def update_weight_conversions(self, weight_conversions: list[Any], model: Any) -> list[Any]:
+        """The last hook before the load, and the only one that sees how keys will be renamed."""
+        from anybit.integrations.transformers.loading import (
+            Loader,  # its imports would be circular at registration
+        )
+
+        if not hasattr(self, "_paths"):  # an adapter is being loaded
+            return weight_conversions
+        paths = [path for path in vars(self).pop("_paths") if path.suffix == ".safetensors"]
+        if self.pre_quantized and not paths:
+            raise CheckpointError(
+                "A model quantized by anybit loads only from its safetensors files."
+            )
+        self._loader = Loader(model, TensorFiles(paths), weight_conversions, self._device)
+        if self.pre_quantized:
+            self._loader.hide_quantized(vars(self.quantization_config)["quantized_tensors"])
+        else:
+            self._loader.hide_float(self._settings)
+        return weight_conversions
+
+    def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
+        loader, self._loader = self._loader, None
+        if self.pre_quantized:
+            loader.load_quantized(self._settings.activations)
+            loader.check_floats()
+        else:
+            self.targets = loader.float_targets(self._settings)
+            if not self._is_postponed:
+                with Workspace() as workspace:
+                    self.fit(model, None, workspace)
+        _attach(model, self)
+        return model
+
+    def fit(self, model: Any, calibration: Calibration, workspace: Workspace) -> None:
+        targets, self.targets = self.targets, []
+        tokenizer = own_tokenizer(model, warn=calibration is None)
+        applied = quantize_targets(
+            model, targets, self._settings, tokenizer, calibration, workspace
+        )
+        vars(self.quantization_config).update(applied.to_dict())
+
+    def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Tensor], dict[str, str]]:
+        """Stores a tied weight once, under the name that Transformers ties the others to."""
+        state = model.state_dict()
+        seen = set()
+        names = sorted(
+            _quantized_weights(model).items(),
+            key=lambda item: item[0] in model.all_tied_weights_keys,
+        )
+        for name, weight in names:
+            if id(weight) in seen:
+                for key in possible_keys(name):
+                    if name in model.all_tied_weights_keys:
+                        state.pop(key, None)
+                    elif key in state:  # tied by hand: nothing would tie it again at load
+                        state[key] = state[key].clone()
+            seen.add(id(weight))
+        vars(self.quantization_config)["quantized_tensors"] = sum(
+            key.endswith("weight" + SPEC_SUFFIX) for key in state
+        )
+        modes = {each.activations for each in model.modules() if isinstance(each, Linear)}
+        if len(modes) == 1:
+            vars(self.quantization_config)["activations"] = modes.pop()
+        model.config.quantization_config = self.quantization_config
+        model._weight_conversions = _reversible_conversions(model, [name for name, _ in names])
+        return state, {}
+
+    def is_serializable(self, *args: Any, **kwargs: Any) -> bool:
+        return True
+
+    @property
+    def is_trainable(self) -> bool:
+        return True
+
+    @property
+    def is_compileable(self) -> bool:
+        return True
+
+
+def mark_quantized(model: nn.Module, config: QuantConfig) -> None:
+    """Lets each outermost Transformers model in `model` be saved as `from_pretrained`'s are."""
+    from transformers import PreTrainedModel
+
+    if not isinstance(model, PreTrainedModel):
+        for child in model.children():
+            mark_quantized(child, config)
+    elif _quantized_weights(model):
+        # A float model may have been built from the same config object.
+        shared, own = model.config, copy.copy(model.config)
+        for module in model.modules():
+            if vars(module).get("config") is shared:
+                vars(module)["config"] = own
+        _attach(model, AnybitQuantizer(config, pre_quantized=False))
+
+
+def _attach(outer: Any, quantizer: AnybitQuantizer) -> None:
+    """To the models inside too, such as a backbone, which can be saved alone."""
+    from transformers import PreTrainedModel
+
+    for model in outer.modules():
+        if isinstance(model, PreTrainedModel) and (model is outer or model.config is outer.config):
+            model.config.quantization_config = quantizer.quantization_config
+            vars(model).update(
+                hf_quantizer=quantizer,
+                is_quantized=True,
+                quantization_method="anybit",
+                # PEFT, TRL and the Trainer prepare only models with this flag or bitsandbytes'
+                # other one, which makes Transformers import that library.
+                is_loaded_in_8bit=True,
+                get_memory_footprint=partial(_memory_footprint, model),
+            )
+            if has_experts(model):
+                vars(model)["load_adapter"] = partial(_load_adapter, model)
+
+
+def _memory_footprint(model: nn.Module, return_buffers: bool = True) -> int:
+    """Transformers' own multiplies the logical shape by the logical dtype."""
+    return sum(
+        each.nbytes for each in chain(model.parameters(), model.buffers() if return_buffers else ())
+    )
+
+
+def _quantized_weights(model: nn.Module) -> dict[str, QuantizedTensor]:
+    weights = model.named_parameters(remove_duplicate=False)
+    return {name: weight for name, weight in weights if isinstance(weight, QuantizedTensor)}
+
+
+def _reversible_conversions(model: Any, names: list[str]) -> list[Any]:
+    """Those that saving may undo: not one that reshapes codes, or parts them from their scales.
+
+    A mixture keeps its own names, since the older ones are only known with float experts.
+    """
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import PrefixChange, WeightConverter
+
+    conversions = getattr(model, "_weight_conversions", None)
+    if conversions is None:
+        defaults = get_model_conversion_mapping(model, add_legacy=False)
+        conversions = [each for each in defaults if not isinstance(each, PrefixChange)]
+
+    is_mixture = has_experts(model)
+
+    def is_harmless(conversion: Any) -> bool:
+        reverse = conversion.reverse_transform()
+        for name in names:
+            renamed, matched = reverse.rename_source_key(name)
+            if matched is not None and (is_mixture or isinstance(reverse, WeightConverter)):
+                return False
+            if (
+                not renamed.endswith("weight")
+                or reverse.rename_source_key(name + SPEC_SUFFIX)[0] != renamed + SPEC_SUFFIX
+            ):
+                return False
+        return True
+
+    return [each for each in conversions if is_harmless(each)]
+
+
+def _load_adapter(model: Any, *args: Any, **kwargs: Any) -> Any:
+    """Transformers' own would fuse the adapters of single experts, which we keep apart."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+
+    kept = [
+        each
+        for each in get_model_conversion_mapping(model)
+        if not any("experts.*." in pattern for pattern in each.source_patterns)
+    ]
+    return type(model).load_adapter(model, *args, **{"weight_mapping": kept} | kwargs)
+
+
+def _only_device(device_map: Any) -> torch.device:
+    if (
+        isinstance(device_map, dict)
+        and len(places := set(device_map.values())) == 1
+        and places != {"disk"}
+    ):
+        return torch.device(*places)
+    if device_map is None:
+        return torch.device("cpu")
+    raise InputError(
+        f"anybit loads a model onto one device, so device_map must name one, not {device_map!r}."
+    )

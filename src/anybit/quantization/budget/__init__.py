@@ -1,0 +1,1 @@
+"""Chooses each weight's format, for a budget on the whole file."""

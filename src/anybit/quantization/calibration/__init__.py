@@ -1,0 +1,1 @@
+"""The inputs that a fit is calibrated on."""

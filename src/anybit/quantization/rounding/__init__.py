@@ -1,0 +1,1 @@
+"""Rounding a matrix onto a grid, with error feedback."""

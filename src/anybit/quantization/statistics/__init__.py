@@ -1,0 +1,1 @@
+"""What calibration shows of each weight: importance, Hessians and sensitivity."""

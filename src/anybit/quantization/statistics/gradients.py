@@ -1,0 +1,124 @@
+"""Runs a model forward and back, for the gradient at each target's output."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from anybit.errors import InputError, first_line
+from anybit.quantization.plan import Target
+from anybit.quantization.statistics.blockwise import find_blocks
+from anybit.quantization.statistics.float32 import Float32Run, product
+from anybit.tensor import QuantizedTensor
+
+# Takes what a layer was given ([tokens, cols], or [tokens] of indices), and the [tokens, n]
+# gradient at its output.
+OnGradient = Callable[[Tensor, Tensor], None]
+
+# Weights. From here, a batch's activations take a gigabyte, so blocks run again on the way back.
+_WORTH_RECOMPUTING = 2**29
+
+
+class _Layer(torch.autograd.Function):
+    """Keeps no matrix for the gradient: each direction fetches its own when it runs."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        given: Tensor,
+        anchor: Tensor,
+        compute: Callable[[Tensor], Tensor],
+        transposed: Callable[[], Tensor] | None,
+        on_gradient: OnGradient | None,
+    ) -> Tensor:
+        ctx.save_for_backward(given.data)  # whose version a later in-place write leaves alone
+        ctx.transposed, ctx.on_gradient = transposed, on_gradient
+        return compute(given).data  # never a view, which the model could not write to
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        (given,) = ctx.saved_tensors
+        flat = given.reshape(-1, given.shape[-1]) if ctx.transposed else given.flatten().long()
+        ctx.on_gradient(flat, gradient.reshape(-1, gradient.shape[-1]))
+        passed_on = product(gradient, ctx.transposed()) if ctx.needs_input_grad[0] else None
+        return passed_on, gradient.new_zeros(()), None, None, None
+
+
+class GradientRun(Float32Run):
+    """`transposed` gives the [cols, rows] matrix that gradients go back through."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        targets: Sequence[Target],
+        stand_ins: Mapping[str, QuantizedTensor],
+        transposed: Callable[[Target], Tensor],
+    ) -> None:
+        super().__init__(model, targets, stand_ins)
+        self._transposed = transposed
+        # An input of every layer, so that gradients flow though all the weights are frozen.
+        self._anchor = torch.zeros((), dtype=torch.float32, device=self.device, requires_grad=True)
+        is_large = sum(each.numel() for each in model.parameters()) >= _WORTH_RECOMPUTING
+        self._recomputed = find_blocks(model) if is_large else []
+        self._is_repeating = False
+
+    def on_product(self, target: Target, tokens: int) -> OnGradient:
+        """Called as the product runs. What it returns is called if a gradient comes back."""
+        raise NotImplementedError
+
+    def on_lookup(self, target: Target) -> OnGradient:
+        raise NotImplementedError
+
+    def multiply(self, target: Target, x: Tensor) -> Tensor:
+        watcher = None if self._is_repeating else self.on_product(target, x.shape[:-1].numel())
+        compute, transposed = partial(super().multiply, target), partial(self._transposed, target)
+        return _Layer.apply(x, self._anchor, compute, transposed, watcher)  # type: ignore[no-any-return, no-untyped-call]
+
+    def look_up(self, target: Target, indices: Tensor) -> Tensor:
+        compute = partial(super().look_up, target)
+        return _Layer.apply(indices, self._anchor, compute, None, self.on_lookup(target))  # type: ignore[no-any-return, no-untyped-call]
+
+    def forward(self, batch: Any) -> Any:
+        own = [(block, vars(block).get("forward")) for block in self._recomputed]
+        for block, _ in own:
+            vars(block)["forward"] = partial(self._checkpointed, block.forward)
+        try:
+            return super().forward(batch)
+        finally:
+            for block, forward in own:
+                vars(block).pop("forward")
+                vars(block).update({"forward": forward} if forward else {})
+
+    def backward(self, output: Tensor, gradient: Tensor) -> None:
+        try:
+            if output.requires_grad:
+                torch.autograd.grad(output, self._anchor, gradient, allow_unused=True)
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
+            raise InputError(
+                f"Gradients cannot pass through this model ({first_line(error)}). Use effort "
+                "'fast', with a format in place of bits or size."
+            ) from error
+
+    def _checkpointed(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return checkpoint(
+            partial(forward, **kwargs),
+            *args,
+            use_reentrant=False,
+            preserve_rng_state=False,
+            context_fn=lambda: (nullcontext(), self._repeating()),
+        )
+
+    @contextmanager
+    def _repeating(self) -> Iterator[None]:
+        self._is_repeating = True
+        try:
+            with self.running(gradients=True):
+                yield
+        finally:
+            self._is_repeating = False
