@@ -6,11 +6,14 @@ import signal
 import sys
 import threading
 import warnings
+from argparse import Namespace
 from collections.abc import Sequence
 from typing import Any
 
 from anybit.cli.arguments import parse_arguments
-from anybit.errors import AnybitError
+from anybit.cli.commands import COMMANDS
+from anybit.errors import AnybitError, InputError, first_line
+from anybit.import_hook import import_after
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -22,12 +25,9 @@ def main(argv: Sequence[str] | None = None) -> int:
             from anybit.cli import doctor
 
             return doctor.execute(arguments.json)
-        from anybit.cli import commands  # after parsing, so that --help needs no torch
-
-        gc.freeze()  # or each full collection walks all of torch, for a tenth of a second
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
-            commands.execute(arguments)
+            _execute(arguments)
         sys.stdout.flush()
     except AnybitError as error:
         print(f"anybit: error: {error}", file=sys.stderr)
@@ -41,6 +41,24 @@ def main(argv: Sequence[str] | None = None) -> int:
     finally:
         gc.unfreeze()
     return 0
+
+
+def _execute(arguments: Namespace) -> None:
+    import torch
+
+    from anybit.backends.cpu.isa import check_variable
+    from anybit.backends.cpu.threads import limit_torch_threads
+
+    gc.freeze()  # or each full collection walks all of torch, for a tenth of a second
+    check_variable()  # a mistaken variable should fail before a download
+    limit_torch_threads()
+    import_after("transformers", "anybit.cli.quiet")
+    try:
+        COMMANDS[arguments.command].execute(arguments)
+    except torch.OutOfMemoryError as error:
+        raise InputError(
+            f"The device is out of memory. Set ANYBIT_ACCELERATOR=cpu. {first_line(error)}"
+        ) from error
 
 
 def _unwind(number: int, frame: object) -> None:

@@ -1,0 +1,61 @@
+"""`anybit bench`."""
+
+from argparse import ArgumentParser, Namespace
+
+from anybit.cli import options, values
+from anybit.cli.output import report
+from anybit.errors import InputError
+from anybit.quantization.config import QuantConfig
+
+PURPOSE = "Time a model on the engine, or without one, single layers."
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    options.add_json(parser)
+    parser.add_argument("model", metavar="MODEL", nargs="?", help=options.CACHED_HELP)
+    parser.add_argument(
+        "--shape",
+        type=values.shape,
+        action="append",
+        metavar="ROWSxCOLS",
+        help="may be repeated (default: a 1.7B model's)",
+    )
+    parser.add_argument(
+        "--tokens",
+        type=values.at_least(1),
+        nargs="+",
+        metavar="N",
+        help="(default: 512 for a model's prompt; 1 8 512 for layers)",
+    )
+    options.add_engine(parser)
+    options.add_quantization(parser)
+
+
+def execute(arguments: Namespace) -> None:
+    from anybit.cli import reports
+    from anybit.engine.engine import Engine
+    from anybit.measure.engine import bench_model
+    from anybit.measure.layers import DEFAULT_SHAPES, bench_layers
+
+    if arguments.model is None:
+        if arguments.engine_config or options.given_settings(arguments).keys() - {
+            "format",
+            "group_size",
+            "offsets",
+            "activations",
+        }:
+            raise InputError("Those options are for a whole model. Name one: anybit bench MODEL.")
+        config = QuantConfig(**options.given_settings(arguments))
+        shapes, tokens = arguments.shape or DEFAULT_SHAPES, arguments.tokens or (1, 8, 512)
+        return report(
+            arguments,
+            bench_layers(config._scheme(), shapes, tokens, config.activations),
+            reports.layer_speeds,
+        )
+    if arguments.shape or len(arguments.tokens or ()) > 1:
+        raise InputError("With a model, drop --shape, and give --tokens one length for the prompt.")
+    engine_config = options.engine_config(arguments)
+    if engine_config._ranks > 1:
+        raise InputError("bench times one process. Drop tensor_parallel and pipeline_parallel.")
+    engine = Engine(options.model_to_run(arguments), engine_config)
+    report(arguments, bench_model(engine, *arguments.tokens or ()), reports.model_speed)

@@ -1,0 +1,81 @@
+"""`anybit run`."""
+
+import io
+import sys
+from argparse import ArgumentParser, Namespace
+from collections.abc import Iterator
+
+from anybit.cli import options, values
+from anybit.errors import InputError
+
+PURPOSE = "Answer a prompt, or chat. The model is quantized and cached first."
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help=options.MODEL_HELP)
+    parser.add_argument("prompt", metavar="PROMPT", nargs="?", help="without it, a chat begins")
+    parser.add_argument("--system", metavar="TEXT", help="a system message")
+    parser.add_argument(
+        "--max-tokens",
+        type=values.at_least(1),
+        default=512,
+        metavar="N",
+        help="for each answer (default: 512)",
+    )
+    parser.add_argument(
+        "--temperature",
+        type=values.temperature,
+        metavar="T",
+        help="0 is greedy (default: the model's own)",
+    )
+    parser.add_argument(
+        "--seed", type=values.at_least(0), metavar="N", help="makes sampling repeatable"
+    )
+    parser.add_argument("--adapter", metavar="DIR", help="a LoRA adapter, as PEFT saves it")
+    options.add_engine(parser)
+    options.add_quantization(parser)
+
+
+def execute(arguments: Namespace) -> None:
+    from anybit.apps.chat import Chat
+    from anybit.engine.params import SamplingParams
+
+    if arguments.prompt is not None and not arguments.prompt.strip():
+        raise InputError("The prompt is empty. Give one, or leave it out for a chat.")
+    adapter = arguments.adapter
+    config = options.engine_config(arguments, [] if adapter is None else [(adapter, adapter)])
+    params = SamplingParams(
+        max_tokens=arguments.max_tokens,
+        temperature=arguments.temperature,
+        seed=arguments.seed,
+        adapter=adapter,
+    )
+    chat = Chat(options.model_to_run(arguments), config, params, arguments.system)
+    if chat.device_reason:
+        print(chat.device_reason, file=sys.stderr)
+    if chat.team and not chat.team.is_leader:
+        return options.follow(chat.team)
+    interactive = arguments.prompt is None and sys.stdin.isatty()
+    for message in _messages(interactive) if arguments.prompt is None else [arguments.prompt]:
+        try:
+            if not chat.reply(message, lambda text: print(text, end="", flush=True)):
+                print("\n[cut off at the limit on tokens]", end="", file=sys.stderr, flush=True)
+        except (KeyboardInterrupt, InputError) as error:
+            if not interactive:
+                raise
+            print(error, end="", file=sys.stderr, flush=True)
+        print(flush=True)
+
+
+def _messages(interactive: bool) -> Iterator[str]:
+    if interactive:
+        print("Ctrl-C stops an answer. Ctrl-D ends the chat.", file=sys.stderr)
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(errors="surrogateescape")  # refused later, by name
+    while True:
+        if interactive:
+            print("\n> ", end="", file=sys.stderr, flush=True)
+        if not (line := sys.stdin.readline()):
+            return
+        if message := line.lstrip("\ufeff").strip():
+            yield message

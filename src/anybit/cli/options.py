@@ -1,0 +1,149 @@
+"""The flags that several commands share, and what they stand for."""
+
+import argparse
+import os
+import signal
+import sys
+from argparse import ArgumentParser, Namespace
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from anybit.cli import values
+from anybit.errors import InputError
+from anybit.formats import FORMATS
+from anybit.quantization.config import ACTIVATIONS, EFFORTS, QuantConfig
+
+if TYPE_CHECKING:
+    from anybit.engine.config import EngineConfig
+    from anybit.engine.parallel.lockstep import Team
+
+MODEL_HELP = "a Hugging Face Hub name, a folder, or a GGUF file"
+CACHED_HELP = "quantized and cached as by `run`"
+
+
+def add_json(parser: ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
+
+
+def add_output(parser: ArgumentParser) -> None:
+    parser.add_argument("-o", "--output", type=values.path, required=True, metavar="DIR")
+    parser.add_argument("--force", action="store_true", help="replace DIR and all that is in it")
+
+
+def add_engine(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--engine-config", type=Path, metavar="FILE", help="an EngineConfig as JSON"
+    )
+
+
+def add_quantization(parser: ArgumentParser, effort: str | None = None) -> None:
+    # These default to absent, so that QuantConfig alone holds the defaults.
+    group = parser.add_argument_group("quantization", argument_default=argparse.SUPPRESS)
+    group.add_argument(
+        "--format",
+        type=str.lower,
+        choices=FORMATS,
+        metavar="F",
+        help=f"{', '.join(FORMATS)} (default: any4)",
+    )
+    group.add_argument(
+        "--group-size", type=values.group_size, metavar="N", help="32, 64, 128 or row (default: 32)"
+    )
+    group.add_argument("--offsets", action="store_true", help="give each group an offset")
+    group.add_argument(
+        "--activations", choices=ACTIVATIONS, help="float is exact and slower (default: int8)"
+    )
+    group.add_argument(
+        "--effort",
+        type=str.lower,
+        choices=EFFORTS,
+        default=effort or argparse.SUPPRESS,
+        help=f"(default: {effort or 'fast'})",
+    )
+    group.add_argument(
+        "--bits", type=float, metavar="N", help="mix formats, for N bits a weight in the whole file"
+    )
+    group.add_argument("--size", metavar="SIZE", help="the same, for a size such as 600MB")
+    group.add_argument(
+        "--embedding-format",
+        type=str.lower,
+        choices=FORMATS,
+        metavar="F",
+        help="for embeddings and the head (default: int6)",
+    )
+    group.add_argument(
+        "--skip",
+        action="append",
+        metavar="PATTERN",
+        help="leave these layers in float; may be repeated",
+    )
+    group.add_argument(
+        "--override",
+        dest="overrides",
+        type=values.override,
+        action="append",
+        metavar="PATTERN=F",
+        help="another format for these layers; may be repeated",
+    )
+
+
+def given_settings(arguments: Namespace) -> dict[str, Any]:
+    names = {each.name for each in fields(QuantConfig)}
+    given = {name: value for name, value in vars(arguments).items() if name in names}
+    if given.keys() & {"bits", "size"} and given.keys() & {"format", "group_size"}:
+        raise InputError("--bits and --size choose the formats. Drop --format and --group-size.")
+    return {name: dict(value) if name == "overrides" else value for name, value in given.items()}
+
+
+def model_to_run(arguments: Namespace) -> Path:
+    from filelock import FileLock
+
+    from anybit.apps.cache import quantized_folder
+    from anybit.engine.parallel.ranks import launched
+    from anybit.store.locate import cache_root
+
+    settings = given_settings(arguments)
+    config = QuantConfig(**settings)
+
+    def announce(cached: Path) -> None:
+        aim = "a mix of formats" if config._has_budget else config.format
+        print(f"Quantizing {arguments.model} to {aim}, into {cached}", file=sys.stderr)
+
+    with ExitStack() as stack:
+        if launched()[1] > 1:  # one rank of each machine quantizes, and the others find its copy.
+            with suppress(OSError):  # a cache that cannot be written is reported if it is needed
+                stack.enter_context(FileLock(cache_root() / "ranks.lock"))
+        return quantized_folder(arguments.model, config, settings.keys(), announce)
+
+
+def engine_config(arguments: Namespace, adapters: Sequence[tuple[str, str]] = ()) -> "EngineConfig":
+    from anybit.data.files import read_text
+    from anybit.engine.config import EngineConfig
+    from anybit.engine.parallel.ranks import launched
+    from anybit.models.adapter import Adapter
+
+    file = arguments.engine_config
+    config = EngineConfig() if file is None else EngineConfig.from_json(read_text(file))
+    named = dict(config.adapters)
+    for name, folder in adapters:
+        if name in named:
+            raise InputError(f"Two adapters are named {name!r}. Rename one.")
+        named[name] = folder
+    for each in named.values():
+        Adapter(os.fspath(each))  # a mistake should fail before the model is quantized
+    if config._ranks == 1 < launched()[1]:
+        raise InputError(
+            f"{launched()[1]} processes were started, and the model is not split. Set "
+            "tensor_parallel or pipeline_parallel in --engine-config."
+        )
+    return replace(config, adapters=named)
+
+
+def follow(team: "Team") -> None:
+    """torchrun signals every rank, and rank 0 needs the others until it has drained."""
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, signal.SIG_IGN)
+    team.follow()
