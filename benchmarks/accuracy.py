@@ -25,7 +25,8 @@ import torch
 from anybit import QuantConfig
 from anybit.data.files import read_text
 from anybit.formats import FORMATS
-from anybit.integrations.transformers.models import load_model, quantize_to_folder
+from anybit.integrations.transformers.models import load_model
+from anybit.integrations.transformers.quantize import quantize_to_folder
 from anybit.integrations.transformers.tokenizer import load_tokenizer
 from anybit.measure.accuracy import logits_of, score, split_windows
 from anybit.measure.chart import Series, divergence_chart

@@ -114,7 +114,7 @@ def tiny_llama(tmp_path_factory):
 @pytest.fixture(scope="session")
 def _quantized_llama(tiny_llama, tmp_path_factory):
     from anybit import QuantConfig
-    from anybit.integrations.transformers.models import quantize_to_folder
+    from anybit.integrations.transformers.quantize import quantize_to_folder
 
     folder = tmp_path_factory.mktemp("quantized") / "model"
     quantize_to_folder(str(tiny_llama), folder, QuantConfig())

@@ -15,7 +15,7 @@ from foreign import as_llama_cpp_writes, gptq_model, write_gguf
 from launching import LOOPBACK, torchrun
 
 from anybit import QuantConfig
-from anybit.integrations.transformers.models import quantize_to_folder
+from anybit.integrations.transformers.quantize import quantize_to_folder
 
 ROOT = Path(__file__).parents[1]
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

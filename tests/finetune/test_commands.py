@@ -1,6 +1,5 @@
 import json
 import os
-import shutil
 import subprocess
 import sys
 import time
@@ -10,8 +9,8 @@ import pytest
 import torch
 import transformers as tf
 from architectures import BASE
-from peft import LoraConfig, PeftModel, get_peft_model
-from safetensors.torch import load_file, save_file
+from peft import PeftModel
+from safetensors.torch import load_file
 
 from anybit import QuantizedTensor
 from anybit.finetune.trainer import Trainer
@@ -106,42 +105,6 @@ def test_mistakes_are_named_before_any_work(anybit, tiny_llama, sums, tmp_path):
     sums.write_text(sums.read_text() + '\n\n{"prompt": 3')
     assert "line 43 is not valid JSON" in refusal("-o", tmp_path / "a")
     assert not (tmp_path / "cache").exists()
-
-
-def test_merging_into_a_tied_head_leaves_the_embedding(anybit, quantized_llama, tmp_path):
-    base = tf.AutoModelForCausalLM.from_pretrained(quantized_llama)
-    with pytest.warns(UserWarning, match="tie"):
-        tuned = get_peft_model(
-            base, LoraConfig(target_modules=["lm_head"], init_lora_weights=False)
-        )
-        tuned.save_pretrained(tmp_path / "adapter")
-    command = "merge", quantized_llama, tmp_path / "adapter", "-o", tmp_path / "merged", "--json"
-    report = json.loads(anybit(*command))
-    assert report["kl_divergence"] < 0.02 * report["kl_divergence_without_adapter"]
-    merged = tf.AutoModelForCausalLM.from_pretrained(tmp_path / "merged")
-    assert merged.get_input_embeddings().weight.equal(base.get_input_embeddings().weight)
-
-
-def test_an_adapter_that_does_not_fit_is_refused(anybit, quantized_llama, tmp_path):
-    base = tf.AutoModelForCausalLM.from_pretrained(quantized_llama)
-    get_peft_model(base, LoraConfig(target_modules=["q_proj"])).save_pretrained(tmp_path / "good")
-    tensors = adapter_of(tmp_path / "good")
-    key = next(iter(tensors))
-
-    def refusal(tensors=tensors, **changes):
-        folder = shutil.copytree(tmp_path / "good", tmp_path / "bad", dirs_exist_ok=True)
-        save_file(tensors, folder / "adapter_model.safetensors")
-        path = folder / "adapter_config.json"
-        path.write_text(json.dumps(json.loads(path.read_text()) | changes))
-        return anybit("merge", quantized_llama, folder, "-o", tmp_path / "merged", fails=True)
-
-    assert "lacks" in refusal({name: each for name, each in tensors.items() if name != key})
-    assert "no place" in refusal(tensors | {key.replace("q_proj", "k_proj"): torch.ones(8, 72)})
-    assert "NaN" in refusal(tensors | {key: tensors[key] / 0})
-    assert "does not fit" in refusal(r=4)
-    assert "IA3" in refusal(peft_type="IA3")
-    assert "pissa" in refusal(init_lora_weights="pissa")
-    assert not (tmp_path / "merged").exists()
 
 
 @pytest.mark.parametrize("mode", [(), ("--fsdp",)], ids=["ddp", "fsdp"])

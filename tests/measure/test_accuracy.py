@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from anybit import AnybitError, QuantConfig
 from anybit.data import files as reader
-from anybit.integrations.transformers.models import quantize_to_folder
+from anybit.integrations.transformers.quantize import quantize_to_folder
 from anybit.measure.accuracy import evaluate
 
 TEXT = "Zwölf Boxkämpfer jagen Viktor.\n\nThe quick brown fox jumps over the lazy dog.\n" * 3

@@ -13,7 +13,7 @@ from torch import nn
 
 import anybit
 from anybit import QuantConfig
-from anybit.integrations.transformers.models import quantize_to_folder
+from anybit.integrations.transformers.quantize import quantize_to_folder
 from anybit.quantization.budget.allocation import choose
 
 

@@ -11,7 +11,8 @@ from torch import nn
 
 import anybit
 from anybit import QuantConfig
-from anybit.integrations.transformers.models import load_model, quantize_to_folder
+from anybit.integrations.transformers.models import load_model
+from anybit.integrations.transformers.quantize import quantize_to_folder
 from anybit.measure.accuracy import logits_of, score
 from anybit.quantization.calibration import sampling
 from anybit.quantization.plan import Target

@@ -47,7 +47,8 @@ def quantized_folder(
                 )
         return source
     before_quantizing(cached)
-    from anybit.integrations.transformers.models import check_writes_text, quantize_to_folder
+    from anybit.integrations.transformers.models import check_writes_text
+    from anybit.integrations.transformers.quantize import quantize_to_folder
 
     check_writes_text(source)
     try:

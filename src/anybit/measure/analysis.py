@@ -13,7 +13,8 @@ from torch import Tensor
 from anybit.checkpoint.config import quantization_entry
 from anybit.checkpoint.summary import summarize
 from anybit.errors import InputError
-from anybit.integrations.transformers.models import load_model, load_unfitted
+from anybit.integrations.transformers.models import load_model
+from anybit.integrations.transformers.quantize import load_unfitted
 from anybit.integrations.transformers.tokenizer import load_tokenizer
 from anybit.measure.accuracy import logits_of, score, split_windows
 from anybit.progress import progress

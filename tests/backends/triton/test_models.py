@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 
 import anybit
 from anybit import Engine, QuantConfig, SamplingParams
-from anybit.integrations.transformers.models import quantize_to_folder
+from anybit.integrations.transformers.quantize import quantize_to_folder
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("little_calibration")]
 

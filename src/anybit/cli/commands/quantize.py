@@ -31,7 +31,7 @@ def execute(arguments: Namespace) -> None:
     from anybit.cli import reports
 
     config = QuantConfig(**options.given_settings(arguments))
-    from anybit.integrations.transformers.models import quantize_to_folder
+    from anybit.integrations.transformers.quantize import quantize_to_folder
     from anybit.quantization.calibration.sources import Prompt
 
     prompt = arguments.calibration_prompt

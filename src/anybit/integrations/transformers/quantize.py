@@ -1,0 +1,53 @@
+"""Quantizes a model's folder into another."""
+
+import math
+import warnings
+from contextlib import nullcontext
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from anybit.backends.placement import place
+from anybit.checkpoint.staging import check_not_replaced, check_output, staged_folder
+from anybit.checkpoint.summary import Summary, summarize
+from anybit.integrations.transformers.models import load_model
+from anybit.integrations.transformers.quantizer import Postponed
+from anybit.quantization.calibration.sources import Calibration
+from anybit.quantization.config import QuantConfig
+from anybit.quantization.workspace import Workspace
+from anybit.store.locate import copy_side_files, model_folder
+
+
+def load_unfitted(folder: Path, config: QuantConfig, device: torch.device | None = None) -> Any:
+    """The weights to quantize stay on disk; `model.hf_quantizer.targets` reads them."""
+    return load_model(folder, "auto", Postponed(**config.to_dict()), device)
+
+
+def quantize_to_folder(
+    model: str,
+    output: Path,
+    config: QuantConfig,
+    force: bool = False,
+    calibration: Calibration = None,
+    workspace: Workspace | None = None,
+) -> Summary:
+    """Runs that are given one `workspace` share what does not depend on their formats."""
+    check_output(output, force)
+    source = model_folder(model)
+    check_not_replaced(output, source)
+    quantized = load_unfitted(source, config, place().device)
+    # The workspace outlives a failed save, so that a full disk does not cost the whole run.
+    with nullcontext(workspace) if workspace else Workspace() as own:
+        quantized.hf_quantizer.fit(quantized, calibration, own)
+        with staged_folder(output, force) as folder:
+            quantized.save_pretrained(folder)
+            copy_side_files(source, folder)
+            summary = summarize(folder)  # reads it all back, before it replaces anything
+    budget = config.size or (config.bits or math.inf) * summary.weights / 8
+    if (excess := summary.file_bytes - float(budget)) > 0:
+        warnings.warn(
+            f"The file is {excess:,.0f} bytes over the budget. Ask for less.", stacklevel=2
+        )
+    return replace(summary, folder=str(output))

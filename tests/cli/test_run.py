@@ -1,0 +1,72 @@
+import io
+import os
+import subprocess
+import sys
+
+from anybit.apps import chat
+
+
+def test_the_main_job_answers_and_then_starts_from_the_cache(hub):
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    hub(name)
+    command = [
+        sys.executable,
+        "-m",
+        "anybit",
+        "run",
+        name,
+        "Why is the sky blue?",
+        "--max-tokens",
+        "80",
+    ]
+    first = subprocess.run(command, capture_output=True, text=True, check=True)
+    offline = os.environ | {"HF_HOME": os.environ["ANYBIT_CACHE"] + "-none", "HF_HUB_OFFLINE": "1"}
+    second = subprocess.run(command, capture_output=True, text=True, check=True, env=offline)
+    assert "light" in first.stdout and second.stdout == first.stdout
+    assert "Quantizing: 100%" in first.stderr and "Quantizing" not in second.stderr
+
+
+def test_a_chat_remembers_earlier_turns(anybit, quantized_llama, monkeypatch):
+    seen, reply = [], chat.Chat.reply
+    monkeypatch.setattr(
+        chat.Chat, "reply", lambda self, *args: seen.append(self.messages) or reply(self, *args)
+    )
+    monkeypatch.setattr(sys, "stdin", io.StringIO("\ufeffone\r\n\r\ntwo\n"))
+    out = anybit("run", quantized_llama, "--max-tokens", 5, "--system", "Be brief.")
+    assert [turn["content"] for turn in seen[1][:2]] == ["Be brief.", "one"] and len(seen) == 2
+    assert out.startswith(seen[1][2]["content"] + "\n")
+
+
+def test_a_seed_repeats_a_sample(anybit, quantized_llama):
+    texts = [
+        anybit("run", quantized_llama, "--max-tokens", 20, "Hi", "--temperature", 2, "--seed", n)
+        for n in (1, 1, 2)
+    ]
+    assert texts[0] == texts[1] != texts[2]
+
+
+def test_run_takes_an_adapter(anybit, tiny_llama, quantized_llama, tmp_path):
+    from architectures import random_adapter
+    from transformers import AutoModelForCausalLM
+
+    from anybit import Engine, EngineConfig, SamplingParams
+
+    random_adapter(AutoModelForCausalLM.from_pretrained(tiny_llama), lora := tmp_path / "lora")
+    engine = Engine.from_pretrained(quantized_llama, EngineConfig(adapters={"it": lora}))
+    params = SamplingParams(max_tokens=20, adapter="it")
+    (expected,) = engine.generate([{"role": "user", "content": "Hi"}], params)
+    command = "run", quantized_llama, "Hi", "--max-tokens", 20
+    assert anybit(*command, "--adapter", lora) == expected.text + "\n" != anybit(*command)
+    assert "no adapter_config" in anybit("run", "./absent", "--adapter", tmp_path, fails=True)
+    serve = "serve", quantized_llama, "--name=a", f"--adapter=a={lora}"
+    assert "the model's own name" in anybit(*serve, fails=True)
+    assert "Two adapters" in anybit(*serve, serve[-1], fails=True)
+
+
+def test_running_a_quantized_folder_does_not_import_transformers(python, quantized_llama):
+    code = f"import sys; from anybit.cli import main; main(['run', {str(quantized_llama)!r}, 'Hi'])"
+    done = python(code + "; print('transformers' in sys.modules)")
+    assert done.stdout.endswith("False\n")
+    reason, _, rest = done.stderr.partition("\n")
+    assert reason.startswith("Running on ") and " kernels. " in reason
+    assert rest.strip() in ("", "[cut off at the limit on tokens]")
