@@ -2,22 +2,65 @@
 
 import contextlib
 import re
+import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
 
 
-def memory_limit() -> int:
-    """The machine's memory, or the container's where that is less."""
-    limits = [int(psutil.virtual_memory().total)]
-    for name in ("memory.max", "memory/memory.limit_in_bytes"):
-        with contextlib.suppress(OSError, ValueError):
-            limits.append(int(Path("/sys/fs/cgroup", name).read_text()))
-    return min(limits)
+def memory_limit(root: Path = Path("/")) -> int:
+    """The machine's memory, or less where a cgroup or `ulimit -v` says so."""
+    limits = [limit for limit, _ in _cgroups(root)]
+    return min(int(psutil.virtual_memory().total), _address_limit(), *limits)
 
 
-def free_memory() -> int:
-    return max(0, min(int(psutil.virtual_memory().available), memory_limit() - resident()))
+def free_memory(root: Path = Path("/")) -> int:
+    """What this process can still allocate and use, under every limit."""
+    left = [limit - used for limit, used in _cgroups(root)]
+    return max(0, min(int(psutil.virtual_memory().available), free_address_space(), *left))
+
+
+def free_address_space() -> int:
+    """What can still be mapped. Under `ulimit -v`, mapped files and untouched pages count too."""
+    if (limit := _address_limit()) == sys.maxsize:
+        return limit
+    return max(0, limit - int(psutil.Process().memory_info().vms))
+
+
+def _address_limit() -> int:
+    if sys.platform != "linux":  # macOS does not enforce it, and Windows has none
+        return sys.maxsize
+    import resource
+
+    limit = resource.getrlimit(resource.RLIMIT_AS)[0]
+    return sys.maxsize if limit == resource.RLIM_INFINITY else limit
+
+
+def _cgroups(root: Path) -> Iterator[tuple[int, int]]:
+    """The limit of this process's cgroup and of each ancestor, in v1 or v2, with what its
+    processes use. Cached files do not count, since the kernel drops them to make room.
+
+    A container may see its own group at the mount's root, under a path that does not exist there.
+    """
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        controllers, _, group = line.partition(":")[2].partition(":")
+        if controllers and "memory" not in controllers.split(","):
+            continue
+        mount = root / "sys/fs/cgroup" / ("memory" if controllers else "")
+        name = "memory.limit_in_bytes" if controllers else "memory.max"
+        own = Path(group.lstrip("/"))
+        for folder in (mount / each for each in (own, *own.parents)):
+            if (limit := _read(folder / name).strip()).isdecimal():
+                used = re.search(r"(?m)^(?:anon|total_rss) (\d+)", _read(folder / "memory.stat"))
+                yield int(limit), int(used[1]) if used else resident()
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text(errors="replace")
+    except OSError:
+        return ""
 
 
 def resident() -> int:
