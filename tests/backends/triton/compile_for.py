@@ -2,6 +2,7 @@
 
 The backend's own functions choose the tilings and the arguments; only the launch is replaced.
 Without --all, the targets share the formats between them. It prints a JSON line for each kernel.
+In place of a target, `tilings` compiles every tiling for sm_90, and not only the defaults.
 """
 
 import json
@@ -23,6 +24,13 @@ TARGETS = {
     "gfx942": (64, 64 * 1024),
     "gfx1100": (32, 64 * 1024),
 }
+
+
+def use_oldest_assembler():
+    """Each Triton ships CUDA 12's, though from 3.9 it takes a newer one for sm_90."""
+    import triton
+
+    os.environ["TRITON_PTXAS_BLACKWELL_PATH"] = triton.knobs.nvidia.ptxas.path
 
 
 def pretend(name):
@@ -57,13 +65,21 @@ def pretend(name):
 
 def nvidia_usage(asm):
     import triton
+    from hazards import overwritten_operands
 
     with tempfile.TemporaryDirectory() as folder:
         (binary := Path(folder, "kernel.cubin")).write_bytes(asm["cubin"])
         command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", binary]
-        text = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+        text = subprocess.check_output(command, text=True)
+        code = ""
+        if "wgmma" in asm["ptx"]:
+            command = [triton.knobs.nvidia.nvdisasm.path, "-c", binary]
+            code = subprocess.check_output(command, text=True)
     registers, stack = re.search(r"REG:(\d+) STACK:(\d+)", text).groups()
-    return {"registers": int(registers), "spilled": int(stack)}
+    return {"registers": int(registers), "spilled": int(stack)} | {
+        "wgmma": "HGMMA" in code,
+        "hazards": len(overwritten_operands(code)),
+    }
 
 
 def amd_usage(asm):
@@ -143,6 +159,42 @@ def optimizer():
     adamw.adamw_step(weights, weights, moments, Factors(*[0.5] * len(Factors._fields)))
 
 
+def every_tiling(spec, dtype):
+    """Of the products on sm_90's matrix cores: all that the tuner may choose from."""
+    import torch
+
+    from anybit.backends.triton import products as launching
+
+    def try_all(key, device, candidates, run):
+        *others, last = dict.fromkeys(candidates())
+        for each in others:
+            run(each)
+        return last
+
+    launching.choose = try_all
+    products(spec, dtype, (16, 32, 64, 128, 512))
+    if dtype is not torch.float32:
+        products(spec, torch.float32, (32, 512), others=False, exact=False)
+
+
+def hopper(everything):
+    import torch
+
+    from anybit.formats import FORMATS
+    from anybit.formats.spec import Spec
+
+    pretend("sm_90")
+    every_tiling(Spec("any4", 32, False, 4096, 4096), torch.float16)
+    experts(Spec("any4", 32, False, 768, 2048))
+    attend(8, 4, 128, torch.float16, None)
+    if everything:
+        attend(3, 3, 64, torch.int8, None)
+        dtypes = torch.bfloat16, torch.float16, torch.float32
+        for index, format in enumerate(FORMATS.values()):
+            spec = Spec(format.name, 64, format.table != "fixed", 4100, 5000)
+            every_tiling(spec, dtypes[index % 3])
+
+
 def main(name, everything):
     import torch
 
@@ -183,4 +235,9 @@ def main(name, everything):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], "--all" in sys.argv)
+    if "--oldest-assembler" in sys.argv:
+        use_oldest_assembler()
+    if sys.argv[1] == "tilings":
+        hopper("--all" in sys.argv)
+    else:
+        main(sys.argv[1], "--all" in sys.argv)

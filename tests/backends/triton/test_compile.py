@@ -52,8 +52,8 @@ def kernel_names():
 
 
 @cache
-def compiled(target):
-    return reports(SCRIPT, target, *["--all"] * (os.environ.get("ANYBIT_COMPILE_ALL") == "1"))
+def compiled(*arguments):
+    return reports(SCRIPT, *arguments, *["--all"] * (os.environ.get("ANYBIT_COMPILE_ALL") == "1"))
 
 
 @pytest.mark.parametrize("target", TARGETS)
@@ -63,6 +63,31 @@ def test_every_kernel_compiles_without_spills_or_excess_shared_memory(target):
     unused |= set() if target.startswith("sm_") else {"few_tokens"}
     assert {each["kernel"] for each in kernels} == kernel_names() - unused
     assert too_large(kernels) == []
+    assert [each for each in kernels if each.get("hazards")] == []
+
+
+@pytest.mark.xdist_group("tilings")
+@pytest.mark.parametrize(
+    "flags", [["--oldest-assembler"], pytest.param([], marks=pytest.mark.slow)], ids=["old", "own"]
+)
+def test_no_tiling_for_hopper_overwrites_an_operand_in_flight(flags):
+    kernels = [each for each in compiled("tilings", *flags) if each["wgmma"]]
+    assert {"many_tokens", "grouped_product"} <= {each["kernel"] for each in kernels}
+    assert [each for each in kernels if each["hazards"]] == []
+
+
+def test_the_check_notices_what_the_old_assembler_does_to_a_pipeline():
+    code = """
+import torch, compile_for
+from anybit.backends.triton import launch
+from anybit.formats.spec import Spec
+compile_for.use_oldest_assembler()
+compile_for.pretend("sm_90")
+launch.may_pipeline = lambda device: True
+compile_for.products(Spec("any4", 32, False, 4096, 4096), torch.float16, [32], others=False)
+"""
+    (product,) = [each for each in reports("-c", code) if each["kernel"] == "many_tokens"]
+    assert product["hazards"]
 
 
 @pytest.mark.skipif(triton.__version__.startswith("3.6."), reason="3.6 lays threads out otherwise")

@@ -13,6 +13,7 @@ def choose(monkeypatch, tmp_path):
     """Each call is like a new process's, on a GPU where the tilings take the given times."""
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "triton"))
     monkeypatch.delenv("ANYBIT_AUTOTUNE", raising=False)
+    monkeypatch.setattr(tuning.launch, "may_pipeline", lambda device: True)
 
     def choose(seconds, gpu="one", capturing=False, run=lambda tiling: [torch.ones(2)]):
         monkeypatch.setattr(tuning, "_chosen", {})

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from anybit.backends.triton import launch, tiles
+from anybit.backends.triton import dense, launch, tiles
 from anybit.backends.triton.layout import Layout
 
 _SCRATCH = 2**26  # weights held at a time
@@ -53,6 +53,6 @@ def _multiply(packed: Tensor, a: Tensor, b: Tensor, bias: Tensor | None, out: Te
             torch.mm(a, b, out=out) if bias is None else torch.addmm(bias, a, b, out=out)
             return
         # Weights in fp16 are in the layout's unit, and so are sums, which fp16 may not hold.
-        sums = torch.mm(a, b, out_dtype=torch.float32) if a.is_cuda else a.float() @ b.float()
+        sums = dense.product(a, b)
         unit = packed[-4:].view(torch.float32) if b.dtype is torch.float16 else sums.new_ones(1)
         torch.mul(sums, unit, out=out) if bias is None else torch.addcmul(bias, sums, unit, out=out)

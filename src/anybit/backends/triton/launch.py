@@ -8,6 +8,7 @@ import torch
 import triton
 
 INTERPRETED = bool(triton.knobs.runtime.interpret)
+_FIXED_ASSEMBLER = 13, 3
 
 
 @cache
@@ -32,6 +33,20 @@ def nvidia_architecture(device: torch.device) -> int:
     return target.arch if target.backend == "cuda" else 0
 
 
+@cache
+def may_pipeline(device: torch.device) -> bool:
+    """Whether a loop of matrix products may have more than one stage.
+
+    For sm_90, NVIDIA's assembler before 13.3 overwrites the registers that a `wgmma` in flight is
+    still reading, which gives wrong sums or NaN. With one stage, each `wgmma` is awaited at once.
+    """
+    if INTERPRETED or nvidia_architecture(device) != 90:
+        return True
+    from triton.backends.nvidia.compiler import get_ptxas
+
+    return tuple(map(int, get_ptxas(90).version.split("."))) >= _FIXED_ASSEMBLER
+
+
 def launch(
     kernel: Any, grid: tuple[int, ...], *args: Any, early: bool = False, **settings: Any
 ) -> None:
@@ -43,6 +58,8 @@ def launch(
     device = args[0].device
     if early and nvidia_architecture(device) >= 90:
         settings["launch_pdl"] = True
+    if not may_pipeline(device):
+        settings["num_stages"] = 1
     if device.index is None or device.index == torch.accelerator.current_device_index():
         kernel[grid](*args, **settings)
     else:

@@ -6,7 +6,7 @@ import json
 import os
 import warnings
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from functools import partial
 
 import torch
@@ -48,7 +48,7 @@ def choose(
     """The first candidate is the default. `run` must be safe to repeat."""
     if (tiling := _chosen.get((key, device))) is not None:
         return tiling
-    options = list(dict.fromkeys(candidates()))
+    options = list(dict.fromkeys(_as_launched(each, device) for each in candidates()))
     if len(options) == 1 or not is_allowed():
         return _chosen.setdefault((key, device), options[0])
     name = repr((key, _gpu_name(device), triton.__version__, options))
@@ -66,6 +66,11 @@ def choose(
         with contextlib.suppress(OSError):  # a cache that cannot be written costs only time
             get_cache_manager(digest).put(json.dumps(astuple(tiling)), _FILE, binary=False)
     return _chosen.setdefault((key, device), tiling)
+
+
+def _as_launched(tiling: Tiling, device: torch.device) -> Tiling:
+    """So that no tiling is timed twice, and a choice is kept for its own assembler only."""
+    return tiling if launch.may_pipeline(device) else replace(tiling, stages=1)
 
 
 def is_allowed() -> bool:
