@@ -1,0 +1,149 @@
+"""Tells whether a model is the one that an adapter was trained on.
+
+An adapter records only a name or a path, and models are copied, renamed and quantized. So weights
+decide where both models are at hand, and otherwise names do.
+"""
+
+import math
+import os
+import re
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from anybit.backends.torch import reference
+from anybit.checkpoint.adapter import SETTINGS_FILE, Adapter
+from anybit.checkpoint.config import read_json, stated_quantization
+from anybit.checkpoint.tensors import TensorFiles, weight_files
+from anybit.errors import AnybitError, InputError
+from anybit.formats.state import SPEC_SUFFIX, from_state
+
+_HUB_NAME = re.compile(r"(\w[\w.-]*)/\w[\w.-]*")
+_SNAPSHOT = re.compile(r"models--(.+?)[/\\]snapshots[/\\]")
+# What the name of a copy adds: a format, a tool, a publisher or our cache's digest.
+_COPY_WORDS = re.compile(
+    r"(?<![a-z0-9])((any|int|nf|fp|bf|mxfp|trellis)\d+|i?q\d(_[a-z0-9]+)*|w\da\d+|\d-?bits?|g\d+"
+    r"|anybit|awq|bnb|gguf|gptq|hf|meta|mixed|quant|quantized|unsloth|[0-9a-f]{16})(?![a-z0-9])"
+)
+_COMPARED_ROWS = 64
+# A matrix keeps 0.9 of its direction at 2 bits, and unrelated ones share none.
+_LEAST_COSINE = 0.5
+_ROUNDING = 2**-7  # twice bfloat16's
+
+
+def check_base(adapter: Adapter, model: Path) -> None:
+    """Refuses a model that is surely another, and warns of one that may be."""
+    if doubt := doubt_about_base(adapter, model):
+        warnings.warn(doubt, stacklevel=2)
+
+
+def doubt_about_base(adapter: Adapter, model: Path) -> str | None:
+    """`check_base`, with its warning returned."""
+    if os.path.samefile(adapter.folder, model):
+        return None
+    if adapter.base is None:
+        return (
+            f"The adapter {adapter.folder} does not name its base model, so anybit cannot tell "
+            f"whether that is {model}."
+        )
+    wanted, names = _hub_name(adapter.base), list(_names_of(model))
+    folder = _folder_at_hand(adapter)
+    kinship = _compare(folder, model) if folder else None
+    if kinship == "same":
+        return None
+    wanted_names = [wanted, *(_names_of(folder) if folder else ())]
+    if kinship is None and {*map(_stem, wanted_names)} & {*map(_stem, names)} - {""}:
+        return None
+    given = next((name for name in names if _owner(name)), str(model))
+    trained = f"The adapter {adapter.folder} was trained on {wanted}"
+    # One publisher does not give one model two names, though others upload it under theirs.
+    is_sibling = _owner(wanted) and _owner(wanted) == _owner(given)
+    if kinship == "unrelated" or (is_sibling and _stem(wanted) != _stem(given)):
+        raise InputError(
+            f"{trained}, and {given} is another model. Use that one; or, if you mean to move the "
+            f"adapter, change base_model_name_or_path in its {SETTINGS_FILE}."
+        )
+    if kinship == "related":
+        return f"{trained}, whose weights differ from those of {given}. Its answers may be worse."
+    return f"{trained}, and anybit cannot tell whether {given} is the same model."
+
+
+def _names_of(model: Path) -> Iterator[str]:
+    """What it was made from, what it was loaded as, and where it lies."""
+    config = read_json(model / "config.json")
+    for name in (config.get("_name_or_path"), str(model.absolute())):
+        if name and isinstance(name, str):
+            yield _hub_name(name)
+
+
+def _hub_name(name: str) -> str:
+    """A folder in the Hub's cache, of any machine, stands for its repository."""
+    found = _SNAPSHOT.search(name)
+    return found[1].replace("--", "/") if found else name
+
+
+def _owner(name: str) -> str | None:
+    found = _HUB_NAME.fullmatch(name)
+    return found[1].lower() if found and not os.path.isdir(name) else None
+
+
+def _stem(name: str) -> str:
+    last = re.split(r"[/\\]", name.rstrip("/\\"))[-1].lower()
+    return re.sub(r"[\W_]", "", _COPY_WORDS.sub("", last))
+
+
+def _folder_at_hand(adapter: Adapter) -> Path | None:
+    """The adapter's base, if it is on this machine. Nothing is downloaded."""
+    base = adapter.base or ""
+    if os.path.isfile(config := os.path.join(os.path.expanduser(base), "config.json")):
+        return Path(config).parent
+    return None
+
+
+def _compare(first: Path, second: Path) -> Literal["same", "related", "unrelated"] | None:
+    """By the first rows of one small matrix, and by the last norm, which quantizing keeps."""
+    if os.path.samefile(first, second):
+        return "same"
+    try:
+        methods = {
+            (stated_quantization(each) or {}).get("quant_method") for each in (first, second)
+        }
+        if not methods <= {None, "anybit"}:
+            return None
+        ours, theirs = (TensorFiles(weight_files(each)) for each in (first, second))
+        shared = sorted(key for key in ours if key in theirs and key.endswith("weight"))
+        matrices = [key for key in shared if len(ours.shape(key)) == 2]
+        if not matrices:
+            return None
+        key = min(matrices, key=lambda each: math.prod(ours.shape(each)))
+        is_rounded = any(key + SPEC_SUFFIX in each for each in (ours, theirs))
+        pairs = [(a, b) for a in _corners(ours, key) for b in _corners(theirs, key)]
+        if max(_cosine(a, b) for a, b in pairs) < _LEAST_COSINE:
+            return "unrelated"
+        vectors = [key for key in shared if len(ours.shape(key)) == 1][-1:]
+        exact = [(ours[each], theirs[each]) for each in vectors] + ([] if is_rounded else pairs[:1])
+    except AnybitError:  # it is for loading to name a damaged model
+        return None
+    return "same" if all(_is_same(a, b) for a, b in exact) else "related"
+
+
+def _corners(files: TensorFiles, key: str) -> list[Tensor]:
+    """A float matrix may be stored transposed, as GPT-2's are."""
+    if key + SPEC_SUFFIX not in files:
+        matrix = files[key]
+        return [matrix[:_COMPARED_ROWS].float(), matrix.T[:_COMPARED_ROWS].float()]
+    spec, parts = from_state(key, files)
+    rows = torch.arange(min(spec.rows, _COMPARED_ROWS), device="cpu")
+    return [reference.dequantize(spec, reference.pack(spec, parts), rows)]
+
+
+def _cosine(a: Tensor, b: Tensor) -> float:
+    return float(torch.cosine_similarity(a.flatten(), b.flatten(), 0)) if a.shape == b.shape else 0
+
+
+def _is_same(a: Tensor, b: Tensor) -> bool:
+    return a.shape == b.shape and torch.allclose(a.float(), b.float(), _ROUNDING, 1e-6)
