@@ -1,7 +1,9 @@
+import functools
 import os
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 # Tests run side by side, and idle threads that spin would starve the other worker.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
@@ -27,12 +29,11 @@ def isolated(request, tmp_path, monkeypatch):
 @pytest.fixture
 def little_calibration(monkeypatch):
     """Fewer and shorter windows, for tests that need the stages and not their full accuracy."""
-    from anybit.quantization.calibration import sources as calibration
-    from anybit.quantization.calibration import windows as text
+    from anybit.quantization.calibration import sources, windows
 
-    monkeypatch.setattr(text, "_WINDOW", 64)
-    monkeypatch.setitem(calibration.TOKENS, "balanced", (1024, 2048))
-    monkeypatch.setitem(calibration.TOKENS, "best", (2048, 6144))
+    monkeypatch.setattr(windows, "_WINDOW", 64)
+    monkeypatch.setitem(sources.TOKENS, "balanced", (1024, 2048))
+    monkeypatch.setitem(sources.TOKENS, "best", (2048, 6144))
 
 
 @pytest.fixture
@@ -70,15 +71,21 @@ def python():
 
 @pytest.fixture(scope="session")
 def hub():
-    """Downloads a public model, or skips where the Hub is out of reach."""
-    from anybit.errors import CheckpointError
-    from anybit.store.locate import model_folder
+    """A public model's folder, from the Hub's own client, so that no fault of ours can skip."""
+    from huggingface_hub import hf_hub_download, snapshot_download
 
+    @functools.cache
     def download(name):
         try:
-            return model_folder(name)
-        except CheckpointError as error:
-            pytest.skip(f"needs {name}: {error}")
+            commit = Path(hf_hub_download(name, "config.json")).parent.name
+            wanted = ["*.json", "*.txt", "*.model", "*.jinja", "model*.safetensors"]
+            return Path(
+                snapshot_download(
+                    name, revision=commit, allow_patterns=wanted, ignore_patterns=["*/*"]
+                )
+            )
+        except Exception as error:  # its transport's errors are of many types
+            pytest.skip(f"The Hub's client cannot get {name}: {error}")
 
     return download
 
