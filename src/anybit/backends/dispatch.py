@@ -49,8 +49,8 @@ class Kernels(Protocol):
 class Dispatch:
     """The kernels of one type of device, for every format and float dtype.
 
-    No backend sees a permutation of the columns. It is kept after the backend's bytes, and applied
-    here to what goes in or comes out.
+    No backend sees a permutation of the columns, or a low-rank term. They are kept after the
+    backend's bytes, in that order, and applied here to what goes in or comes out.
     """
 
     def __init__(self, chosen: Mapping[str, Status]) -> None:
@@ -68,6 +68,9 @@ class Dispatch:
         }
 
     def packed_bytes(self, spec: Spec) -> int:
+        if spec.rank:
+            floats = spec.rank * (spec.rows + spec.cols)
+            return 4 * (-(-self.packed_bytes(spec.without_term) // 4) + floats)
         if spec.permuted:
             return 4 * (-(-self.packed_bytes(spec.unpermuted) // 4) + spec.cols)
         return self.kernels[spec.format].packed_bytes(spec)
@@ -79,7 +82,23 @@ class Dispatch:
         order = packed[-4 * spec.cols :].view(torch.int32)
         return packed[: self.packed_bytes(spec.unpermuted)], order
 
+    def split_term(self, spec: Spec, packed: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Views: the bytes of `spec.without_term`, and `up` and `down` in fp32."""
+        import torch
+
+        floats = packed[-4 * spec.rank * (spec.rows + spec.cols) :].view(torch.float32)
+        up, down = floats.split([spec.rows * spec.rank, spec.rank * spec.cols])
+        plain = packed[: self.packed_bytes(spec.without_term)]
+        return plain, up.view(spec.rows, spec.rank), down.view(spec.rank, spec.cols)
+
     def pack(self, spec: Spec, parts: Parts) -> Tensor:
+        if spec.rank:
+            plain = self.pack(spec.without_term, {n: parts[n] for n in spec.without_term.parts})
+            packed = plain.new_zeros(self.packed_bytes(spec))
+            pieces = plain, parts["up"], parts["down"]
+            for view, part in zip(self.split_term(spec, packed), pieces, strict=True):
+                view.copy_(part)
+            return packed
         if not spec.permuted:
             return self.kernels[spec.format].pack(spec, parts)
         plain = self.pack(spec.unpermuted, {name: parts[name] for name in spec.unpermuted.parts})
@@ -89,12 +108,19 @@ class Dispatch:
         return packed
 
     def unpack(self, spec: Spec, packed: Tensor) -> dict[str, Tensor]:
+        if spec.rank:
+            plain, up, down = self.split_term(spec, packed)
+            term = {"up": up.bfloat16(), "down": down.bfloat16()}
+            return self.unpack(spec.without_term, plain) | term
         if spec.permuted:
             plain, order = self.split_order(spec, packed)
             return self.unpack(spec.unpermuted, plain) | {"order": order.clone()}
         return self.kernels[spec.format].unpack(spec, packed)
 
     def dequantize(self, spec: Spec, packed: Tensor, rows: Tensor) -> Tensor:
+        if spec.rank:
+            plain, up, down = self.split_term(spec, packed)
+            return self.dequantize(spec.without_term, plain, rows).addmm_(up[rows], down)
         if spec.permuted:
             plain, order = self.split_order(spec, packed)
             return _restore_columns(self.dequantize(spec.unpermuted, plain, rows), order)
@@ -103,6 +129,9 @@ class Dispatch:
     def linear(
         self, spec: Spec, packed: Tensor, x: Tensor, bias: Tensor | None, exact: bool
     ) -> Tensor:
+        if spec.rank:
+            plain, up, down = self.split_term(spec, packed)
+            return _add_term(self.linear(spec.without_term, plain, x, bias, exact), x, down.T, up.T)
         if spec.permuted:
             packed, order = self.split_order(spec, packed)
             spec, x = spec.unpermuted, x.index_select(-1, order)
@@ -118,6 +147,10 @@ class Dispatch:
 
         from anybit.backends.torch.reference import transposed_in_float
 
+        if spec.rank:
+            plain, up, down = self.split_term(spec, packed)
+            x = self.linear_transposed(spec.without_term, plain, y, exact)
+            return _add_term(x, y, up, down)
         if spec.permuted:
             plain, order = self.split_order(spec, packed)
             return _restore_columns(self.linear_transposed(spec.unpermuted, plain, y, exact), order)
@@ -125,8 +158,8 @@ class Dispatch:
         if own is None or y.dtype is torch.float64:
             return transposed_in_float(spec, y, partial(self.dequantize, spec, packed))
         given = y if y.dtype in self._dtypes[spec.format] else y.float()
-        x: Tensor = own(spec, packed, given, exact)
-        return x.to(y.dtype)
+        found: Tensor = own(spec, packed, given, exact)
+        return found.to(y.dtype)
 
     def linear_grouped(
         self,
@@ -141,7 +174,7 @@ class Dispatch:
 
         kernels, *others = {self.kernels[each.format] for each in specs}
         own = getattr(kernels, "linear_grouped", None)
-        if others or not own or any(each.permuted for each in specs):
+        if others or not own or any(each.permuted or each.rank for each in specs):
             runs = zip(specs, packed, x.split(list(counts)), strict=True)
             return torch.cat([self.linear(*each, None, exact) for each in runs])
         given = x if x.dtype in self._dtypes[specs[0].format] else x.float()
@@ -149,14 +182,17 @@ class Dispatch:
         return y.to(x.dtype)
 
     def fit(self, spec: Spec, weights: Tensor, importance: Tensor, parts: Parts) -> None:
-        """Fills the parts of a format with byte scales, to minimize the weighted squared error.
+        """As a format's `Codec` does. Fixed tables need no search, so no backend fits them."""
+        own = getattr(self.kernels[spec.format], "fit", None)
+        (own if own and spec.kind.table != "fixed" else spec.codec.fit)(
+            spec, weights, importance, parts
+        )
 
-        weights: [rows, cols]; importance: [cols], positive. Both are contiguous fp32.
-        """
-        if own := getattr(self.kernels[spec.format], "fit", None):
-            own(spec, weights, importance, parts)
-        else:
-            registry.load("reference").kernels.fit(spec, weights, importance, parts)
+
+def _add_term(product: Tensor, given: Tensor, first: Tensor, second: Tensor) -> Tensor:
+    """`product + given @ first @ second`. Autocast leaves a sum in place in the product's dtype."""
+    wide = given.dtype if given.itemsize > 4 else first.dtype
+    return product.add_(given.to(wide) @ first.to(wide) @ second.to(wide))
 
 
 def _restore_columns(stored: Tensor, order: Tensor) -> Tensor:

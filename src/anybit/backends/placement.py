@@ -1,7 +1,8 @@
 """Chooses the device that a model runs on, and the program that runs it there."""
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from functools import cache
 
 import torch
 
@@ -12,7 +13,7 @@ from anybit.accelerator.kinds import KINDS
 from anybit.accelerator.probe import probe
 from anybit.backends.dispatch import asked_backend, backend_for
 from anybit.errors import InputError, suggestion
-from anybit.formats import FORMATS
+from anybit.formats import VERSION_1_FORMATS
 from anybit.ir.step import Program
 
 _CPU = torch.device("cpu")
@@ -22,11 +23,15 @@ _CPU = torch.device("cpu")
 class Placement:
     device: torch.device
     reason: str
+    formats: Callable[[], Collection[str]] = field(default=tuple, repr=False, compare=False)
 
     @property
     def backends(self) -> list[str]:
-        """More than one only where a plug-in takes some of the formats."""
-        return sorted(set(backend_for(self.device).names.values()))
+        """Of the model's formats. More than one only where no backend takes them all."""
+        names = backend_for(self.device).names
+        if len(found := set(names.values())) > 1:
+            found = {names[each] for each in self.formats() or VERSION_1_FORMATS}
+        return sorted(found)
 
     @property
     def kernels(self) -> str:
@@ -65,7 +70,7 @@ class Placement:
 
 
 def place(
-    device: str | None = None, formats: Callable[[], Collection[str]] = lambda: FORMATS
+    device: str | None = None, formats: Callable[[], Collection[str]] = lambda: VERSION_1_FORMATS
 ) -> Placement:
     """A device that was asked for wins. Otherwise it is the accelerator, unless only the CPU has
     tuned kernels. `formats` gives the model's, and is called only if they matter."""
@@ -95,7 +100,7 @@ def place(
             f"ANYBIT_BACKEND is {asked.name!r}, which runs on {declared}, but the device is "
             f"{chosen.device}. Unset it, or run `anybit doctor`."
         )
-    return chosen
+    return replace(chosen, formats=cache(formats))
 
 
 def _tuned(device: torch.device, formats: Collection[str]) -> bool:

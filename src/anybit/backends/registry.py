@@ -9,7 +9,7 @@ from types import MappingProxyType
 from typing import Any
 
 from anybit.errors import InputError, first_line
-from anybit.formats import FORMATS
+from anybit.formats import FORMATS, VERSION_1_FORMATS
 
 ENTRY_POINT_GROUP = "anybit.backends"
 ANY_DEVICE = "*"
@@ -21,14 +21,15 @@ REQUIRED_FUNCTIONS = ("packed_bytes", "pack", "unpack", "dequantize", "linear")
 class Backend:
     """What a backend can do. Its module, `kernels`, is imported only when it is needed.
 
-    `devices` are torch's device types, so ROCm is "cuda". `dtypes` are those of the inputs that
-    its kernels take; any other reaches them as float32. `tuned` says that they were written for
-    speed, which makes the engine prefer their device.
+    `devices` are torch's device types, so ROCm is "cuda". `formats` defaults to those of the
+    checkpoint format's version 1: a backend gets a later one only by listing it. `dtypes` are those
+    of the inputs that its kernels take; any other reaches them as float32. `tuned` says that they
+    were written for speed, which makes the engine prefer their device.
     """
 
     kernels: str
     devices: Collection[str]
-    formats: Collection[str] = frozenset(FORMATS)
+    formats: Collection[str] = VERSION_1_FORMATS
     dtypes: Collection[str] = frozenset({"float32"})
     tuned: bool = False
 
@@ -79,7 +80,12 @@ _INTERPRETED = os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "
 _BUILT_IN: Mapping[str, _Entry] = MappingProxyType(
     {
         "cpu": _Entry(
-            Backend(kernels="anybit.backends.cpu.kernels", devices={"cpu"}, tuned=True),
+            Backend(
+                kernels="anybit.backends.cpu.kernels",
+                devices={"cpu"},
+                formats=VERSION_1_FORMATS,
+                tuned=True,
+            ),
             "anybit.backends.cpu._native",
             "Build it for this Python and machine. In anybit's source folder: "
             "pip install --force-reinstall --no-deps .",
@@ -88,6 +94,7 @@ _BUILT_IN: Mapping[str, _Entry] = MappingProxyType(
             Backend(
                 kernels="anybit.backends.triton.kernels",
                 devices={"cuda", "xpu", "cpu"} if _INTERPRETED else {"cuda", "xpu"},
+                formats=VERSION_1_FORMATS,
                 dtypes=DTYPES[:2] if _INTERPRETED else DTYPES,
                 tuned=True,
             ),
@@ -95,7 +102,9 @@ _BUILT_IN: Mapping[str, _Entry] = MappingProxyType(
             "Install a GPU build of torch, which brings its own Triton on Linux, and a C compiler.",
         ),
         "reference": _Entry(
-            Backend(kernels="anybit.backends.torch.reference", devices={ANY_DEVICE}),
+            Backend(
+                kernels="anybit.backends.torch.reference", devices={ANY_DEVICE}, formats=FORMATS
+            ),
             "torch",
             "Install torch: pip install --force-reinstall torch",
         ),

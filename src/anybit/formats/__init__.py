@@ -32,6 +32,7 @@ class Format:
     table: Literal["learned", "even", "fixed"]
     scale: Literal["int8", "float16", "exponent"] = "int8"
     entries: tuple[float, ...] = ()  # of a fixed table
+    codec: str = "anybit.formats.tables"  # the module that stores, decodes and fits it
 
 
 FORMATS = MappingProxyType(
@@ -45,6 +46,11 @@ FORMATS = MappingProxyType(
             Format("mx4", 4, "fixed", "exponent", _E2M1),
         )
     }
+)
+
+# Spelt out, since backends that were written for these must not come to claim a later one.
+VERSION_1_FORMATS = frozenset(
+    {"any2", "any3", "any4", "int2", "int3", "int4", "int5", "int6", "int8", "nf4", "fp4", "mx4"}
 )
 
 

@@ -11,16 +11,19 @@ from torch import Tensor
 
 from anybit.errors import InputError
 from anybit.formats import BLOCK, FORMATS, Format, Scheme
+from anybit.formats.codec import Codec, load_codec
 
-PART_NAMES = ("codes", "scales", "row_scales", "table", "offsets", "row_offsets", "order")
+PART_NAMES = (
+    *("codes", "scales", "row_scales", "table", "offsets", "row_offsets", "order"),
+    *("up", "down"),
+)
 MAX_SIDE = 2**24
 # Leaves room for a product with an activation to stay finite in fp32.
 MAX_MAGNITUDE = 2.0**100
 
 Parts = Mapping[str, Tensor]
+Layout = dict[str, tuple[tuple[int, ...], torch.dtype]]  # each tensor's shape and dtype, by name
 
-_SCALE_DTYPES = {"int8": torch.int8, "float16": torch.float16, "exponent": torch.uint8}
-_EXPONENTS = (1, 127 + 100)
 _OPTIONS = ("float16_scales", "permuted")
 
 
@@ -31,6 +34,7 @@ class Spec(Scheme):
     # Other libraries' checkpoints need these two. No fit of ours chooses them.
     float16_scales: bool = False  # for an `int` format; its offsets are then zero points
     permuted: bool = False  # the columns are stored in the order that the part "order" gives
+    rank: int = 0  # of the term `up @ down`, which merging an adapter adds to the matrix
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -38,6 +42,8 @@ class Spec(Scheme):
             raise InputError(f"Each side of a matrix must be 1 to {MAX_SIDE:,}, not {self.shape}.")
         if not all(type(getattr(self, name)) is bool for name in _OPTIONS):
             raise InputError(f"{' and '.join(_OPTIONS)} must be true or false.")
+        if type(self.rank) is not int or not 0 <= self.rank <= self.cols:
+            raise InputError(f"rank must be 0 to {self.cols:,}, not {self.rank!r}.")
         if self.float16_scales and self.kind.table != "even":
             raise InputError(f"float16_scales is for the int formats, not {self.format}.")
 
@@ -55,6 +61,15 @@ class Spec(Scheme):
         """The matrix with its columns as they are stored."""
         return replace(self, permuted=False)
 
+    @cached_property
+    def without_term(self) -> "Spec":
+        """The matrix that the codes alone give."""
+        return replace(self, rank=0)
+
+    @property
+    def label(self) -> str:
+        return super().label + (f"+rank{self.rank}" if self.rank else "")
+
     @property
     def blocks(self) -> int:
         return -(-self.cols // BLOCK)
@@ -68,25 +83,18 @@ class Spec(Scheme):
         return -(-self.cols // self.group_cols)
 
     @property
-    def parts(self) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
+    def codec(self) -> Codec:
+        return load_codec(self.kind.codec)
+
+    @property
+    def parts(self) -> Layout:
         """The shape and dtype of each part that this matrix has."""
-        kind, rows = self.kind, self.rows
-        # Codes have three dimensions, so that no loader can take them for the float weight.
-        parts: dict[str, tuple[tuple[int, ...], torch.dtype]] = {
-            "codes": ((rows, self.blocks, BLOCK * kind.bits // 8), torch.uint8),
-            "scales": ((rows, self.groups), _SCALE_DTYPES[kind.scale]),
-        }
-        if kind.scale != "exponent":
-            parts["row_scales"] = (rows,), torch.float32
-        if kind.table == "learned":
-            parts["table"] = (rows, 2**kind.bits), torch.int8
-        elif kind.table == "fixed":
-            parts["table"] = (2**kind.bits,), torch.float32
-        if self.offsets:
-            parts["offsets"] = parts["scales"]
-            parts["row_offsets"] = (rows,), torch.float32
+        parts = self.codec.layout(self)
         if self.permuted:
             parts["order"] = (self.cols,), torch.int32
+        if self.rank:
+            parts["up"] = (self.rows, self.rank), torch.bfloat16
+            parts["down"] = (self.rank, self.cols), torch.bfloat16
         return parts
 
     @property
@@ -99,7 +107,8 @@ class Spec(Scheme):
 
     @cached_property
     def json(self) -> str:
-        fields = {key: each for key, each in asdict(self).items() if each or key not in _OPTIONS}
+        optional = (*_OPTIONS, "rank")
+        fields = {key: each for key, each in asdict(self).items() if each or key not in optional}
         return json.dumps(fields, separators=(",", ":"))
 
     def empty_parts(self, device: torch.device | str = "cpu") -> dict[str, Tensor]:
@@ -116,7 +125,8 @@ class Spec(Scheme):
     @property
     def shared_parts(self) -> tuple[str, ...]:
         """The names of those that all rows share."""
-        return ("table",) * (self.kind.table == "fixed") + ("order",) * self.permuted
+        own = self.codec.shared_parts(self)
+        return own + ("order",) * self.permuted + ("down",) * bool(self.rank)
 
     def select_rows(self, parts: Parts, rows: slice | Tensor) -> dict[str, Tensor]:
         shared = self.shared_parts
@@ -144,11 +154,8 @@ def value_problem(spec: Spec, name: str, part: Tensor) -> str | None:
     if name == "order":
         each_once = torch.arange(spec.cols, dtype=part.dtype, device=part.device)
         return None if part.sort().values.equal(each_once) else "does not list each column once"
-    if name == "table":
-        low, high = -64, 63
-    elif name == "scales" and spec.kind.scale == "exponent":
-        low, high = _EXPONENTS
-    else:
+    if (ends := spec.codec.value_range(spec, name)) is None:
         return None
+    low, high = ends
     least, most = part.aminmax()
     return None if low <= least.item() <= most.item() <= high else f"leaves the range {low}..{high}"

@@ -4,13 +4,11 @@ from dataclasses import replace
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from anybit.backends.dispatch import backend_for
 from anybit.errors import InputError
-from anybit.formats import BLOCK
-from anybit.formats.codes import pack_codes
 from anybit.formats.spec import MAX_MAGNITUDE, Parts, Spec
+from anybit.formats.tables import row_units
 from anybit.tensor.nudge import nudge
 
 # A column that the calibration left silent may still matter elsewhere.
@@ -47,8 +45,7 @@ def fit(
         names = [name for name in ("scales", "offsets") if name in parts]
         return parts | float16_terms(*(parts[n] * parts[f"row_{n}"][:, None] for n in names))
     column_weights = _column_weights(importance, spec.cols).to(device)
-    fit_rows = _fit_fixed_table if spec.kind.table == "fixed" else backend_for(device).fit
-    parts = spec.empty_parts(device)
+    fit_rows, parts = backend_for(device).fit, spec.empty_parts(device)
     if spec.kind.table == "fixed":
         parts["table"].copy_(like["table"] if like else torch.tensor(spec.kind.entries))
     # A GPU takes more rows at a time, to outweigh the cost of launching each step.
@@ -66,18 +63,13 @@ def float16_terms(scales: Tensor, offsets: Tensor | None = None) -> dict[str, Te
     if scales.shape[1] == 1:
         units, halves = scales[:, 0].clone(), torch.ones_like(scales)
     else:
-        units = _row_units(scales.abs())
+        units = row_units(scales.abs())
         halves = scales / units[:, None]
     parts = {"scales": halves.half(), "row_scales": units}
     if offsets is not None:
         zero_points = offsets / torch.where(scales != 0, scales, 1)
         parts |= {"offsets": zero_points.half(), "row_offsets": units.clone()}
     return parts
-
-
-def _row_units(sizes: Tensor) -> Tensor:
-    """A power of two for each row brings any magnitude into fp16's range, without rounding."""
-    return torch.exp2((_exponent(sizes.amax(1)) - 15).clamp(min=-100).float())
 
 
 def refit_rows(spec: Spec, parts: Parts, rows: Tensor, old: Tensor, new: Tensor) -> None:
@@ -103,37 +95,3 @@ def _column_weights(importance: Tensor | None, cols: int) -> Tensor:
     values = values / (values.max() or 1)
     # The bound keeps the smallest weights within reach of fp32 sums.
     return (values + (_IMPORTANCE_FLOOR * values.median()).clamp(min=1e-8)).float()
-
-
-def _fit_fixed_table(spec: Spec, weights: Tensor, importance: Tensor, parts: Parts) -> None:
-    table = parts["table"]
-    padding = (0, spec.groups * spec.group_cols - spec.cols)
-    groups = pad(weights, padding).view(spec.rows, spec.groups, -1)
-    exact_scales = groups.abs().amax(-1) / table.abs().max()
-    if spec.kind.scale == "exponent":
-        # Of the two powers around the exact scale, the lower clips and the upper is coarser.
-        lower = (_exponent(exact_scales) - 1).clamp(min=-126)
-        column_weights = pad(importance, padding).view(spec.groups, -1)
-        errors = []
-        for step in (0, 1):
-            scaled = torch.ldexp(groups, -(lower + step)[..., None])
-            misses = table[_nearest(table, scaled)] - scaled
-            errors.append((misses.square() * column_weights).sum(-1) * 4**step)
-        exponents = lower + (errors[1] < errors[0])
-        parts["scales"].copy_(exponents + 127)
-        scales = torch.exp2(exponents.float())
-    else:
-        row_scales = parts["row_scales"].copy_(_row_units(exact_scales))[:, None]
-        scales = parts["scales"].copy_(exact_scales / row_scales).float() * row_scales
-    codes = _nearest(table, groups / torch.where(scales > 0, scales, 1)[..., None])
-    parts["codes"].copy_(pack_codes(codes.flatten(1)[:, : spec.blocks * BLOCK], spec.kind.bits))
-
-
-def _exponent(values: Tensor) -> Tensor:
-    """As `frexp` gives it for normal numbers. Not every device has that operator."""
-    return torch.where(values > 0, (values.view(torch.int32) >> 23) - 126, 0)
-
-
-def _nearest(table: Tensor, values: Tensor) -> Tensor:
-    rising, order = table.sort(stable=True)
-    return order[torch.bucketize(values, (rising[1:] + rising[:-1]) / 2)]

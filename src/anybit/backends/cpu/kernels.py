@@ -13,7 +13,7 @@ from anybit.backends.cpu.memory import allocate
 from anybit.backends.cpu.threads import thread_count
 from anybit.backends.torch.reference import transposed_in_float
 from anybit.errors import InputError
-from anybit.formats.spec import PART_NAMES, Parts, Spec, parse_spec
+from anybit.formats.spec import BACKEND_PARTS, Parts, Spec, parse_spec
 
 _CPU = torch.device("cpu")
 
@@ -49,7 +49,7 @@ def _matrix(spec: Spec, packed: Tensor) -> tuple[_native.Spec, int]:
 
 
 def _part_addresses(spec: Spec, parts: Parts) -> list[int]:
-    addresses = dict.fromkeys((name for name in PART_NAMES if name != "order"), 0)
+    addresses = dict.fromkeys(BACKEND_PARTS, 0)
     for name, (shape, dtype) in spec.parts.items():
         addresses[name] = _address(parts[name], dtype, math.prod(shape))
     return list(addresses.values())

@@ -1,4 +1,4 @@
-"""The equation in plain torch: slow, obvious, and able to run on any device."""
+"""Each format's own codec, in plain torch: slow, obvious, and able to run on any device."""
 
 import math
 from collections.abc import Callable
@@ -6,8 +6,6 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from anybit.backends.torch.fit import fit as fit
-from anybit.formats.codes import unpack_codes
 from anybit.formats.spec import Parts, Spec
 
 _ALIGNMENT = 16
@@ -46,23 +44,11 @@ def unpack(spec: Spec, packed: Tensor) -> dict[str, Tensor]:
 
 
 def dequantize(spec: Spec, packed: Tensor, rows: Tensor) -> Tensor:
-    kind = spec.kind
-    parts = spec.select_rows(_views(spec, packed), rows)
-    codes = unpack_codes(parts["codes"], kind.bits)[:, : spec.cols].long()
-    if kind.table == "even":
-        entries = (codes - 2 ** (kind.bits - 1)).float()
-    else:
-        entries = parts["table"].float().expand(len(rows), -1).gather(1, codes)
-    if kind.scale == "exponent":
-        scales = (parts["scales"].int() << 23).view(torch.float32)
-    else:
-        scales = parts["scales"].float() * parts["row_scales"][:, None]
-    groups = torch.arange(spec.cols, device=packed.device) // spec.group_cols
-    weights: Tensor = entries * scales[:, groups]
-    if spec.offsets:
-        offsets = parts["offsets"].float() * (parts["scales"].float() if spec.float16_scales else 1)
-        weights += (offsets * parts["row_offsets"][:, None])[:, groups]
-    return weights
+    return spec.codec.decode(spec, spec.select_rows(_views(spec, packed), rows))
+
+
+def fit(spec: Spec, weights: Tensor, importance: Tensor, parts: Parts) -> None:
+    spec.codec.fit(spec, weights, importance, parts)
 
 
 def linear(spec: Spec, packed: Tensor, x: Tensor, bias: Tensor | None, exact: bool) -> Tensor:

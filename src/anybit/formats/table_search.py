@@ -25,10 +25,10 @@ _FIRST_TABLES = {
 }
 _CACHED_WEIGHTS = 2**17  # on a CPU, the hundred passes over this many stay in its cache
 
-Grid = tuple[Tensor, Tensor]  # scales and offsets, each [rows, groups, 1]
+Terms = tuple[Tensor, Tensor]  # scales and offsets, each [rows, groups, 1]
 
 
-def fit(spec: Spec, weights: Tensor, importance: Tensor, parts: Parts) -> None:
+def fit_byte_scales(spec: Spec, weights: Tensor, importance: Tensor, parts: Parts) -> None:
     for some in spec.row_chunks(_CACHED_WEIGHTS if weights.is_cpu else weights.numel()):
         for name, part in _Fitter(spec, weights[some], importance).run().items():
             parts[name][some] = part
@@ -107,7 +107,7 @@ class _Fitter:
     def _codes(self) -> Tensor:
         return self._nearest(self.scales, self.offsets, codes=True)
 
-    def _keep_best(self, trials: Iterable[Grid], solve: bool = True) -> None:
+    def _keep_best(self, trials: Iterable[Terms], solve: bool = True) -> None:
         """With `solve`, each trial first moves to the least-squares fit of its codes."""
         best = self.scales, self.offsets
         least = torch.full_like(self.scales, torch.inf)
@@ -123,7 +123,7 @@ class _Fitter:
             best = torch.where(better, scales, best[0]), torch.where(better, offsets, best[1])
         self.scales, self.offsets = best
 
-    def _solve(self, q: Tensor, scales: Tensor, offsets: Tensor) -> Grid:
+    def _solve(self, q: Tensor, scales: Tensor, offsets: Tensor) -> Terms:
         weighted = q * self.w
         sum_qq, sum_xq = ((weighted * each).sum(-1, keepdim=True) for each in (q, self.x))
         if not self.spec.offsets:
@@ -139,7 +139,7 @@ class _Fitter:
         self._keep_best(self._stretches())
         self._polish()
 
-    def _stretches(self) -> Iterator[Grid]:
+    def _stretches(self) -> Iterator[Terms]:
         """The table over each group, both ways round, a little past its extremes and short."""
         first, last = self.table[:, :1, None], self.table[:, -1:, None]
         if self.spec.offsets:
@@ -163,7 +163,7 @@ class _Fitter:
         steps = (0, -0.2, 0.2)
         self._keep_best((self.scales * (1 + step / self.entries), self.offsets) for step in steps)
 
-    def _neighbouring_bytes(self, units: tuple[Tensor, ...], reach: int) -> Iterator[Grid]:
+    def _neighbouring_bytes(self, units: tuple[Tensor, ...], reach: int) -> Iterator[Terms]:
         for step in range(-reach, reach + 1):
             for offset_step in (-1, 0, 1) if self.spec.offsets else (0,):
                 yield (
