@@ -13,10 +13,8 @@ from anybit.errors import InputError
 from anybit.formats import BLOCK, FORMATS, Format, Scheme
 from anybit.formats.codec import Codec, load_codec
 
-PART_NAMES = (
-    *("codes", "scales", "row_scales", "table", "offsets", "row_offsets", "order"),
-    *("up", "down"),
-)
+BACKEND_PARTS = ("codes", "scales", "row_scales", "table", "offsets", "row_offsets")
+PART_NAMES = (*BACKEND_PARTS, "order", "up", "down")
 MAX_SIDE = 2**24
 # Leaves room for a product with an activation to stay finite in fp32.
 MAX_MAGNITUDE = 2.0**100
