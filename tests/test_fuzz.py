@@ -1,6 +1,6 @@
-"""Every damaged input ends in a result or an AnybitError. The importers have their own test."""
+"""Every damaged input ends in a result or an AnybitError. Importers and data files have
+their own tests."""
 
-import contextlib
 import copy
 import json
 import random
@@ -9,46 +9,23 @@ import shutil
 import pytest
 import torch
 import transformers as tf
-from hypothesis import given
-from hypothesis import strategies as st
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 
 from anybit import AnybitError, Engine, EngineConfig, SamplingParams
 from anybit.checkpoint.summary import summarize
-from anybit.finetune.data import read_samples
-from anybit.finetune.merge import merge
+from anybit.cli.arguments import parse_arguments
+from anybit.cli.commands import COMMANDS
 from anybit.integrations.transformers.models import load_model
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 ODD = [None, True, -1, 0, 3, 2**23, 10**12, 1e308, float("nan"), "", "x", [], [[1]], {}, {"a": 1}]
-JSON = st.recursive(
-    st.sampled_from([*ODD, "user", "assistant", "some words", "\ud800"]),
-    lambda inner: (
-        st.lists(inner, max_size=3)
-        | st.dictionaries(
-            st.sampled_from(
-                [
-                    "text",
-                    "messages",
-                    "prompt",
-                    "completion",
-                    "role",
-                    "content",
-                    "tools",
-                    "tool_calls",
-                ]
-            ),
-            inner,
-            max_size=3,
-        )
-    ),
-)
 
 
 def mutations(document, count):
-    """Copies with one value at any depth replaced or removed. It is a different value each time."""
+    """The document, then copies with one value at any depth replaced or removed."""
+    yield "unchanged", document
 
     def places(node, path=()):
         for key, each in node.items() if isinstance(node, dict) else ():
@@ -71,8 +48,11 @@ def run_engine(folder, **settings):
 
 
 def survives(cases, write, *readers):
-    """Some must be refused, or the mutations did nothing."""
+    """The first case is sound, so it must be read. Some others must be refused."""
     failures, refused = [], 0
+    write(next(cases)[1])
+    for read in readers:
+        read()
     for name, case in cases:
         write(case)
         for read in readers:
@@ -119,6 +99,7 @@ def test_the_bytes_of_a_weights_file(quantized_llama):
     data, shuffler = (path := quantized_llama / "model.safetensors").read_bytes(), random.Random(0)
 
     def cases():
+        yield "unchanged", data
         for number in range(60):
             changed, end = bytearray(data), len(data) if number % 2 else 9000
             for _ in range(1 + 200 * (number % 2)):
@@ -141,7 +122,9 @@ def test_an_adapters_settings(quantized_llama, tmp_path):
 
     def merged():
         shutil.rmtree(output, ignore_errors=True)
-        merge(lambda: (quantized_llama, None), path.parent, output, False, False, data)
+        words = "merge", quantized_llama, path.parent, "-o", output, "--data", data
+        arguments = parse_arguments([str(each) for each in words])
+        COMMANDS["merge"].execute(arguments)
 
     survives(
         mutations(json.loads(path.read_text()), 50),
@@ -158,27 +141,3 @@ def test_an_engines_settings(quantized_llama):
         lambda case: given.update(text=json.dumps(case)),
         lambda: Engine(quantized_llama, EngineConfig.from_json(given["text"])),
     )
-
-
-@pytest.fixture(scope="module")
-def read_data(tiny_llama, tmp_path_factory):
-    tokenizer, folder = (
-        tf.AutoTokenizer.from_pretrained(tiny_llama),
-        tmp_path_factory.mktemp("data"),
-    )
-
-    def read(data, name):
-        (folder / name).write_bytes(data)
-        return read_samples(folder / name, tokenizer, 32)
-
-    return read
-
-
-@given(
-    data=st.binary(max_size=60)
-    | st.lists(JSON, max_size=3).map(lambda each: "\n".join(map(json.dumps, each)).encode()),
-    name=st.sampled_from(["a.txt", "a.jsonl", "a.json"]),
-)
-def test_a_data_file(read_data, data, name):
-    with contextlib.suppress(AnybitError):
-        assert all(0 < each.learned < len(each.ids) <= 32 for each in read_data(data, name))
