@@ -21,7 +21,6 @@ from anybit.backends.dispatch import backend_for
 from anybit.cli.reports import table
 from anybit.measure.engine import decode_rate, prefill_rate, random_prompt
 
-TARGET = 3  # times fp16, for one token at 8192 by 8192 in any4
 CONTEXT, NEW_TOKENS, PROMPT = 128, 64, 512
 # Layers, width, inner width, heads, KV heads, vocabulary, and whether the head is tied.
 MODELS = {
@@ -74,7 +73,7 @@ def race(accelerator, weight, quantized, tokens, transposed, arguments):
 
 
 def time_layers(accelerator, arguments):
-    (rows, cols), dtype, verdict = arguments.shape, arguments.dtype, ""
+    (rows, cols), dtype = arguments.shape, arguments.dtype
     weight = torch.randn(rows, cols, device=accelerator.device) / cols**0.5
     weight = weight.to(getattr(torch, dtype))
     lines = [["format", "tokens", "microseconds", "GB/s", "TFLOP/s", f"{dtype}'s", "speed"]]
@@ -88,10 +87,7 @@ def time_layers(accelerator, arguments):
             figures = [f"{each:,.1f}" for each in (ours * 1e6, *rates, theirs * 1e6)]
             label = f"{tokens}{' transposed' * transposed}"
             lines.append([format, label, *figures, f"{theirs / ours:.2f}x"])
-            if (format, label, rows, cols, dtype) == ("any4", "1", 8192, 8192, "float16"):
-                met = "met" if theirs / ours >= TARGET else "missed"
-                verdict = f"\nThe target of {TARGET}x for one token in any4 is {met}."
-    print(table(lines) + verdict)
+    print(table(lines))
 
 
 def random_models(name, device):

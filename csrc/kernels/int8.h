@@ -296,6 +296,7 @@ ANYBIT_NOINLINE void expand_int8(const Matrix& matrix, int64_t first_tile, int64
 // Each pass over a panel fetches this much of the next one, for each block.
 constexpr int kFetchBytes = 2 * kLineBytes;
 
+// On Zen 4 a block takes 11 cycles where its instructions need 10, so other tiles gain little.
 // `x_stride` is the bytes to the next pass's activations, which in all outgrow L2.
 template <class I, bool Wide, bool NarrowScales, int Tokens>
 ANYBIT_NOINLINE void multiply_panel(const PanelBlock<I>* panel, int blocks,
