@@ -61,7 +61,7 @@ def speculation(arguments: argparse.Namespace) -> None:
                 pieces = engine.stream(chat, SamplingParams(max_tokens=160, temperature=0))
                 first, start = next(pieces), time.perf_counter()
                 output = first + "".join(pieces)
-                tokens = len(engine._tokenizer.encode(output, False)) - 1
+                tokens = len(engine.tokenizer.encode(output, False)) - 1
                 rates[name].append(tokens / (time.perf_counter() - start))
                 outputs.add(output)
         if len(outputs) != 1:
@@ -128,11 +128,11 @@ def accuracy(arguments: argparse.Namespace) -> None:
     engine, exact = Engine.from_pretrained(folder), load_model(folder)
     set_activations(exact, "float")
     original = logits_of(load_model(model_folder(arguments.model)))
-    windows = split_windows(engine._tokenizer.encode(read_text(arguments.text)), 512, 16)
+    windows = split_windows(engine.tokenizer.encode(read_text(arguments.text)), 512, 16)
 
     def on_engine(config: EngineConfig) -> Logits:
         pages = list(range(512 // PAGE_TOKENS))
-        program = engine._model.capture(config, Capacity(512, 512, 512, len(pages)))
+        program = engine.model.capture(config, Capacity(512, 512, 512, len(pages)))
         return lambda ids: torch.from_numpy(program.run([(ids.tolist(), 0, pages, len(ids))]))
 
     models = {

@@ -24,7 +24,7 @@ def run_rank(folder: str, config: str) -> None:
     engine = Engine.from_pretrained(folder, EngineConfig.from_json(config))
     chat = [{"role": "user", "content": "Why is the sky blue?"}]
     (done,) = engine.generate(chat, SamplingParams(max_tokens=16, temperature=0, logprobs=5))
-    sizes = engine._model.weight_bytes / 1e6, megabytes("VmRSS") - before, megabytes("VmHWM")
+    sizes = engine.model.weight_bytes / 1e6, megabytes("VmRSS") - before, megabytes("VmHWM")
     report = json.dumps([int(os.environ.get("RANK", 0)), sizes, done.logprobs])
     os.write(1, f"{report}\n".encode())  # in one piece, since the ranks share the pipe
 

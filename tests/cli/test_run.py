@@ -6,7 +6,7 @@ import sys
 from anybit.apps import chat
 
 
-def test_the_main_job_answers_and_then_starts_from_the_cache(hub):
+def test_the_main_job_answers_in_4_gb_and_then_starts_from_the_cache(hub):
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     hub(name)
     command = [
@@ -19,6 +19,8 @@ def test_the_main_job_answers_and_then_starts_from_the_cache(hub):
         "--max-tokens",
         "80",
     ]
+    if sys.platform == "linux":  # each thread takes address space too
+        command = ["sh", "-c", 'ulimit -v 4000000; OMP_NUM_THREADS=2 exec "$@"', "sh", *command]
     first = subprocess.run(command, capture_output=True, text=True, check=True)
     offline = os.environ | {"HF_HOME": os.environ["ANYBIT_CACHE"] + "-none", "HF_HUB_OFFLINE": "1"}
     second = subprocess.run(command, capture_output=True, text=True, check=True, env=offline)
@@ -31,7 +33,9 @@ def test_a_chat_remembers_earlier_turns(anybit, quantized_llama, monkeypatch):
     monkeypatch.setattr(
         chat.Chat, "reply", lambda self, *args: seen.append(self.messages) or reply(self, *args)
     )
-    monkeypatch.setattr(sys, "stdin", io.StringIO("\ufeffone\r\n\r\ntwo\n"))
+    monkeypatch.setattr(
+        sys, "stdin", io.TextIOWrapper(io.BytesIO("\ufeffone\r\n\r\ntwo\n".encode()))
+    )
     out = anybit("run", quantized_llama, "--max-tokens", 5, "--system", "Be brief.")
     assert [turn["content"] for turn in seen[1][:2]] == ["Be brief.", "one"] and len(seen) == 2
     assert out.startswith(seen[1][2]["content"] + "\n")

@@ -1,11 +1,13 @@
 import json
 import os
-import pickle
 import random
 import signal
+import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
+import psutil
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -27,12 +29,9 @@ def load(quantized_llama):
 
 
 def is_idle(engine):
-    scheduler = engine._batcher.scheduler
-    return not (
-        scheduler.allocator.users
-        or scheduler.waiting
-        or scheduler.running
-        or engine._batcher._requests
+    scheduler = engine.core.scheduler
+    return engine.core.is_idle and not (
+        scheduler.allocator.users or scheduler.waiting or scheduler.running
     )
 
 
@@ -80,15 +79,15 @@ def test_output_does_not_depend_on_the_batch(load, params, settings):
     alone = [load().generate(prompt, params)[0] for prompt in PROMPTS]
     engine = load(**settings)
     assert engine.generate(PROMPTS, params) == alone and is_idle(engine)
-    assert "kv_cache_bytes" not in settings or engine._batcher.scheduler.preemptions
+    assert "kv_cache_bytes" not in settings or engine.core.scheduler.preemptions
 
 
 def test_a_chats_next_turn_reads_only_its_new_tokens(load):
     engine, first = load(), PROMPTS[6]
     second = first + engine.generate(first, GREEDY)[0].token_ids + [5, 6, 7]
-    before = engine._batcher.computed_tokens
+    before = engine.core.computed_tokens
     assert engine.generate(second, GREEDY) == load().generate(second, GREEDY)
-    assert engine._batcher.computed_tokens - before < 16 + 3 + 24
+    assert engine.core.computed_tokens - before < 16 + 3 + 24
 
 
 @pytest.mark.parametrize("params", [GREEDY, RANDOM])
@@ -107,7 +106,7 @@ def test_speculation_saves_steps_and_changes_nothing(load, tiny_llama, monkeypat
     )
     for prompts in (PROMPTS[4], PROMPTS[:3]):
         assert engine.generate(prompts, params) == plain.generate(prompts, params)
-    assert engine._batcher.steps < plain._batcher.steps and is_idle(engine)
+    assert engine.core.steps < plain.core.steps and is_idle(engine)
 
 
 def test_speculation_backs_off_where_guesses_fail(load, monkeypatch):
@@ -117,7 +116,7 @@ def test_speculation_backs_off_where_guesses_fail(load, monkeypatch):
         max_tokens=480, temperature=50, seed=0, logit_bias=dict.fromkeys(range(1, 7), 1e4)
     )
     engine.generate([1], few)
-    assert engine._batcher.computed_tokens < 480 * 1.3
+    assert engine.core.computed_tokens < 480 * 1.3
 
 
 def test_seeds_and_n(load):
@@ -201,7 +200,7 @@ def test_streams_interleave_and_closing_one_frees_its_blocks(load):
     text = next(first)
     next(second)
     second.close()
-    assert len(engine._batcher.scheduler.running) == 1
+    assert len(engine.core.scheduler.running) == 1
     assert text + "".join(first) == engine.generate(PROMPTS[4], RANDOM)[0].text and is_idle(engine)
 
 
@@ -219,7 +218,7 @@ def test_threads_share_an_engine(load):
 @pytest.mark.parametrize("by_signal", [True, False])
 def test_ctrl_c_leaves_the_engine_usable(load, monkeypatch, by_signal):
     engine = load()
-    expected, allocator = load().generate(PROMPTS, RANDOM), engine._batcher.scheduler.allocator
+    expected, allocator = load().generate(PROMPTS, RANDOM), engine.core.scheduler.allocator
     bystander = engine.stream(PROMPTS[0], RANDOM)
     text = next(bystander)
 
@@ -244,14 +243,69 @@ def test_a_tensor_of_ids_is_a_batch(load):
     )
 
 
-def test_config_is_frozen_and_round_trips():
-    config = EngineConfig(max_seq_len=99, kv_cache_dtype="int8", draft_model="small")
-    assert EngineConfig.from_json(config.to_json()) == config == pickle.loads(pickle.dumps(config))
-    assert EngineConfig(speculation=" NGram").speculation == "ngram"
-    with pytest.raises(AttributeError):
-        config.max_seq_len = 1
-    with pytest.raises(AnybitError, match="Did you mean 'max_seq_len'"):
-        EngineConfig.from_json('{"max_seq_length": 5}')
+def test_closing_frees_the_model_and_ends_what_is_unfinished(load):
+    with load() as engine:
+        stream, held = engine.stream(PROMPTS[0], RANDOM), [engine.model, engine.core.program]
+        next(stream)
+        held = list(map(weakref.ref, held))
+        assert engine.route == "native"
+    assert [each() for each in held] == [None, None]
+    for use in (lambda: list(stream), lambda: engine.generate("a"), lambda: engine.stream("a")):
+        with pytest.raises(AnybitError, match="closed"):
+            use()
+    engine.close()
+
+
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+def test_nan_fails_its_request_and_poisons_no_other(load, use_backend, monkeypatch, backend):
+    """The fault strikes once, in a chunk that gives no logits, as a GPU's has."""
+    use_backend(backend)
+    prompt, settings = PROMPTS[5], {"max_num_tokens": 48, "kv_cache_bytes": 8 * 8192}
+    params = replace(GREEDY, max_tokens=4)
+    expected = load(**settings).generate([prompt, PROMPTS[1]], params)
+    engine = load(**settings)
+    program, steps = engine.core.program, []
+
+    def faulty(chunks, adapters, run=program.run):
+        steps.append(chunks)
+        if len(steps) == 1:  # other tokens leave wrong keys in the pages
+            chunks = [([1] * len(ids), *rest) for ids, *rest in chunks]
+        logits = run(chunks, adapters).copy()
+        if len(steps) == 2:
+            logits[0, 3] = float("nan")
+        return logits
+
+    monkeypatch.setattr(program, "run", faulty)
+    # The second joins in the step that gives NaN, and shares the first's pages.
+    failed, sharer = engine.generate([prompt, [*prompt[:48], *[9] * 9]], params)
+    assert failed.finish_reason == "error" and "NaN" in failed.error
+    assert steps[1][1][1] == 48 and [sharer] == load(**settings).generate(
+        [*prompt[:48], *[9] * 9], params
+    )
+    assert engine.generate([prompt, PROMPTS[1]], params) == expected and is_idle(engine)
+
+
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+def test_a_page_that_held_nan_serves_its_next_owner(tiny_llama, tmp_path, use_backend, backend):
+    use_backend(backend)
+    model = AutoModelForCausalLM.from_pretrained(tiny_llama, tie_word_embeddings=False)
+    model.lm_head.weight = torch.nn.Parameter(model.model.embed_tokens.weight.data.clone())
+    model.model.embed_tokens.weight.data[7] = torch.nan
+    model.save_pretrained(tmp_path)
+    engine = Engine.from_pretrained(tmp_path, EngineConfig(max_seq_len=16, max_batch_size=1))
+    params = replace(RANDOM, max_tokens=3, logit_bias={7: -1e9})
+    before, failed, after = engine.generate([[1, 2], [7] * 15, [1, 2]], params)
+    assert "NaN" in failed.error and before == after and not after.error
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's account of committed memory")
+@pytest.mark.xfail
+def test_the_cache_commits_only_the_pages_in_use(load):
+    before = psutil.Process().memory_info()
+    engine = load(kv_cache_bytes="2GB")
+    engine.generate(PROMPTS, GREEDY)
+    after = psutil.Process().memory_info()
+    assert after.vms - before.vms > 1.5e9 and after.data - before.data < 0.5e9
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ import signal
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from functools import partial
 
 import openai
 import psutil
@@ -14,19 +15,22 @@ from launching import LOOPBACK, rank_variables, ranks, torchrun
 from anybit import Engine, SamplingParams
 
 # Steps wait while the file `pause` exists, and fail while `broken` does, or once for `glitch`.
-# Tokenizing waits while `slow` exists.
+# They give NaN while `nan` exists. Tokenizing waits while `slow` exists.
 PRELUDE = """
 import pathlib, time
-from anybit.engine.scheduling.batcher import Batcher
-folder, step = pathlib.Path(sys.argv[2]), Batcher._step
+from anybit.backends.cpu.program import NativeProgram
+from anybit.engine.core import Core
+folder, step, run = pathlib.Path(sys.argv[2]), Core._step, NativeProgram.run
 def slow_step(self):
     time.sleep(0.002)
+    if not (folder / "pause").exists() or not self.scheduler.running:
+        step(self)
+def faulty_run(*arguments):
     if (folder / "glitch").exists() or (folder / "broken").exists():
         (folder / "glitch").unlink(missing_ok=True)
         raise RuntimeError("The device fell off the bus")
-    if not (folder / "pause").exists() or not self.scheduler.running:
-        step(self)
-Batcher._step = slow_step
+    return run(*arguments) + (float("nan") if (folder / "nan").exists() else 0)
+Core._step, NativeProgram.run = slow_step, faulty_run
 from anybit.engine.text.tokenizer import Tokenizer
 encode = Tokenizer.encode
 def slow_encode(*arguments, **options):
@@ -81,6 +85,18 @@ def test_requests_that_are_still_being_read_fill_the_queue_too(server):
         assert next(as_completed(calls)).result()[0] == 429
         (server.log.parent / "slow").unlink()
     assert sorted(each.result()[0] for each in calls) == [200] * 4 + [429]
+
+
+def test_nan_is_the_servers_error(server):
+    create = partial(server.client.completions.create, model="tiny", prompt="a")
+    (server.log.parent / "nan").touch()
+    with pytest.raises(openai.InternalServerError, match="NaN") as caught:
+        create()
+    with pytest.raises(openai.APIError, match="NaN") as streamed:
+        list(create(stream=True, extra_body={"response_format": {"type": "json_object"}}))
+    (server.log.parent / "nan").unlink()
+    assert caught.value.status_code == 500 and streamed.value.type == "server_error"
+    assert create().choices[0].text
 
 
 def test_one_failed_step_is_survived_and_a_dead_engine_is_reported(server):

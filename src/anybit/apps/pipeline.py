@@ -2,63 +2,25 @@
 
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
-from functools import cached_property
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from anybit.accelerator import get_accelerator
+from anybit.apps import pipeline_options as rules
 from anybit.apps.cache import quantized_folder
-from anybit.apps.chat import load_engine
+from anybit.apps.engine import Engine, any_engine
 from anybit.conversion.convert import readable_folder
 from anybit.engine.config import EngineConfig
-from anybit.engine.engine import Engine
-from anybit.engine.params import Completion, SamplingParams
-from anybit.errors import AnybitError, InputError, suggestion
+from anybit.engine.params import SamplingParams
+from anybit.engine.text.detokenizer import Detokenizer
+from anybit.errors import AnybitError, InputError
 from anybit.quantization.config import QuantConfig
 
-_SAME_NAMES = ("top_k", "top_p", "min_p", "repetition_penalty")
-# These choose how Transformers pads, batches and stores. The engine needs none of them.
-_NO_EFFECT = (
-    "pad_token_id",
-    "batch_size",
-    "num_workers",
-    "use_cache",
-    "padding",
-    "truncation",  # a prompt past the context is an error either way
-    "dtype",
-    "torch_dtype",
-    "trust_remote_code",
-)
-# These are accepted only with the value that asks for nothing.
-_NEUTRAL = {
-    "num_beams": 1,
-    "clean_up_tokenization_spaces": False,
-    "skip_special_tokens": True,
-}
-_OPTIONS = (
-    *(
-        "max_new_tokens",
-        "max_length",
-        "do_sample",
-        "temperature",
-        "num_return_sequences",
-        "eos_token_id",
-    ),
-    *("stop_strings", "return_full_text", "return_text", "return_tensors", "add_special_tokens"),
-    *(
-        "continue_final_message",
-        "prefix",
-        "tools",
-        "documents",
-        "tokenizer_encode_kwargs",
-        *_SAME_NAMES,
-        *_NO_EFFECT,
-        *_NEUTRAL,
-    ),
-)
+# Where the model does not say, Transformers' pipeline samples, unlike its `generate`.
+_SAMPLING = {"do_sample": True, "temperature": 0.7, "top_k": 50}
 
 
 def pipeline(
@@ -88,65 +50,31 @@ def pipeline(
     if not isinstance(engine_config, EngineConfig | None):
         raise InputError(f"engine_config must be an anybit.EngineConfig, not {engine_config!r}.")
     name = os.fspath(model)
-    engine_config = _with_device(engine_config or EngineConfig(), options)
+    engine_config = rules.take_device(engine_config or EngineConfig(), options)
     if engine_config.adapters:
         raise InputError("anybit.pipeline cannot choose an adapter. Use anybit.Engine.")
     if options.pop("tokenizer", name) not in (name, model, None):
         raise InputError("The engine uses the model's own tokenizer. Drop `tokenizer`.")
+    dtype, trusts_code = rules.take_dtype(options), options.pop("trust_remote_code", None)
     folder = (
         quantized_folder(name, config, config.to_dict(), lambda cached: None)
         if config
         else readable_folder(name)
     )
-    if engine := load_engine(folder, engine_config):
-        return _TextGeneration(engine, folder, _checked(options))
-
-    import transformers
-
-    from anybit.integrations.transformers.models import check_writes_text, load_config, load_model
-    from anybit.integrations.transformers.tokenizer import load_tokenizer
-
-    if load_config(folder).is_encoder_decoder:
+    if trusts_code:
+        rules.check_remote_code(folder)
+    engine = any_engine(folder, engine_config, dtype)
+    if engine.route == "native":
+        rules.check_dtype(folder, dtype)
+    if not engine.inputs().continues_prompt:
         raise InputError(f"{name} is not a causal language model, which 'text-generation' needs.")
-    check_writes_text(folder)
-    loaded = load_model(folder)
-    options = {key: value for key, value in options.items() if "dtype" not in key}
-    return transformers.pipeline(
-        "text-generation", loaded, tokenizer=load_tokenizer(str(folder), loaded.config), **options
-    )
-
-
-def _with_device(config: EngineConfig, options: dict[str, Any]) -> EngineConfig:
-    """Takes Transformers' two ways to name a device out of the options."""
-    for key in ("device", "device_map"):
-        device = options.pop(key, None)
-        if isinstance(device, Mapping) and list(device) == [""]:
-            device = device[""]
-        if isinstance(device, int):
-            device = "cpu" if device < 0 else f"{get_accelerator().device.type}:{device}"
-            if device.startswith("cpu:"):
-                raise InputError(f"{key} is the index of a GPU, but none can be used. Drop it.")
-        if device is not None and device != "auto":
-            placed = replace(config, device=device)
-            if config.device not in (None, placed.device):
-                raise InputError(f"{key} is {device}, but {config.device} was asked for too.")
-            config = placed
-    return config
-
-
-def _checked(options: Mapping[str, Any]) -> dict[str, Any]:
-    given = {key: value for key, value in options.items() if value is not None}
-    for key, value in given.items():
-        if key not in _OPTIONS or value != _NEUTRAL.get(key, value):
-            hint = "" if key in _OPTIONS else suggestion(key, _OPTIONS)
-            raise InputError(f"anybit.pipeline does not support {key}={value!r}.{hint}")
-    return given
+    return _TextGeneration(engine, folder, rules.merged({}, options, engine.route))
 
 
 class _TextGeneration:
     def __init__(self, engine: Engine, folder: Path, options: dict[str, Any]) -> None:
         self._folder = folder
-        self._engine = engine
+        self._engine, self._inputs = engine, engine.inputs()
         self._options = options
 
     @cached_property
@@ -158,7 +86,12 @@ class _TextGeneration:
         return load_tokenizer(str(self._folder), load_config(self._folder))
 
     def __call__(self, text_inputs: Any, **options: Any) -> list[Any]:
-        options = self._options | _checked(options)
+        # Transformers needs to be handed its own tokenizer along with stop_strings.
+        if (
+            tokenizer := options.pop("tokenizer", None)
+        ) is not None and tokenizer is not self.tokenizer:
+            raise InputError("The engine uses the model's own tokenizer. Drop `tokenizer`.")
+        options = rules.merged(self._options, options, self._engine.route)
         prompts = (
             list(text_inputs)
             if isinstance(text_inputs, Iterable) and not isinstance(text_inputs, str | Mapping)
@@ -168,84 +101,129 @@ class _TextGeneration:
             bool(prompts) and isinstance(prompts[0], Mapping)
         )
         prompts = [prompts] if is_one else prompts
-        ids = [self._engine._token_ids(self._encode(prompt, options)) for prompt in prompts]
-        completions = self._engine.generate(ids, [self._params(len(each), options) for each in ids])
-        n = options.get("num_return_sequences", 1)
+        encode = partial(self._encode, options=options)
+        with ThreadPoolExecutor(options.get("num_workers") or 1) as pool:
+            ids = list((pool.map if options.get("num_workers") else map)(encode, prompts))
+        size = options.get("batch_size") or len(ids) or 1
+        batches = (ids[first : first + size] for first in range(0, len(ids), size))
+        answers = [each for batch in batches for each in self._generate(batch, options)]
         results = [
-            [
-                self._record(prompt, own, each, options)
-                for each in completions[index * n : (index + 1) * n]
-            ]
-            for index, (prompt, own) in enumerate(zip(prompts, ids, strict=True))
+            self._records(*each, options) for each in zip(prompts, ids, answers, strict=True)
         ]
         return results[0] if is_one else results
 
     def _encode(self, prompt: Any, options: dict[str, Any]) -> list[int]:
-        tokenizer = self._engine._tokenizer
-        extra = options.get("tokenizer_encode_kwargs", {})
+        rules.check_kind(prompt, options)
+        tokenizer = self._inputs.tokenizer
         if isinstance(prompt, str):
-            if extra:
-                raise InputError(
-                    "tokenizer_encode_kwargs go to the chat template, so they need a chat."
+            text = f"{options.get('prefix', '')}{prompt}"
+            ids = tokenizer.encode(text, options.get("add_special_tokens", True))
+        else:
+            variables = {key: options.get(key) for key in ("tools", "documents")}
+            variables |= options.get("tokenizer_encode_kwargs", {})
+            ids = tokenizer.encode_chat(prompt, _continues(prompt, options), **variables)
+        config = self._engine.config
+        limit = min(options.get("max_length") or len(ids), config.max_input_len or 0)
+        if rules.is_truncating(options) and len(ids) > limit:
+            if isinstance(prompt, str):  # Transformers' keeps the special tokens at both ends
+                specials = options.get("add_special_tokens", True)
+                ids = self.tokenizer.encode(
+                    text, add_special_tokens=specials, truncation=True, max_length=limit
                 )
-            return tokenizer.encode(
-                f"{options.get('prefix', '')}{prompt}", options.get("add_special_tokens", True)
-            )
-        if (
-            not isinstance(prompt, list | tuple)
-            or not prompt
-            or not isinstance(prompt[-1], Mapping)
-        ):
-            raise InputError(f"A prompt is a text or a list of messages, not {prompt!r:.60}.")
-        variables = {key: options.get(key) for key in ("tools", "documents")}
-        return tokenizer.encode_chat(prompt, _continues(prompt, options), **variables | extra)
+            else:
+                ids = ids[-limit:] if self.tokenizer.truncation_side == "left" else ids[:limit]
+        if options.get("handle_long_generation"):
+            room = (config.max_seq_len or 0) - self._max_new_tokens(len(ids), options)
+            if room < 1:
+                raise InputError("max_new_tokens leaves no room for a prompt. Lower it.")
+            ids = ids[-room:]
+        return self._inputs.token_ids(ids)
 
-    def _params(self, prompt_length: int, options: dict[str, Any]) -> SamplingParams:
-        # Where the model does not say, Transformers' pipeline samples, unlike its `generate`.
-        defaults = {"do_sample": True, "temperature": 0.7, "top_k": 50}
-        settings = {**defaults, **self._engine._defaults.settings, **options}
-        max_tokens = options.get("max_new_tokens")
-        if max_tokens is None and "max_length" in options:
-            max_tokens = options["max_length"] - prompt_length
-            if max_tokens < 1:
+    def _generate(self, prompts: list[list[int]], options: dict[str, Any]) -> list[list[list[int]]]:
+        """For each prompt, the new tokens of each of its sequences."""
+        settings = {**_SAMPLING, **self._inputs.defaults.settings, **options}
+        if rules.lacking(options) or settings.get("num_beams", 1) > 1:
+            return [self._search(each, settings, options) for each in prompts]
+        params = [self._params(len(each), settings, options) for each in prompts]
+        completions, n = self._engine.generate(prompts, params), params[0].n
+        for each in completions:
+            if each.error:
+                raise AnybitError(each.error)
+        tokens = [each.token_ids for each in completions]
+        return [tokens[first : first + n] for first in range(0, len(tokens), n)]
+
+    def _search(
+        self, prompt: list[int], settings: dict[str, Any], options: dict[str, Any]
+    ) -> list[list[int]]:
+        """Only the eager route gets here."""
+        program: Any = self._engine.core.program
+        own = {key: settings[key] for key in (*_SAMPLING, *rules.GENERATION) if key in settings}
+        own |= {"max_new_tokens": self._max_new_tokens(len(prompt), options), "max_length": None}
+        if own.get("stop_strings"):
+            own["tokenizer"] = self.tokenizer
+        return list(program.search(prompt, **own, **rules.lacking(options)))
+
+    def _max_new_tokens(self, prompt_length: int, options: dict[str, Any]) -> int:
+        asked = options.get("max_new_tokens")
+        if asked is None and "max_length" in options:
+            asked = options["max_length"] - prompt_length
+            if asked < 1:
                 raise InputError(
                     f"The prompt's {prompt_length} tokens already fill max_length. "
                     "Use max_new_tokens."
                 )
-        filters: dict[str, Any] = {name: settings.get(name) for name in _SAME_NAMES}
-        eos = torch.as_tensor(options.get("eos_token_id", [])).reshape(-1).tolist()
+        params = SamplingParams(max_tokens=asked)
+        return self._inputs.defaults.fill(params, prompt_length, 0).max_tokens or 1
+
+    def _params(
+        self, prompt_length: int, settings: dict[str, Any], options: dict[str, Any]
+    ) -> SamplingParams:
+        filters: dict[str, Any] = {name: settings.get(name) for name in rules.FILTERS}
         return SamplingParams(
-            max_tokens=max_tokens,
+            max_tokens=self._max_new_tokens(prompt_length, options),
             temperature=settings["temperature"] if settings["do_sample"] else 0,
             n=options.get("num_return_sequences", 1),
             stop=options.get("stop_strings", ()),
-            stop_token_ids=eos,
+            stop_token_ids=options.get("eos_token_id", ()),
             ignore_eos="eos_token_id" in options,
             seed=int(torch.randint(2**62, (), device="cpu")),  # so that `set_seed` works
             **filters,
         )
 
-    def _record(
-        self, prompt: Any, ids: list[int], completion: Completion, options: dict[str, Any]
-    ) -> dict[str, Any]:
-        if completion.error:
-            raise AnybitError(completion.error)
-        if options.get("return_tensors"):
-            return {"generated_token_ids": ids + completion.token_ids}
-        # As in Transformers, this keeps a stop string, which `completion.text` leaves out.
-        text = self._engine._tokenizer.decode(completion.token_ids)
+    def _records(
+        self, prompt: Any, ids: list[int], answers: list[list[int]], options: dict[str, Any]
+    ) -> list[dict[str, Any]]:
+        if not options.get("return_tensors"):
+            return [{"generated_text": self._text(prompt, ids, each, options)} for each in answers]
+        padding = [options["pad_token_id"]] if "pad_token_id" in options else []
+        longest = max(map(len, answers))
+        first = ids if options.get("return_full_text", True) else []
+        return [
+            {"generated_token_ids": first + each + padding * (longest - len(each))}
+            for each in answers
+        ]
+
+    def _text(self, prompt: Any, ids: list[int], answer: list[int], options: dict[str, Any]) -> Any:
+        """As in Transformers, it keeps a stop string, which `Completion.text` leaves out."""
+        tokenizer = self._inputs.tokenizer
+        continues = isinstance(prompt, str) or _continues(prompt, options)
+        shown = () if options.get("skip_special_tokens", True) else tokenizer.special_tokens
+        text = Detokenizer(tokenizer.decoder(shown), ids if continues else [], ())
+        whole = "".join(text.push(each, last=False) for each in answer) + text.push(None, last=True)
+        if options.get("clean_up_tokenization_spaces"):
+            whole = self.tokenizer.clean_up_tokenization(whole)
         if not options.get("return_full_text", True):
-            return {"generated_text": text}
+            return whole
         if isinstance(prompt, str):
-            return {"generated_text": prompt + text}
-        if _continues(prompt, options):
-            return {
-                "generated_text": [
-                    *prompt[:-1],
-                    {**prompt[-1], "content": prompt[-1]["content"] + text},
-                ]
-            }
-        return {"generated_text": [*prompt, {"role": "assistant", "content": text}]}
+            return prompt + whole
+        if not continues:
+            return [*prompt, {"role": "assistant", "content": whole}]
+        *earlier, last = prompt
+        content = last.get("content") or ""
+        if isinstance(content, str):
+            return [*earlier, {**last, "content": content + whole}]
+        parts = [*content[:-1], {**content[-1], "text": content[-1]["text"] + whole}]
+        return [*earlier, {**last, "content": parts}]
 
 
 def _continues(chat: Any, options: dict[str, Any]) -> bool:

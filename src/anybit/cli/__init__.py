@@ -1,7 +1,6 @@
 """The `anybit` command. It parses and prints; the library does the work."""
 
 import gc
-import os
 import signal
 import sys
 import threading
@@ -10,6 +9,7 @@ from argparse import Namespace
 from collections.abc import Sequence
 from typing import Any
 
+from anybit.cli import streams
 from anybit.cli.arguments import parse_arguments
 from anybit.cli.commands import COMMANDS
 from anybit.errors import AnybitError, InputError, first_line
@@ -17,29 +17,33 @@ from anybit.import_hook import import_after
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = parse_arguments(argv)
+    with streams.guarded_output():
+        try:
+            try:
+                return _dispatch(parse_arguments(argv))
+            finally:
+                gc.unfreeze()
+                sys.stdout.flush()
+        except AnybitError as error:
+            print(f"anybit: error: {error}", file=sys.stderr)
+            return 1
+        except KeyboardInterrupt:
+            print("\nanybit: interrupted", file=sys.stderr)
+            return 128 + signal.SIGINT
+        except streams.ReaderLeft:
+            return 1
+
+
+def _dispatch(arguments: Namespace) -> int:
     if threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGTERM, _unwind)
-    try:
-        if arguments.command == "doctor":
-            from anybit.cli import doctor
+    if arguments.command == "doctor":
+        from anybit.cli import doctor
 
-            return doctor.execute(arguments.json)
-        with warnings.catch_warnings():
-            warnings.showwarning = _show_warning
-            _execute(arguments)
-        sys.stdout.flush()
-    except AnybitError as error:
-        print(f"anybit: error: {error}", file=sys.stderr)
-        return 1
-    except KeyboardInterrupt:
-        print("\nanybit: interrupted", file=sys.stderr)
-        return 128 + signal.SIGINT
-    except BrokenPipeError:  # as in `anybit inspect MODEL | head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 1
-    finally:
-        gc.unfreeze()
+        return doctor.execute(arguments.json)
+    with warnings.catch_warnings():
+        warnings.showwarning = _show_warning
+        _execute(arguments)
     return 0
 
 

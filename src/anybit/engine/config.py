@@ -2,43 +2,37 @@
 
 import json
 import math
-import numbers
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
-from anybit.errors import InputError, suggestion
+from anybit.engine.values import byte_count, check_keys, is_unset, number
+from anybit.errors import InputError
 
+check_number = number
+_RANGES = {
+    "max_input_len": (1, math.inf),
+    "max_seq_len": (1, math.inf),
+    "max_batch_size": (1, 4096),
+    "max_num_tokens": (1, 65536),
+    "max_draft_tokens": (1, 64),
+    "tensor_parallel": (1, 1024),
+    "pipeline_parallel": (1, 1024),
+    "rank_timeout_seconds": (2, 86_400),
+}
 _CHOICES = {
     "kv_cache_dtype": ("float16", "int8"),
     "activations": (None, "int8", "float"),
     "speculation": (None, "ngram", "draft"),
 }
-
-
-def check_keys(given: Iterable[str], settings: Any) -> None:
-    """`settings` is a dataclass."""
-    known = [each.name for each in fields(settings)]
-    for key in given:
-        if key not in known:
-            hint = suggestion(key, known) or f" It has {', '.join(known)}."
-            raise InputError(f"{settings.__name__} has no setting {key!r}.{hint}")
-
-
-def check_number(
-    name: str, value: object, least: float, most: float = math.inf, whole: bool = False
-) -> None:
-    kind = numbers.Integral if whole else numbers.Real
-    number: Any = value
-    if (
-        isinstance(value, bool)
-        or not isinstance(value, kind)
-        or not least <= number <= most
-        or number == math.inf
-    ):
-        span = f"from {least:,} up" if most == math.inf else f"from {least:,} to {most:,}"
-        raise InputError(f"{name} must be a {'whole ' * whole}number {span}, not {value!r}.")
+# Other ways to write a choice.
+_SPELLINGS: dict[str, dict[str, str | None]] = {
+    "device": {"auto": None},
+    "kv_cache_dtype": dict.fromkeys(("fp16", "half", "auto"), "float16"),
+    "activations": {"auto": None},
+    "speculation": {"none": None, "off": None, "n-gram": "ngram"},
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,58 +60,64 @@ class EngineConfig:
         return super().__new__(cls)
 
     def __post_init__(self) -> None:
-        if self.device is not None:  # which may be a torch.device
-            object.__setattr__(self, "device", str(self.device).strip().lower())
-        for name in ("max_input_len", "max_seq_len", "kv_cache_bytes"):
-            if getattr(self, name) is not None:
-                check_number(name, getattr(self, name), 1, whole=True)
-        for name, most in (
-            ("max_batch_size", 4096),
-            ("max_num_tokens", 65536),
-            ("max_draft_tokens", 64),
-            ("tensor_parallel", 1024),
-            ("pipeline_parallel", 1024),
-        ):
-            check_number(name, getattr(self, name), 1, most, whole=True)
-        check_number("rank_timeout_seconds", self.rank_timeout_seconds, 2, 86_400, whole=True)
-        if not isinstance(self.adapters, Mapping) or not all(
-            name and isinstance(name, str) and isinstance(folder, str | os.PathLike)
-            for name, folder in self.adapters.items()
-        ):
-            raise InputError(f"adapters must map names to folders, not be {self.adapters!r}.")
-        object.__setattr__(self, "adapters", {k: os.fspath(v) for k, v in self.adapters.items()})
-        for name, choices in _CHOICES.items():
-            if isinstance(value := getattr(self, name), str):
-                object.__setattr__(self, name, value.strip().lower())
-            if getattr(self, name) not in choices:
-                raise InputError(f"{name} must be one of {choices}, not {getattr(self, name)!r}.")
+        is_implied = self.speculation is None
+        for each in fields(self):
+            object.__setattr__(self, each.name, _read(each.name, getattr(self, each.name)))
         if self.max_input_len and self.max_seq_len and self.max_input_len > self.max_seq_len:
             raise InputError(
                 f"max_input_len ({self.max_input_len}) must not exceed max_seq_len "
                 f"({self.max_seq_len})."
             )
-        if self.draft_model is not None:
-            object.__setattr__(self, "draft_model", str(self.draft_model))
-            object.__setattr__(self, "speculation", self.speculation or "draft")
+        if self.draft_model is not None and is_implied:
+            object.__setattr__(self, "speculation", "draft")
         if (self.speculation == "draft") != (self.draft_model is not None):
             raise InputError(
                 "speculation='draft' and draft_model go together. Set draft_model alone."
             )
 
     @property
-    def _ranks(self) -> int:
-        return int(self.tensor_parallel * self.pipeline_parallel)
+    def world_size(self) -> int:
+        """How many processes share the model."""
+        return self.tensor_parallel * self.pipeline_parallel
+
+    _ranks = world_size
 
     def to_json(self) -> str:
-        return json.dumps(asdict(self), indent=2, default=int)
+        return json.dumps(asdict(self), indent=2)
 
     @classmethod
     def from_json(cls, text: str | bytes) -> "EngineConfig":
         try:
-            settings = json.loads(text.lstrip("\ufeff") if isinstance(text, str) else text)
+            settings = json.loads(text.encode() if isinstance(text, str) else text)
         except (ValueError, RecursionError) as error:
             raise InputError(f"The engine's config is not valid JSON: {error}") from error
         if not isinstance(settings, dict):
             raise InputError("The engine's config must be a JSON object.")
         check_keys(settings, cls)
         return cls(**settings)
+
+
+def _read(name: str, value: Any) -> Any:
+    """A setting in its own type."""
+    if is_unset(value) or (isinstance(value, str) and not value.strip()):
+        return {} if name == "adapters" else getattr(EngineConfig, name)
+    if name in _RANGES:
+        return number(name, value, *_RANGES[name], whole=True)
+    if name == "kv_cache_bytes":
+        return byte_count(name, value)
+    if name == "draft_model":
+        if not isinstance(value, str | os.PathLike):
+            raise InputError(f"draft_model must be a Hub name or a folder, not {value!r:.60}.")
+        return os.fspath(value)
+    if name == "adapters":
+        if not isinstance(value, Mapping) or not all(
+            key and isinstance(key, str) and isinstance(folder, str | os.PathLike)
+            for key, folder in value.items()
+        ):
+            raise InputError(f"adapters must map names to folders, not be {value!r:.200}.")
+        return {key: os.fspath(folder) for key, folder in value.items()}
+    word = str(value).strip().lower().removeprefix("torch.")  # it may be torch's device or dtype
+    choice = _SPELLINGS[name].get(word, word)
+    if name in _CHOICES and choice not in _CHOICES[name]:
+        raise InputError(f"{name} must be one of {_CHOICES[name]}, not {value!r:.60}.")
+    return choice

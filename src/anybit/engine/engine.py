@@ -1,146 +1,125 @@
-"""`anybit.Engine`: checks requests, and hands them to the batcher."""
+"""Generates text from prompts: whole or streamed, on one rank or on all."""
 
-import json
-import os
 import warnings
-import zlib
-from collections.abc import Callable, Collection, Generator, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
+from types import TracebackType
+from typing import Any, Self
 
 import torch
 
-from anybit.checkpoint.config import read_json
-from anybit.conversion.convert import readable_folder
-from anybit.engine.config import EngineConfig, check_number
-from anybit.engine.decoding.grammar import Grammars
-from anybit.engine.decoding.speculation import Speculator
-from anybit.engine.model import Model, check_split
-from anybit.engine.parallel.lockstep import Team
-from anybit.engine.parallel.ranks import Ranks, launched
-from anybit.engine.params import Completion, ModelDefaults, SamplingParams
-from anybit.engine.scheduling.batcher import Batcher
-from anybit.engine.scheduling.blocks import BlockAllocator
-from anybit.engine.scheduling.capacity import count_pages, fit_limits
+from anybit.engine.config import EngineConfig
+from anybit.engine.core import CLOSED, Core
+from anybit.engine.inputs import InputProcessor
+from anybit.engine.model import Model
+from anybit.engine.native import load_native
+from anybit.engine.parallel.lockstep import Lockstep
+from anybit.engine.parallel.ranks import checksum
+from anybit.engine.params import Completion, SamplingParams
+from anybit.engine.route import Route
 from anybit.engine.scheduling.request import Request
-from anybit.engine.scheduling.scheduler import Scheduler
 from anybit.engine.text.tokenizer import Chat, Tokenizer
-from anybit.errors import AnybitError, InputError, first_line, suggestion
-from anybit.ir.step import PAGE_TOKENS, Capacity
-from anybit.models import read_architecture
+from anybit.errors import AnybitError, InputError, UnsupportedModelError, suggestion
 
 Prompt = str | Sequence[int] | Chat
 
-# No token is longer than this, so a longer text is refused before it is tokenized.
-_MAX_TOKEN_CHARACTERS = 256
-# Unless the user sized the cache, it grows to keep at most this much of finished requests.
-_IDLE_BYTES = 2**26
-
-
-class PromptTooLongError(InputError):
-    pass
-
 
 class Engine:
-    """Generates text for many requests at once. Threads that share one share its batches."""
+    """Generates text for many requests at once. Threads that share one share its batches.
 
-    def __init__(self, folder: Path, config: EngineConfig) -> None:
-        """Use `from_pretrained`."""
-        self._team: Team | None = None
-        self._ranks = ranks = _join(folder, config) if config._ranks > 1 else None
-        try:
-            self._load(folder, config)
-        except BaseException:
-            if ranks:
-                ranks.leave()
-            raise
+    `anybit.Engine` is this class with `from_pretrained`, which opens a model by its name.
+    """
 
-    def _load(self, folder: Path, config: EngineConfig) -> None:
-        ranks = self._ranks
-        if len(set(self._on_all_ranks(lambda: self._read(folder, config)))) > 1:
-            raise InputError("The ranks were given different models or configs. Give all the same.")
-        neighbours = ranks.connect(self.device) if ranks else 1
-        models = [self._model, self._draft] if self._draft else [self._model]
-        pages = min(self._on_all_ranks(lambda: count_pages(config, models, neighbours)))
-        self._config, capacity = fit_limits(config, self._model.context, pages)
-        self._on_all_ranks(lambda: self._start(config, capacity))
-        if ranks:
-            self._batcher.program = self._team = Team(ranks, self._batcher.program, self)
+    def __init__(
+        self,
+        folder: Path,
+        config: EngineConfig,
+        load: Callable[[Path, EngineConfig], Route] = load_native,
+    ) -> None:
+        route = load(folder, config)
+        self.route, self.route_reason = route.name, route.reason
+        self.config = route.config  # with the limits that were left open filled in
+        self.device: torch.device = route.device
+        self.device_reason = route.device_reason  # which device and kernels, and why
+        self._loaded: Route | None = route
+        self._lockstep = route.lockstep
+        if route.lockstep:
+            weakref.finalize(self, route.lockstep.end_soon)
 
-    def _on_all_ranks(self, action: Callable[[], Any]) -> list[Any]:
-        def explained() -> Any:
-            try:
-                return action()
-            except torch.OutOfMemoryError as error:
-                raise InputError(
-                    "The model and its KV cache do not fit in the device's memory. Lower "
-                    "kv_cache_bytes, use a smaller format or more devices, or set "
-                    f"ANYBIT_ACCELERATOR=cpu. {first_line(error)}"
-                ) from error
+    def __enter__(self) -> Self:
+        return self
 
-        return self._ranks.collect(explained) if self._ranks else [explained()]
+    def __exit__(
+        self, kind: object, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        self._close(has_crashed=error is not None)
 
-    def _read(self, folder: Path, config: EngineConfig) -> int:
-        """Returns a checksum of what ranks must agree on. Their paths and cards may differ."""
-        ranks = self._ranks
-        self._defaults = ModelDefaults.read(folder)
-        self._model = Model(folder, config.device, config.adapters.values(), ranks)
-        self._adapters = tuple(config.adapters)
-        self._tokenizer = Tokenizer(folder)
-        self._grammars = Grammars(self._tokenizer, self._model.vocabulary)
-        self._draft = None
-        if config.draft_model and not (ranks and ranks.rank):
-            self._draft = self._load_draft(config.draft_model)
-        paths = {"device": None, "draft_model": None, "adapters": list(config.adapters)}
-        return _checksum([asdict(config) | paths, read_json(folder / "config.json")])
+    def close(self) -> None:
+        """Frees the weights and the cache, and fails unfinished requests. On a split model, the
+        other ranks wait here for rank 0."""
+        self._close(has_crashed=False)
 
-    def _start(self, config: EngineConfig, capacity: Capacity) -> None:
-        idle_limit = (config.kv_cache_bytes or _IDLE_BYTES) // self._model.page_bytes(config)
-        if self.device.type != "cpu":  # where the whole cache is committed from the start
-            idle_limit = capacity.pages
+    def _close(self, has_crashed: bool) -> None:
+        if route := self._loaded:
+            route.core.close()
+            self._loaded = None
+            if self._lockstep:
+                self._lockstep.close(has_crashed)
 
-        def new_scheduler() -> Scheduler:
-            allocator = BlockAllocator(capacity.pages, idle_limit)
-            return Scheduler(allocator, PAGE_TOKENS, config.max_batch_size, config.max_num_tokens)
+    @property
+    def _route(self) -> Route:
+        if self._loaded is None:
+            raise AnybitError(CLOSED)
+        return self._loaded
 
-        drafting = None
-        if draft := self._draft:
-            shared = min(draft.vocabulary, self._model.vocabulary)
-            drafting = draft.capture(config, capacity), config.max_num_tokens, shared, draft.context
-        speculator = Speculator(config.max_draft_tokens, drafting) if config.speculation else None
-        self._batcher = Batcher(self._model.capture(config, capacity), new_scheduler, speculator)
+    @property
+    def core(self) -> Core:
+        """Runs the requests that `inputs` makes."""
+        return self._route.core
+
+    def inputs(self, adapter: str | None = None) -> InputProcessor:
+        inputs = self._route.inputs
+        if adapter not in inputs:
+            hint = suggestion(adapter or "", self.config.adapters)
+            raise InputError(
+                f"There is no adapter {adapter!r}.{hint or ' Name it in EngineConfig.adapters.'}"
+            )
+        return inputs[adapter]
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self.inputs().tokenizer
+
+    @property
+    def model(self) -> Model:
+        """The graph and its sizes, which only the native route has."""
+        if (model := self._route.model) is None:
+            raise UnsupportedModelError(self.route_reason)
+        return model
+
+    _batcher, _model, _tokenizer = core, model, tokenizer
 
     @classmethod
-    def from_pretrained(
-        cls, model: str | os.PathLike[str], config: EngineConfig | None = None
-    ) -> "Engine":
-        """Loads a Hub name, a folder or a GGUF file, quantized or not.
+    def from_pretrained(cls, model: Any, config: EngineConfig | None = None) -> Self:
+        from functools import partial
 
-        Another library's checkpoint is converted once, into the cache.
-        """
-        if not isinstance(config, EngineConfig | None):
-            raise InputError(f"config must be an anybit.EngineConfig, not {config!r}.")
-        if not isinstance(model, str | os.PathLike):
-            raise InputError(f"model must be a Hub name or a folder, not {type(model).__name__}.")
-        return cls(readable_folder(os.fspath(model)), config or EngineConfig())
+        from anybit.conversion.convert import readable_folder
+
+        load = partial(load_native, open_draft=readable_folder)
+        return cls(readable_folder(str(model)), config or EngineConfig(), load)
 
     @property
-    def config(self) -> EngineConfig:
-        """With the limits that were left open filled in."""
-        return self._config
+    def is_follower(self) -> bool:
+        """Of a split model's ranks, all but the first only repeat its steps."""
+        return bool(self._lockstep and not self._lockstep.is_leader)
 
-    @property
-    def device(self) -> torch.device:
-        return self._model.placement.device
-
-    @property
-    def device_reason(self) -> str:
-        """Which device and kernels it runs on, and why."""
-        if not (ranks := self._ranks):
-            return str(self._model.placement)
-        return f"Rank {ranks.rank} of {ranks.size}, over {ranks.backend}. {self._model.placement}"
+    def follow(self) -> None:
+        """On a follower, returns when rank 0 is done."""
+        if self._lockstep and self.is_follower:
+            self._lockstep.follow()
 
     def generate(
         self,
@@ -152,14 +131,15 @@ class Engine:
         A prompt is a text, token ids or a chat's messages. A bad one among good ones gives a
         warning and completions with an `error`; if none can run, the first error is raised.
         """
-        if not self._team:
-            return self._generate(prompts, params)
-        found = self._team.share(
-            _checksum(prompts), lambda: list(map(asdict, self._generate(prompts, params)))
+        core = self.core
+        if not self._lockstep:
+            return self._generate(core, prompts, params)
+        found = self._lockstep.run_on_leader(
+            checksum(prompts), lambda: list(map(asdict, self._generate(core, prompts, params)))
         )
-        return list(map(Completion._from_json, found))
+        return list(map(_completion_from_json, found))
 
-    def _generate(self, prompts: Any, params: Any) -> list[Completion]:
+    def _generate(self, core: Core, prompts: Any, params: Any) -> list[Completion]:
         batch = _as_batch(prompts)
         each_params = list(params) if isinstance(params, Sequence) else [params] * len(batch)
         if len(each_params) != len(batch):
@@ -181,13 +161,7 @@ class Engine:
             raise errors[0][1]
         for index, failure in errors:
             warnings.warn(f"Prompt {index} was not run. {failure}", stacklevel=3)
-        requests = [each for each in slots if isinstance(each, Request)]
-        try:
-            self._batcher.submit(requests)
-            for request in requests:
-                self._batcher.run_until(lambda: request.finish_reason)  # noqa: B023
-        finally:
-            self._batcher.cancel(requests)
+        core.run([each for each in slots if isinstance(each, Request)])
         return [each.completion() if isinstance(each, Request) else each for each in slots]
 
     def stream(
@@ -197,104 +171,38 @@ class Engine:
         request, *others = self._requests(prompt, params)
         if others:
             raise InputError("stream gives one completion, so n must be 1.")
-        pieces = self._pieces(request)
-        return _shared(self._team, _checksum(prompt), pieces) if self._team else pieces
+        return self._stream(request, checksum(prompt) if self._lockstep else 0)
 
-    def _pieces(self, request: Request) -> Generator[str, None, Completion]:
-        sent = 0
-        try:
-            self._batcher.submit([request])
-            while not request.finish_reason or sent < len(request.pieces):
-                self._batcher.run_until(lambda: request.finish_reason or sent < len(request.pieces))  # noqa: B023
-                for piece in request.pieces[sent:]:
-                    sent += 1
-                    yield piece
-        finally:
-            self._batcher.cancel([request])
-        if request.error:
-            raise AnybitError(request.error)
-        return request.completion()
+    def _stream(self, request: Request, call: int) -> Generator[str, None, Completion]:
+        """It keeps the engine alive, and with it the ranks."""
+        pieces = _pieces(self.core, request)
+        return (yield from _from_leader(self._lockstep, call, pieces) if self._lockstep else pieces)
 
-    def _requests(
-        self, prompt: Any, params: SamplingParams | None, shown: Collection[str] = ()
-    ) -> list[Request]:
-        """`shown` are special tokens to keep in the text."""
+    def _requests(self, prompt: Any, params: SamplingParams | None) -> list[Request]:
         if not isinstance(params, SamplingParams | None):
             raise InputError(f"params must be an anybit.SamplingParams, not {params!r}.")
         params = params or SamplingParams()
-        ids, adapter = self._token_ids(prompt), self._adapter_number(params.adapter)
-        for token in (*params.logit_bias, *params.stop_token_ids):
-            check_number(
-                "A token id in logit_bias or stop_token_ids",
-                token,
-                0,
-                self._model.vocabulary - 1,
-                whole=True,
-            )
-        filled = self._defaults.fill(params, len(ids), self._model.vocabulary)
-        max_length = min(len(ids) + (filled.max_tokens or 0), self._config.max_seq_len or 0)
-        schema, decode = params.json_schema, self._tokenizer.decoder(shown)
-        constraint = None if schema is None else self._grammars.compile(schema)
-        return [
-            Request(
-                ids, filled, index, max_length, decode, constraint and constraint.copy(), adapter
-            )
-            for index in range(params.n)
-        ]
-
-    def _adapter_number(self, name: str | None) -> int:
-        names = [None, *self._adapters]
-        if name not in names:
-            hint = suggestion(name or "", self._adapters)
-            raise InputError(
-                f"There is no adapter {name!r}.{hint or ' Name it in EngineConfig.adapters.'}"
-            )
-        return names.index(name)
-
-    def _check_length(self, characters: int) -> None:
-        """Refuses a text that is surely too long, before it takes time to tokenize."""
-        if characters > (self._config.max_input_len or 0) * _MAX_TOKEN_CHARACTERS:
-            raise self._too_long(f"{characters:,} characters, too many: in tokens,")
-
-    def _too_long(self, size: str) -> InputError:
-        return PromptTooLongError(
-            f"The prompt has {size} the limit is {self._config.max_input_len:,} (max_input_len, "
-            f"with max_seq_len {self._config.max_seq_len:,}). Shorten it."
-        )
-
-    def _token_ids(self, prompt: Any) -> list[int]:
-        prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt
-        if not isinstance(prompt, str | list | tuple):
-            raise InputError(
-                "A prompt is a text, a list of token ids or a list of messages, not "
-                f"{type(prompt).__name__}."
-            )
-        if prompt and isinstance(prompt, str):
-            self._check_length(len(prompt))
-            prompt = self._tokenizer.encode(prompt)
-        elif prompt and isinstance(prompt[0], Mapping):
-            prompt = self._tokenizer.encode_chat(prompt)
-        if not prompt:
-            raise InputError("The prompt is empty. It needs at least 1 token.")
-        if len(prompt) > (self._config.max_input_len or 0):
-            raise self._too_long(f"{len(prompt):,} tokens, and")
-        for token in prompt:
-            if type(token) is not int or not 0 <= token < self._model.vocabulary:
-                check_number("A token id", token, 0, self._model.vocabulary - 1, whole=True)
-        return list(map(int, prompt))
-
-    def _load_draft(self, name: str) -> Model:
-        folder = readable_folder(name)
-        ours, theirs = self._tokenizer.backend, Tokenizer(folder).backend
-        if ours and theirs and ours.get_vocab(False) != theirs.get_vocab(False):
-            raise InputError(
-                f"The draft model {name} has another vocabulary. Choose one of the same family."
-            )
-        return Model(folder, self._model.placement)
+        return self.inputs(params.adapter).requests(prompt, params)
 
 
-def _shared(
-    team: Team, call: int, pieces: Generator[str, None, Completion]
+def _pieces(core: Core, request: Request) -> Generator[str, None, Completion]:
+    sent = 0
+    try:
+        core.submit([request])
+        while not request.finish_reason or sent < len(request.pieces):
+            core.run_until(lambda: request.finish_reason or sent < len(request.pieces))  # noqa: B023
+            for piece in request.pieces[sent:]:
+                sent += 1
+                yield piece
+    finally:
+        core.cancel([request])
+    if request.error:
+        raise AnybitError(request.error)
+    return request.completion()
+
+
+def _from_leader(
+    lockstep: Lockstep, call: int, pieces: Generator[str, None, Completion]
 ) -> Generator[str, None, Completion]:
     """Rank 0's pieces, on every rank."""
 
@@ -305,9 +213,15 @@ def _shared(
             return asdict(end.value)
 
     with closing(pieces):
-        while isinstance(found := team.share(call, advance), str):
+        while isinstance(found := lockstep.run_on_leader(call, advance), str):
             yield found
-    return Completion._from_json(found)
+    return _completion_from_json(found)
+
+
+def _completion_from_json(fields: dict[str, Any]) -> Completion:
+    tables = fields["logprobs"]
+    logprobs = tables and [{int(token): own[token] for token in own} for own in tables]
+    return replace(Completion(**fields), logprobs=logprobs)
 
 
 def _as_batch(prompts: Any) -> list[Any]:
@@ -320,21 +234,3 @@ def _as_batch(prompts: Any) -> list[Any]:
         for each in prompts
     )
     return [prompts] if is_one else list(prompts)
-
-
-def _join(folder: Path, config: EngineConfig) -> Ranks:
-    if (started := launched()[1]) != config._ranks:
-        architecture = read_architecture(read_json(folder / "config.json"))
-        check_split(architecture, config.tensor_parallel, config.pipeline_parallel)
-        raise InputError(
-            f"tensor_parallel times pipeline_parallel is {config._ranks}, but the number of "
-            f"processes is {started}. Start them with: torchrun --nproc-per-node {config._ranks}"
-        )
-    return Ranks(config)
-
-
-def _checksum(value: Any) -> int:
-    text = json.dumps(
-        value, skipkeys=True, default=lambda each: each.tolist() if hasattr(each, "tolist") else 0
-    )
-    return zlib.crc32(text.encode())

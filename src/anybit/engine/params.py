@@ -2,13 +2,13 @@
 
 import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from anybit.checkpoint.config import read_json
-from anybit.engine.config import check_keys, check_number
+from anybit.engine.values import check_keys, flag, is_unset, number
 from anybit.errors import CheckpointError, InputError, UnsupportedModelError
 
 MAX_STOPS = 64
@@ -59,40 +59,57 @@ class SamplingParams:
         return super().__new__(cls)
 
     def __post_init__(self) -> None:
+        read: dict[str, Any] = {}
         for name, limits in _RANGES.items():
-            if getattr(self, name) is not None or getattr(type(self), name) is not None:
-                check_number(name, getattr(self, name), *limits)
-        stop = [self.stop] if isinstance(self.stop, str) else self.stop or ()
-        if (
-            not isinstance(stop, Sequence)
-            or len(stop) > MAX_STOPS
-            or not all(
-                isinstance(each, str) and 0 < len(each) <= MAX_STOP_CHARACTERS for each in stop
-            )
-        ):
-            raise InputError(
-                f"stop must be at most {MAX_STOPS} strings, each of 1 to {MAX_STOP_CHARACTERS:,} "
-                "characters."
-            )
-        bias, stop_ids = self.logit_bias or {}, self.stop_token_ids or ()
-        if not isinstance(bias, Mapping) or not isinstance(stop_ids, Sequence):
-            raise InputError(
-                "logit_bias must map token ids to numbers, and stop_token_ids must list ids."
-            )
-        for token in (*bias, *stop_ids):
-            check_number("A token id in logit_bias or stop_token_ids", token, 0, whole=True)
-        for amount in bias.values():
-            if amount != -math.inf:
-                check_number("A logit_bias other than -inf", amount, -(10**9), 10**9)
-        object.__setattr__(self, "stop", tuple(stop))
-        object.__setattr__(self, "stop_token_ids", tuple(stop_ids))
-        object.__setattr__(self, "logit_bias", dict(bias))
-        if not isinstance(self.adapter, str | None):
+            value, default = getattr(self, name), getattr(type(self), name)
+            # temperature=False may as well mean 0 as the default, so it is refused.
+            is_default = is_unset(value) if name == "logprobs" else value is None
+            read[name] = default if is_default else number(name, value, *limits)
+        read |= {
+            "stop": _checked_stops(self.stop),
+            "stop_token_ids": _checked_stop_ids(self.stop_token_ids),
+            "logit_bias": _checked_bias(self.logit_bias or {}),
+            "ignore_eos": self.ignore_eos is not None and flag("ignore_eos", self.ignore_eos),
+            "json_schema": None if self.json_schema is None else _checked_schema(self.json_schema),
+            "adapter": None if is_unset(self.adapter) else self.adapter,
+        }
+        if not isinstance(read["adapter"], str | None):
             raise InputError(
                 f"adapter must be a name in EngineConfig.adapters, not {self.adapter!r}."
             )
-        if self.json_schema is not None:
-            object.__setattr__(self, "json_schema", _checked_schema(self.json_schema))
+        for name, value in read.items():
+            object.__setattr__(self, name, value)
+
+
+def _checked_stops(stop: Any) -> tuple[str, ...]:
+    stop = [stop] if isinstance(stop, str) else stop or ()
+    if (
+        not isinstance(stop, Sequence | set | frozenset)
+        or len(stop) > MAX_STOPS
+        or not all(isinstance(each, str) and 0 < len(each) <= MAX_STOP_CHARACTERS for each in stop)
+    ):
+        raise InputError(
+            f"stop must be at most {MAX_STOPS} strings, each of 1 to {MAX_STOP_CHARACTERS:,} "
+            "characters."
+        )
+    return tuple(stop)
+
+
+def _checked_stop_ids(ids: Any) -> tuple[int, ...]:
+    ids = ids.tolist() if hasattr(ids, "tolist") else () if is_unset(ids) else ids
+    ids = ids if isinstance(ids, Collection) and not isinstance(ids, str) else [ids]
+    return tuple(number("A token id in stop_token_ids", each, 0, whole=True) for each in ids)
+
+
+def _checked_bias(bias: object) -> dict[int, float]:
+    if not isinstance(bias, Mapping):
+        raise InputError(f"logit_bias must map token ids to numbers, not be {bias!r:.60}.")
+    return {
+        number("A token id in logit_bias", token, 0, whole=True): -math.inf
+        if amount == -math.inf
+        else number("A logit_bias other than -inf", amount, -(10**9), 10**9)
+        for token, amount in bias.items()
+    }
 
 
 def _checked_schema(schema: object) -> dict[str, Any]:
@@ -134,12 +151,6 @@ class Completion:
     logprobs: list[dict[int, float]] | None = field(default=None, kw_only=True)
     error: str | None = field(default=None, kw_only=True)
 
-    @classmethod
-    def _from_json(cls, fields: dict[str, Any]) -> "Completion":
-        tables = fields["logprobs"]
-        logprobs = tables and [{int(token): own[token] for token in own} for own in tables]
-        return replace(cls(**fields), logprobs=logprobs)
-
 
 # Keys of generation_config.json that change the output and that we lack, with their neutral values.
 _UNSUPPORTED = {
@@ -168,14 +179,21 @@ class ModelDefaults:
 
     @classmethod
     def read(cls, folder: Path) -> "ModelDefaults":
+        """Refuses the keys that the sampler lacks."""
         path = folder / "generation_config.json"
         path = path if path.exists() else folder / "config.json"
-        settings = {key: value for key, value in read_json(path).items() if value is not None}
+        settings = read_json(path)
         for key, neutral in _UNSUPPORTED.items():
             if settings.get(key) and settings[key] != neutral:
                 raise UnsupportedModelError(
                     f"The engine does not support {key} = {settings[key]!r} in {path.name}."
                 )
+        return cls.of(settings, path)
+
+    @classmethod
+    def of(cls, settings: Mapping[str, Any], source: Path) -> "ModelDefaults":
+        """It passes over the keys that the sampler lacks."""
+        settings = {key: value for key, value in settings.items() if value is not None}
         samples, eos = bool(settings.get("do_sample")), settings.get("eos_token_id", [])
         try:
             params = SamplingParams(
@@ -190,7 +208,7 @@ class ModelDefaults:
             )
             return cls(params, frozenset(eos if isinstance(eos, list) else [eos]), settings)
         except (InputError, TypeError) as error:
-            raise CheckpointError(f"{path} is not valid. {error}") from error
+            raise CheckpointError(f"{source} is not valid. {error}") from error
 
     def fill(self, params: SamplingParams, prompt_length: int, vocabulary: int) -> SamplingParams:
         ours = self.params

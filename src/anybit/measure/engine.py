@@ -38,7 +38,7 @@ class ModelReport:
 
 def random_prompt(engine: Engine, length: int) -> list[int]:
     """A new one each time, so that no prefix is reused."""
-    return [_random.randrange(engine._model.vocabulary) for _ in range(length)]
+    return [_random.randrange(engine.model.vocabulary) for _ in range(length)]
 
 
 def _seconds(engine: Engine, prompts: Sequence[list[int]], tokens: int) -> float:
@@ -82,7 +82,7 @@ def bench_model(
     prompt_tokens, new_tokens = prompt_tokens or min(512, limit), min(new_tokens, limit)
     if prompt_tokens > limit:
         raise InputError(f"The prompt may have at most {limit:,} tokens for this model.")
-    program, splits = engine._batcher.program, []
+    program, splits = engine.core.program, []
     for rate, count in ((prefill_rate, prompt_tokens), (decode_rate, min(16, new_tokens))):
         seconds: dict[str, float] = {}
         program.section_seconds = seconds
@@ -92,10 +92,10 @@ def bench_model(
     prefill = statistics.median(prefill_rate(engine, prompt_tokens) for _ in range(rounds))
     decode = statistics.median(decode_rate(engine, new_tokens) for _ in range(rounds))
     peak = peak_memory()  # before the bandwidth's own buffer
-    bandwidth, weight_bytes = read_bandwidth(engine.device), engine._model.weight_bytes
+    bandwidth, weight_bytes = read_bandwidth(engine.device), engine.model.weight_bytes
     return ModelReport(
         device=str(engine.device),
-        instruction_set=engine._model.placement.kernels,
+        instruction_set=engine.model.placement.kernels,
         threads=thread_count(),
         prompt_tokens=prompt_tokens,
         prefill_tokens_per_second=prefill,
@@ -104,9 +104,9 @@ def bench_model(
         decode_tokens_per_second=decode,
         decode_split=splits[1],
         weight_bytes=weight_bytes,
-        kv_cache_bytes_used=engine._batcher.scheduler.allocator.touched
-        * engine._model.page_bytes(engine.config),
+        kv_cache_bytes_used=engine.core.scheduler.allocator.touched
+        * engine.model.page_bytes(engine.config),
         peak_memory_bytes=peak,
         read_gigabytes_per_second=bandwidth / 1e9,
-        share_of_read_bandwidth=decode * engine._model.bytes_per_token / bandwidth,
+        share_of_read_bandwidth=decode * engine.model.bytes_per_token / bandwidth,
     )

@@ -175,13 +175,15 @@ class Answer:
 
 
 class Answers:
-    """Its methods tokenize and compile, so they belong off the event loop."""
+    """For the model or one adapter. Its methods tokenize and compile, so they belong off the event
+    loop."""
 
-    def __init__(self, engine: Engine, tool_format: str | None) -> None:
-        self._engine, self._tokenizer = engine, engine._tokenizer
+    def __init__(self, engine: Engine, adapter: str | None, tool_format: str | None) -> None:
+        self._adapter, self._inputs = adapter, engine.inputs(adapter)
+        self._tokenizer = self._inputs.tokenizer
         if self._tokenizer.backend is None:
             raise InputError("This model has no tokenizer, so it cannot be served. Add its own.")
-        self._vocabulary = engine._grammars.vocabulary
+        self._vocabulary = self._inputs.grammars.vocabulary
         templates = self._tokenizer.chat_templates
         template = templates.get("tool_use") or templates.get("default", "")
         self._tools = tools.FORMATS[tool_format] if tool_format else tools.format_of(template)
@@ -193,10 +195,10 @@ class Answers:
     def complete(self, body: CompletionBody) -> Answer:
         prompts, asked = body.prompts(), body.max_tokens or _COMPLETION_TOKENS
         limit = self._token_limit(asked, len(prompts) * body.n, body.logprobs)
-        params = body.sampling(limit, body.logprobs, body.json_schema, self._adapter(body))
+        params = body.sampling(limit, body.logprobs, body.json_schema, self._adapter)
         choices: list[Choice] = []
         for prompt in prompts:
-            requests = self._engine._requests(prompt, params)
+            requests = self._inputs.requests(prompt, params)
             echo = (
                 ""
                 if not body.echo
@@ -216,7 +218,7 @@ class Answers:
             [each.model_dump(exclude_none=True) for each in body.tools] if tool_format else None
         )
         messages = [each.for_template() for each in body.messages]
-        self._engine._check_length(len(json.dumps([messages, offered], ensure_ascii=False)))
+        self._inputs.check_length(len(json.dumps([messages, offered], ensure_ascii=False)))
         variables: dict[str, Any] = {
             "tools": offered,
             **{str(k): v for k, v in body.chat_template_kwargs.items()},
@@ -230,8 +232,8 @@ class Answers:
         top = body.top_logprobs if body.logprobs else None
         limit = self._token_limit(body.max_completion_tokens or body.max_tokens, body.n, top)
         choices: list[Choice] = []
-        params = body.sampling(limit, top, schema, self._adapter(body))
-        for request in self._engine._requests(ids, params, shown):
+        params = body.sampling(limit, top, schema, self._adapter)
+        for request in self._inputs.requests(ids, params, shown):
             reader = AnswerReader(
                 may_think=may_think,
                 is_thinking=may_think and cue.rstrip().endswith(THINK),
@@ -244,16 +246,13 @@ class Answers:
 
     def _token_limit(self, asked: int | None, choices: int, top: int | None) -> int:
         """Logprobs are held until they are sent, so an answer may have only so many."""
-        limit = self._engine.config.max_seq_len or 1
+        limit = self._inputs.config.max_seq_len or 1
         limit = min(asked or limit, limit)
         most = limit if top is None else MAX_LOGPROBS // (choices * (top + 1))
         if asked and limit > most:
             message = f"With that many logprobs, max_tokens may be at most {most:,}. Lower either."
             raise ApiError(400, message, "max_tokens")
         return min(limit, most)
-
-    def _adapter(self, body: Body) -> str | None:
-        return body.model if body.model in self._engine.config.adapters else None
 
     def _tool_use(self, body: ChatBody) -> tuple[tools.ToolFormat | None, dict[str, Any] | None]:
         """How calls will be written, if any may be, and the schema that holds the answer."""

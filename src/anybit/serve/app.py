@@ -14,7 +14,8 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from anybit.engine.engine import PromptTooLongError
+from anybit.engine.engine import Engine
+from anybit.engine.inputs import PromptTooLongError
 from anybit.errors import InputError
 from anybit.serve import settings as limits
 from anybit.serve.answers import Answer, Answers
@@ -28,7 +29,7 @@ SomeBody = TypeVar("SomeBody", bound=Body)
 
 
 def make_app(runner: Runner, settings: Settings) -> ASGIApp:
-    engine, answers = runner.engine, Answers(runner.engine, settings.tool_format)
+    engine, answers = runner.engine, _answers(runner.engine, settings)
     card = {
         "id": settings.name,
         "object": "model",
@@ -57,21 +58,21 @@ def make_app(runner: Runner, settings: Settings) -> ASGIApp:
             raise ApiError(404, message, "model", "model_not_found")
 
     async def respond(
-        request: Request, kind: type[SomeBody], prepare: Callable[[SomeBody], Answer]
+        request: Request, kind: type[SomeBody], prepare: Callable[[Answers, SomeBody], Answer]
     ) -> Response:
         data = await _read_body(request)
         with runner.place_held():
             body = await asyncio.to_thread(kind.parse, data)
             check_model(body.model)
-            return Delivery(runner, await asyncio.to_thread(prepare, body))
+            return Delivery(runner, await asyncio.to_thread(prepare, answers[body.model], body))
 
     @app.post("/v1/completions")
     async def completions(request: Request) -> Response:
-        return await respond(request, CompletionBody, answers.complete)
+        return await respond(request, CompletionBody, Answers.complete)
 
     @app.post("/v1/chat/completions")
     async def chat_completions(request: Request) -> Response:
-        return await respond(request, ChatBody, answers.chat)
+        return await respond(request, ChatBody, Answers.chat)
 
     @app.get("/v1/models")
     async def models() -> Response:
@@ -96,6 +97,12 @@ def make_app(runner: Runner, settings: Settings) -> ASGIApp:
         return Response(generate_latest(runner.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     return _guarded(app, settings.api_key, runner)
+
+
+def _answers(engine: Engine, settings: Settings) -> dict[str, Answers]:
+    """By the name that requests give as their model."""
+    adapters = {settings.name: None} | {each: each for each in engine.config.adapters}
+    return {name: Answers(engine, each, settings.tool_format) for name, each in adapters.items()}
 
 
 def _guarded(app: ASGIApp, api_key: str | None, runner: Runner) -> ASGIApp:

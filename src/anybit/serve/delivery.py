@@ -12,6 +12,7 @@ from anybit.serve.errors import ApiError
 from anybit.serve.runner import Job, Runner
 
 _QUICK_LOGPROBS = 64  # tokens' worth; writing more would hold up the event loop
+_STATUSES = {"request": 400, "model": 500, "engine": 503}
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream"),
     (b"cache-control", b"no-cache"),
@@ -89,7 +90,7 @@ class Delivery(Response):
         failed = next((each for each in self._job.requests if each.finish_reason == "error"), None)
         if failed is None:
             return self._job.refusal
-        return ApiError(400 if failed.is_at_fault else 503, failed.error or "")
+        return ApiError(_STATUSES[failed.fault or "engine"], failed.error or "")
 
 
 async def _disconnection(receive: Receive) -> None:

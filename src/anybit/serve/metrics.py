@@ -2,13 +2,13 @@
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
-from anybit.engine.scheduling.batcher import Batcher
+from anybit.engine.core import Core
 
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
 
 
 class Metrics:
-    def __init__(self, batcher: Batcher) -> None:
+    def __init__(self, core: Core) -> None:
         self.registry = own = CollectorRegistry()
         ProcessCollector(registry=own)
         self.responses = Counter("anybit_responses", "By HTTP status.", ["status"], registry=own)
@@ -28,14 +28,14 @@ class Metrics:
             buckets=_SECONDS,
             registry=own,
         )
-        # The batcher replaces its scheduler after a failure, so each reading looks it up.
+        scheduler = core.scheduler
         readings = {
-            "waiting": ("Completions in the queue.", lambda: len(batcher.scheduler.waiting)),
-            "running": ("Completions in the batch.", lambda: len(batcher.scheduler.running)),
-            "cache_blocks": ("Blocks of the KV cache.", lambda: batcher.scheduler.allocator.count),
+            "waiting": ("Completions in the queue.", lambda: len(scheduler.waiting)),
+            "running": ("Completions in the batch.", lambda: len(scheduler.running)),
+            "cache_blocks": ("Blocks of the KV cache.", lambda: scheduler.allocator.count),
             "cache_blocks_used": (
                 "Those that completions hold.",
-                lambda: len(batcher.scheduler.allocator.users),
+                lambda: len(scheduler.allocator.users),
             ),
         }
         for name, (meaning, read) in readings.items():

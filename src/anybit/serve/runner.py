@@ -1,10 +1,9 @@
-"""Steps the engine on a thread of its own, and wakes the handlers that wait for it.
+"""Admits jobs to the engine, and wakes the handlers that wait for them.
 
 The engine never waits for a client: text piles up in each request, and handlers read it from there.
 """
 
 import asyncio
-import logging
 import threading
 import time
 from collections.abc import Iterator
@@ -12,17 +11,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from anybit.engine.engine import Engine
-from anybit.engine.params import SamplingParams
 from anybit.engine.scheduling.request import Request
-from anybit.errors import first_line
+from anybit.errors import AnybitError
 from anybit.serve.errors import ApiError
 from anybit.serve.metrics import Metrics
 
 # Each wake takes a core from the kernels, so tokens that come faster than this share a chunk.
 _WAKE_SECONDS = 0.05
-_IDLE_CHECK_SECONDS = 1
-
-_log = logging.getLogger("anybit.serve")
 
 
 @dataclass(eq=False)
@@ -43,25 +38,25 @@ class Runner:
 
     def __init__(self, engine: Engine, max_queue: int) -> None:
         self.engine, self.max_queue = engine, max_queue
-        self.metrics = Metrics(engine._batcher)
-        self.failure: str | None = None  # why the engine died
+        self._core = engine.core
+        self.metrics = Metrics(self._core)
         self._jobs: set[Job] = set()
-        self._lock = threading.Lock()  # over `_jobs` and `failure`
-        self._has_work = threading.Event()
-        self._is_stopping = False
+        self._lock = threading.Lock()  # over `_jobs`
         self._preparing = 0  # requests that are being parsed and tokenized
         self._refusal: ApiError | None = None
         self._next_wake = 0.0
-        self._thread = threading.Thread(target=self._work, name="anybit-engine", daemon=True)
+
+    @property
+    def failure(self) -> str | None:
+        """Why the engine died."""
+        return self._core.failure
 
     def start(self) -> None:
         self._loop = asyncio.get_running_loop()
-        self._thread.start()
+        self._core.start(self._report)
 
     def stop(self) -> None:
-        self._is_stopping = True
-        self._has_work.set()
-        self._thread.join()
+        self._core.close()
 
     def give_up(self) -> None:
         """The time to drain is over."""
@@ -106,50 +101,19 @@ class Runner:
     def submit(self, job: Job) -> None:
         self.check_room(len(job.requests))
         with self._lock:
-            self.check_alive()
+            try:
+                self._core.submit(job.requests)
+            except AnybitError as error:  # it has just died
+                raise ApiError(503, str(error), code="engine_dead") from error
             self._jobs.add(job)
-            self.engine._batcher.submit(job.requests)
-        self._has_work.set()
 
     def cancel(self, job: Job) -> None:
         """Frees what is left of it."""
         if not job.is_over:
-            self.engine._batcher.cancel(job.requests)
-            self._has_work.set()
-
-    def _work(self) -> None:
-        try:
-            while not self._is_stopping:
-                if self._has_work.wait(_IDLE_CHECK_SECONDS):
-                    self._has_work.clear()
-                    self._run_until_idle()
-                elif team := self.engine._team:
-                    team.check()
-        except BaseException as error:
-            _log.exception("The engine has died.")
-            with self._lock:
-                self.failure = f"The engine has died ({first_line(error)}). Restart the server."
-                for request in (each for job in self._jobs for each in job.requests):
-                    if not request.finish_reason:
-                        request.fail(self.failure)
-            self._report()
-
-    def _run_until_idle(self) -> None:
-        batcher = self.engine._batcher
-
-        def is_done() -> bool:
-            self._report()
-            return batcher.is_idle or self._is_stopping
-
-        try:
-            batcher.run_until(is_done)
-        except Exception:
-            # That step's requests have failed. If the next step fails too, the engine is dead.
-            _log.exception("A step of the engine failed.")
-            self.engine._generate([0], SamplingParams(max_tokens=1))
-            self._has_work.set()
+            self._core.cancel(job.requests)
 
     def _report(self) -> None:
+        """On the engine's thread."""
         now, metrics, events, made = time.monotonic(), self.metrics, [], 0
         if is_due := now >= self._next_wake:
             self._next_wake = now + _WAKE_SECONDS
@@ -165,7 +129,7 @@ class Runner:
                 events.append(job.changed)
             if is_over:
                 self._retire(job, now)
-        if events:
+        if events and not self._loop.is_closed():  # as after a second Ctrl-C
             metrics.generated_tokens.inc(made)
             self._loop.call_soon_threadsafe(_set_all, events)
 

@@ -11,6 +11,7 @@ from collections.abc import Callable
 import uvicorn
 
 from anybit.engine.engine import Engine
+from anybit.engine.parallel.ranks import launched
 from anybit.errors import InputError
 from anybit.serve.app import make_app
 from anybit.serve.connection import Connection
@@ -44,22 +45,29 @@ class _Server(uvicorn.Server):
 def serve(
     load: Callable[[], Engine], settings: Settings, on_ready: Callable[[str], object]
 ) -> None:
-    """The port is taken before `load` is called, so that a mistake in it costs no time."""
+    """The port is taken before `load` is called, so that a mistake in it costs no time. Of a
+    split model's ranks, only the first listens."""
+    if launched()[0]:
+        with load() as engine:
+            return engine.follow()
     with _bound(settings.host, settings.port) as listener:
         host, port = listener.getsockname()[:2]
         if settings.api_key is None and not ipaddress.ip_address(host).is_loopback:
             warnings.warn(
                 f"Anyone who can reach {host} can use this server. Set --api-key.", stacklevel=2
             )
-        server = _Server(Runner(load(), settings.max_queue), settings)
-        listener.listen(server.config.backlog)
-        # uvicorn raises the signal again once it has drained, and that is no failure.
-        previous = signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
-        try:
-            on_ready(f"http://{f'[{host}]' if ':' in host else host}:{port}/v1")
-            server.run([listener])
-        finally:
-            signal.signal(signal.SIGTERM, previous)
+        with load() as engine:
+            server = _Server(Runner(engine, settings.max_queue), settings)
+            listener.listen(server.config.backlog)
+            # uvicorn raises the signal again once it has drained, and that is no failure.
+            previous = signal.signal(
+                signal.SIGTERM, lambda *_: setattr(server, "should_exit", True)
+            )
+            try:
+                on_ready(f"http://{f'[{host}]' if ':' in host else host}:{port}/v1")
+                server.run([listener])
+            finally:
+                signal.signal(signal.SIGTERM, previous)
 
 
 def _bound(host: str, port: int) -> socket.socket:

@@ -1,6 +1,6 @@
-"""Memory for packed weights.
+"""Memory for packed weights and the KV cache.
 
-They are cut from large mappings of their own, for two reasons. Huge pages need a large aligned
+Weights are cut from large mappings of their own, for two reasons. Huge pages need a large aligned
 range, and save a page walk every 4 KB of a read. And in malloc's heap, long-lived weights would
 pin the gaps that each float weight leaves behind, which doubles the peak of quantizing.
 """
@@ -11,7 +11,9 @@ import mmap
 import sys
 import threading
 import weakref
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -20,17 +22,21 @@ from anybit.errors import InputError
 _SLAB_BYTES = 2**26
 _SMALLEST = 2**15
 _ALIGNMENT = 64
+_COMMIT_BYTES = 2**25
+_MEM_COMMIT, _MEM_RESERVE, _MEM_RELEASE, _PAGE_READWRITE = 0x1000, 0x2000, 0x8000, 4  # Windows's
 
 
-def _mapping(size: int) -> mmap.mmap:
+def _no_memory(size: int) -> InputError:
+    return InputError(f"Cannot reserve {size:,} bytes of memory. Choose a smaller model or cache.")
+
+
+def _mapping(size: int, **options: Any) -> mmap.mmap:
     try:
         if sys.platform != "linux":
-            return mmap.mmap(-1, size)
-        mapping = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+            return mmap.mmap(-1, size, **options)
+        mapping = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE, **options)
     except (OSError, OverflowError) as error:
-        raise InputError(
-            f"Cannot reserve {size:,} bytes of memory. Choose a smaller model or cache."
-        ) from error
+        raise _no_memory(size) from error
     with contextlib.suppress(OSError):  # a kernel without huge pages
         mapping.madvise(mmap.MADV_HUGEPAGE)
     return mapping
@@ -65,6 +71,50 @@ def allocate(size: int) -> Tensor:
 def reserve(size: int) -> Tensor:
     """Zeros that take no memory until they are written."""
     return torch.frombuffer(_mapping(size), dtype=torch.uint8)
+
+
+class Reservation:
+    """A range of addresses whose start becomes zeroed memory as it is needed.
+
+    Windows charges all of an ordinary mapping to its commit limit, written or not. So does Linux,
+    under `ulimit -d` or strict overcommit.
+    """
+
+    def __init__(self, size: int) -> None:
+        self._size, self._committed = size, 0
+        if sys.platform == "win32":
+            self.address: int = _virtual_alloc(None, size, _MEM_RESERVE)
+            free = ctypes.WinDLL("kernel32").VirtualFree
+            free.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_uint32
+            weakref.finalize(self, free, self.address, 0, _MEM_RELEASE).atexit = False
+        else:
+            self._mapping = _mapping(size, prot=0)
+            self.address = np.frombuffer(self._mapping, np.uint8).ctypes.data
+
+    def commit(self, size: int) -> None:
+        """Makes that many first bytes usable."""
+        if size <= self._committed:
+            return
+        size = min(self._size, -(-size // _COMMIT_BYTES) * _COMMIT_BYTES)
+        if sys.platform == "win32":
+            _virtual_alloc(self.address, size, _MEM_COMMIT)
+        else:
+            protect = ctypes.CDLL(None).mprotect
+            protect.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+            if protect(self.address, size, mmap.PROT_READ | mmap.PROT_WRITE):
+                raise _no_memory(size)
+        self._committed = size
+
+
+if sys.platform == "win32":
+
+    def _virtual_alloc(address: int | None, size: int, kind: int) -> int:
+        function = ctypes.WinDLL("kernel32").VirtualAlloc
+        function.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_uint32, ctypes.c_uint32
+        function.restype = ctypes.c_void_p
+        if not (found := function(address, size, kind, _PAGE_READWRITE)):
+            raise _no_memory(size)
+        return int(found)
 
 
 def release_freed_memory() -> None:

@@ -32,8 +32,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def execute(arguments: Namespace) -> None:
+    from anybit.apps.engine import command_config, native_engine
     from anybit.cli import reports
-    from anybit.engine.engine import Engine
     from anybit.measure.engine import bench_model
     from anybit.measure.layers import DEFAULT_SHAPES, bench_layers
 
@@ -54,8 +54,8 @@ def execute(arguments: Namespace) -> None:
         )
     if arguments.shape or len(arguments.tokens or ()) > 1:
         raise InputError("With a model, drop --shape, and give --tokens one length for the prompt.")
-    engine_config = options.engine_config(arguments)
-    if engine_config._ranks > 1:
+    engine_config = command_config(options.engine_config(arguments))
+    if engine_config.world_size > 1:
         raise InputError("bench times one process. Drop tensor_parallel and pipeline_parallel.")
-    engine = Engine(options.model_to_run(arguments), engine_config)
-    report(arguments, bench_model(engine, *arguments.tokens or ()), reports.model_speed)
+    with native_engine(options.model_to_run(arguments), engine_config) as engine:
+        report(arguments, bench_model(engine, *arguments.tokens or ()), reports.model_speed)

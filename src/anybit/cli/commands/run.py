@@ -1,19 +1,27 @@
 """`anybit run`."""
 
-import io
 import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
-from anybit.cli import options, values
+from anybit.cli import options, streams, values
 from anybit.errors import InputError
+
+if TYPE_CHECKING:
+    from anybit.apps.chat import Chat
 
 PURPOSE = "Answer a prompt, or chat. The model is quantized and cached first."
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help=options.MODEL_HELP)
-    parser.add_argument("prompt", metavar="PROMPT", nargs="?", help="without it, a chat begins")
+    parser.add_argument(
+        "prompt",
+        metavar="PROMPT",
+        nargs="?",
+        help="piped text joins it, and - is all of stdin; without it, a chat begins",
+    )
     parser.add_argument("--system", metavar="TEXT", help="a system message")
     parser.add_argument(
         "--max-tokens",
@@ -38,25 +46,31 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def execute(arguments: Namespace) -> None:
     from anybit.apps.chat import Chat
+    from anybit.apps.engine import any_engine, command_config
     from anybit.engine.params import SamplingParams
 
     if arguments.prompt is not None and not arguments.prompt.strip():
         raise InputError("The prompt is empty. Give one, or leave it out for a chat.")
     adapter = arguments.adapter
-    config = options.engine_config(arguments, [] if adapter is None else [(adapter, adapter)])
+    config = command_config(
+        options.engine_config(arguments), [] if adapter is None else [(adapter, adapter)]
+    )
     params = SamplingParams(
         max_tokens=arguments.max_tokens,
         temperature=arguments.temperature,
         seed=arguments.seed,
         adapter=adapter,
     )
-    chat = Chat(options.model_to_run(arguments), config, params, arguments.system)
-    if chat.device_reason:
-        print(chat.device_reason, file=sys.stderr)
-    if chat.team and not chat.team.is_leader:
-        return options.follow(chat.team)
-    interactive = arguments.prompt is None and sys.stdin.isatty()
-    for message in _messages(interactive) if arguments.prompt is None else [arguments.prompt]:
+    with any_engine(options.model_to_run(arguments), config) as engine:
+        print(engine.device_reason, file=sys.stderr)
+        if engine.is_follower:
+            return engine.follow()
+        _converse(Chat(engine, params, arguments.system), arguments.prompt)
+
+
+def _converse(chat: "Chat", prompt: str | None) -> None:
+    interactive = prompt is None and sys.stdin.isatty()
+    for message in _messages(interactive) if prompt is None else [_with_stdin(prompt)]:
         try:
             if not chat.reply(message, lambda text: print(text, end="", flush=True)):
                 print("\n[cut off at the limit on tokens]", end="", file=sys.stderr, flush=True)
@@ -67,15 +81,22 @@ def execute(arguments: Namespace) -> None:
         print(flush=True)
 
 
+def _with_stdin(prompt: str) -> str:
+    if prompt != "-":
+        return f"{piped}\n\n{prompt}" if (piped := streams.read_piped()).strip() else prompt
+    if not (text := streams.read_all()).strip():
+        raise InputError("The prompt is empty, since stdin held no text.")
+    return text
+
+
 def _messages(interactive: bool) -> Iterator[str]:
     if interactive:
         print("Ctrl-C stops an answer. Ctrl-D ends the chat.", file=sys.stderr)
-    if isinstance(sys.stdin, io.TextIOWrapper):
-        sys.stdin.reconfigure(errors="surrogateescape")  # refused later, by name
+    lines = streams.read_lines()
     while True:
         if interactive:
             print("\n> ", end="", file=sys.stderr, flush=True)
-        if not (line := sys.stdin.readline()):
+        if not (line := next(lines, "")):
             return
-        if message := line.lstrip("\ufeff").strip():
+        if message := line.strip():
             yield message

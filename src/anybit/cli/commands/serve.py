@@ -1,13 +1,11 @@
 """`anybit serve`."""
 
-import os
 import sys
 from argparse import ArgumentParser, Namespace
-from pathlib import Path
 
 from anybit.cli import options, values
-from anybit.errors import AnybitError, InputError
-from anybit.serve.settings import TOOL_FORMATS, Settings
+from anybit.errors import AnybitError
+from anybit.serve.settings import TOOL_FORMATS, Settings, public_name
 
 PURPOSE = "Serve a model to OpenAI's clients."
 
@@ -63,8 +61,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def execute(arguments: Namespace) -> None:
-    from anybit.engine.engine import Engine
-    from anybit.engine.parallel.ranks import launched
+    from anybit.apps.engine import Engine, command_config, native_engine
 
     try:
         from anybit.serve.server import serve
@@ -73,29 +70,21 @@ def execute(arguments: Namespace) -> None:
             f"Serving needs {error.name}. Install it with: pip install 'anybit[serve]'"
         ) from error
 
-    key = os.environ.get("ANYBIT_API_KEY") if arguments.api_key is None else arguments.api_key
-    if key is not None and not (key.strip() and key.isascii()):
-        raise InputError("The API key is empty, or not ASCII. Give another, or none.")
-    # A folder's path would tell clients about this machine.
-    folder = Path(os.path.abspath(os.path.expanduser(arguments.model)))
     settings = Settings(
-        name=arguments.name or (folder.name if os.path.exists(folder) else arguments.model),
+        name=arguments.name or public_name(arguments.model),
         host=arguments.host,
         port=arguments.port,
-        api_key=key and key.strip(),
+        api_key=arguments.api_key,
         max_queue=arguments.max_queue,
         drain_seconds=arguments.drain_seconds,
         tool_format=arguments.tool_format,
     )
-    config = options.engine_config(arguments, arguments.adapter)
-    if settings.name in config.adapters:
-        raise InputError(f"An adapter has the model's own name, {settings.name!r}. Rename it.")
+    config = command_config(options.engine_config(arguments), arguments.adapter)
+    settings.check_adapters(config.adapters)
 
     def load() -> Engine:
-        engine = Engine(options.model_to_run(arguments), config)
+        engine = native_engine(options.model_to_run(arguments), config)
         print(engine.device_reason, file=sys.stderr)
         return engine
 
-    if launched()[0] and (team := load()._team):
-        return options.follow(team)
     serve(load, settings, lambda url: print(f"Serving {settings.name} at {url}", flush=True))

@@ -2,6 +2,7 @@
 
 import math
 import random
+from collections.abc import Callable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,29 +11,35 @@ from anybit.engine.params import SamplingParams
 from anybit.errors import AnybitError
 
 Logits = NDArray[np.float32]
+# Sets the scores of some tokens to -inf.
+Filter = Callable[[NDArray[np.float64]], NDArray[np.float64]]
 
 
 class Sampler:
     """It draws one random number a token, so a seed gives the same text in any batch."""
 
-    def __init__(self, params: SamplingParams, prompt: list[int], index: int) -> None:
-        self._params = params
+    def __init__(
+        self,
+        params: SamplingParams,
+        prompt: list[int],
+        index: int,
+        last_filter: Filter | None = None,
+    ) -> None:
+        self._params, self._last_filter = params, last_filter
         self._random = random.Random(None if params.seed is None else f"{params.seed} {index}")
-        self._seen = set(prompt) if params.repetition_penalty != 1 else set()
+        self._seen = set(prompt) if params.repetition_penalty != 1 else None
         self._counts: dict[int, int] = {}
 
     def choose(self, logits: Logits) -> int:
         scores = self._adjusted(logits)
         token = int(scores.argmax())
         if not math.isfinite(scores[token]):
-            raise AnybitError(
-                "No token has a finite score: the model gave NaN, or logit_bias bans all."
-            )
+            raise AnybitError("logit_bias bans every token that may follow.")
         if self._params.temperature:
             token = self._draw(
                 (scores - scores[token]).astype(np.float64) / max(self._params.temperature, 1e-30)
             )
-        if self._seen:
+        if self._seen is not None:
             self._seen.add(token)
         self._counts[token] = self._counts.get(token, 0) + 1
         return token
@@ -64,6 +71,8 @@ class Sampler:
         floor = p.min_p or 0
         if p.top_p is not None and p.top_p < 1:
             floor = max(floor, _nucleus_floor(weights, p.top_p))
+        if self._last_filter:
+            weights = np.exp(self._last_filter(np.where(weights >= floor, scores, -np.inf)))
         kept = np.flatnonzero(weights >= floor) if floor else None
         totals = np.cumsum(weights if kept is None else weights[kept])
         index = int(np.searchsorted(totals, self._random.random() * totals[-1], side="right"))

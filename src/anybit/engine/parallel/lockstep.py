@@ -1,14 +1,14 @@
 """Keeps ranks in step. Rank 0 schedules and samples, and the others repeat its steps.
 
-Each rank has a thread for it. Rank 0's calls the roll every second, so that waiting is never taken
-for loss, and a loss is noticed while waiting. The others' do all their work.
+Each rank has a thread for it. Rank 0's sends a heartbeat every second, so that waiting is never
+taken for loss, and a loss is noticed while waiting. The others' do all their work.
 """
 
 import atexit
+import signal
 import sys
 import threading
 import warnings
-import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -17,18 +17,19 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from anybit.engine.core import interrupts_deferred
 from anybit.engine.parallel.ranks import Ranks
-from anybit.engine.scheduling.batcher import interrupts_deferred
 from anybit.errors import AnybitError, InputError, first_line
 from anybit.ir.step import Chunk, Runnable
 
-_ROLL_CALL_SECONDS = 1
+_HEARTBEAT_SECONDS = 1
 _MOST_UNREAD = 4096  # results, since a script may call the engine on rank 0 alone
 
 
-class Team:
-    def __init__(self, ranks: Ranks, program: Runnable, owner: object) -> None:
-        """It ends when rank 0's `owner` is collected, or rank 0 exits."""
+class Lockstep:
+    """A program whose steps run on every rank."""
+
+    def __init__(self, ranks: Ranks, program: Runnable) -> None:
         self.is_leader = ranks.rank == 0
         self.failure: BaseException | None = None
         self.section_seconds: dict[str, float] | None = None
@@ -36,39 +37,59 @@ class Team:
         self._sending = threading.Lock()
         self._ending = threading.Event()
         self._results: deque[list[Any]] = deque(maxlen=_MOST_UNREAD)
-        self._news = threading.Condition()
+        self._changed = threading.Condition()
         self._is_over = self._was_reported = False
         self._thread = threading.Thread(target=self._work, name="anybit-ranks", daemon=True)
         self._thread.start()
-        weakref.finalize(owner, self._ending.set)
         atexit.register(self._at_exit)
 
     def run(self, chunks: Sequence[Chunk], adapters: Sequence[int] = ()) -> NDArray[np.float32]:
-        with self._speaking():
+        with self._broadcasting():
             self._ranks.broadcast(["step", chunks, adapters])
             return self._program.run(chunks, adapters)
 
-    def share(self, call: int, action: Callable[[], Any]) -> Any:
+    def run_on_leader(self, call: int, action: Callable[[], Any]) -> Any:
         """Rank 0 runs `action`, and all return its result. `call` must be the same on all."""
         if not self.is_leader:
             return self._next_result(call)
         try:
             result = action()
         except BaseException as error:
-            with suppress(AnybitError), self._speaking():
+            with suppress(AnybitError), self._broadcasting():
                 kind = "refusal" if isinstance(error, InputError) else "failure"
                 self._ranks.broadcast([kind, call, first_line(error)])
             self._was_reported = bool(self.failure)
             raise
-        with self._speaking():
+        with self._broadcasting():
             self._ranks.broadcast(["result", call, result])
         return result
 
     def follow(self) -> None:
-        """Waits until rank 0 is done."""
-        with self._news:
-            self._news.wait_for(lambda: self._is_over)
+        """Waits until rank 0 is done. torchrun signals every rank, and rank 0 needs the others
+        until it has drained, so they ignore it."""
+        is_main = threading.current_thread() is threading.main_thread()
+        numbers = (signal.SIGTERM, signal.SIGINT) if is_main else ()
+        handlers = {each: signal.signal(each, signal.SIG_IGN) for each in numbers}
+        with self._changed:
+            self._changed.wait_for(lambda: self._is_over)
+        for each, handler in handlers.items():
+            signal.signal(each, handler)
         self.check()
+
+    def end_soon(self) -> None:
+        """On rank 0, ends all ranks at the next heartbeat."""
+        self._ending.set()
+
+    def close(self, has_crashed: bool = False) -> None:
+        """A rank stays while rank 0 may need it, unless its own script has crashed."""
+        self.end_soon()
+        if self.is_leader or not has_crashed:
+            self._thread.join()
+        if self.failure and not (
+            self._was_reported or self.is_leader or self._ranks.were_destroyed
+        ):
+            self._was_reported = True
+            warnings.warn(first_line(self.failure), stacklevel=1)
 
     def check(self) -> None:
         if error := self.failure:
@@ -81,11 +102,11 @@ class Team:
             ) from error
 
     @contextmanager
-    def _speaking(self) -> Iterator[None]:
+    def _broadcasting(self) -> Iterator[None]:
         with interrupts_deferred(), self._sending:
             self.check()
             if self._is_over:
-                raise AnybitError("The ranks have ended, since this process is exiting.")
+                raise AnybitError("The ranks have ended, since rank 0 is closing.")
             try:
                 yield
             except BaseException as error:  # the others may be anywhere in the step
@@ -93,8 +114,8 @@ class Team:
                 raise
 
     def _next_result(self, call: int) -> Any:
-        with self._news:
-            self._news.wait_for(lambda: self._results or self._is_over)
+        with self._changed:
+            self._changed.wait_for(lambda: self._results or self._is_over)
             if not self._results:
                 self.check()
                 raise InputError(
@@ -117,20 +138,20 @@ class Team:
         except Exception as error:
             self.failure = self.failure or error
         finally:
-            with self._sending, self._news:
+            with self._sending, self._changed:
                 self._is_over = True
-                self._news.notify_all()
+                self._changed.notify_all()
             self._ranks.leave()
             del self._program
 
     def _lead(self) -> None:
         while not self._is_over:
-            is_last = self._ending.wait(_ROLL_CALL_SECONDS)
+            is_last = self._ending.wait(_HEARTBEAT_SECONDS)
             with self._sending:
                 if self.failure:
                     return
-                self._ranks.broadcast(["end" if is_last else "roll call"])
-                self._ranks.meet()
+                self._ranks.broadcast(["end" if is_last else "heartbeat"])
+                self._ranks.barrier()
                 self._is_over = is_last
 
     def _repeat(self) -> None:
@@ -138,21 +159,17 @@ class Team:
             match self._ranks.broadcast():
                 case ["step", chunks, adapters]:
                     self._program.run(list(map(tuple, chunks)), adapters)
-                case ["roll call"]:
-                    self._ranks.meet()
+                case ["heartbeat"]:
+                    self._ranks.barrier()
                 case ["end"]:
-                    return self._ranks.meet()
+                    return self._ranks.barrier()
                 case result:
-                    with self._news:
+                    with self._changed:
                         self._results.append(result)
-                        self._news.notify_all()
+                        self._changed.notify_all()
 
     def _at_exit(self) -> None:
-        """A rank stays while rank 0 may need it, unless its own script has crashed."""
-        self._ending.set()
-        if self.is_leader or not hasattr(sys, "last_value"):
-            self._thread.join()
-        if self.failure and not (
-            self._was_reported or self.is_leader or self._ranks.were_disbanded
-        ):
-            warnings.warn(first_line(self.failure), stacklevel=1)
+        self.close(has_crashed=hasattr(sys, "last_value"))
+
+
+Team = Lockstep

@@ -4,6 +4,7 @@ import atexit
 import json
 import os
 import socket
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -35,6 +36,14 @@ def launched() -> tuple[int, int]:
         return dist.get_rank(), dist.get_world_size()
     rank, size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
     return (int(rank), int(size)) if rank.isdecimal() and size.isdecimal() else (0, 1)
+
+
+def checksum(value: Any) -> int:
+    """For ranks to compare what they were given."""
+    text = json.dumps(
+        value, skipkeys=True, default=lambda each: each.tolist() if hasattr(each, "tolist") else 0
+    )
+    return zlib.crc32(text.encode())
 
 
 class Ranks:
@@ -105,7 +114,7 @@ class Ranks:
         return places.count(places[self.rank])
 
     @property
-    def were_disbanded(self) -> bool:
+    def were_destroyed(self) -> bool:
         """By the user's script, which ends every group with its own."""
         return not dist.is_initialized()
 
@@ -129,7 +138,7 @@ class Ranks:
                 start += rest.numpy().tobytes()
         return message if self.rank == 0 else json.loads(start[8:])
 
-    def meet(self) -> None:
+    def barrier(self) -> None:
         with self._watched():
             dist.all_reduce(torch.zeros(1, device="cpu"), group=self._control)
 

@@ -21,7 +21,7 @@ class BlockAllocator:
         self.count = count
         self.touched = 0  # blocks from here on were never handed out
         self.users: dict[int, int] = {}
-        self._idle_limit = idle_limit
+        self.idle_limit = idle_limit
         self._idle: dict[int, None] = {}  # oldest first
         self._empty: list[int] = []
         self._blocks: dict[bytes, int] = {}
@@ -34,7 +34,7 @@ class BlockAllocator:
     def allocate(self) -> int:
         if self._empty:
             block = self._empty.pop()
-        elif self.touched < self.count and len(self._idle) <= self._idle_limit:
+        elif self.touched < self.count and len(self._idle) <= self.idle_limit:
             block = self.touched
             self.touched += 1
         else:
@@ -54,6 +54,11 @@ class BlockAllocator:
         """Offers a full block to others. Nobody writes to it again."""
         if digest not in self._blocks:
             self._blocks[digest], self._digests[block] = block, digest
+
+    def forget_prefixes(self) -> None:
+        """Blocks in use stay with their users, and are offered to no others."""
+        self._empty += self._idle
+        self._idle, self._blocks, self._digests = {}, {}, {}
 
     def release(self, blocks: Sequence[int]) -> None:
         for block in reversed(blocks):  # so that a prefix outlives what follows it

@@ -3,10 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from anybit.accelerator.host import free_address_space
 from anybit.engine.config import EngineConfig
 from anybit.engine.model import Model
 from anybit.errors import InputError
 from anybit.ir.step import PAGE_TOKENS, Capacity
+
+# Unless the user sized the cache, it grows to keep at most this much of finished requests.
+_IDLE_BYTES = 2**26
 
 
 def count_pages(config: EngineConfig, models: Sequence[Model], neighbours: int = 1) -> int:
@@ -21,6 +25,8 @@ def count_pages(config: EngineConfig, models: Sequence[Model], neighbours: int =
     page = sum(each.page_bytes(config) for each in models)
     weights = sum(each.weight_bytes for each in models)
     spare = models[0].placement.spare_memory(weights * neighbours) // neighbours
+    if models[0].placement.device.type == "cpu":  # under `ulimit -v`, unused pages count too
+        spare = min(spare, free_address_space())
     pages = min(
         (config.kv_cache_bytes or spare // 2) // page,
         config.max_batch_size * -(-(config.max_seq_len or context) // PAGE_TOKENS)
@@ -34,6 +40,13 @@ def count_pages(config: EngineConfig, models: Sequence[Model], neighbours: int =
             "KV cache. Raise kv_cache_bytes, lower max_seq_len, or use kv_cache_dtype='int8'."
         )
     return pages
+
+
+def idle_pages(config: EngineConfig, model: Model, pages: int) -> int:
+    """How many may hold finished requests' prefixes."""
+    if model.placement.device.type != "cpu":  # where the whole cache is committed from the start
+        return pages
+    return (config.kv_cache_bytes or _IDLE_BYTES) // model.page_bytes(config)
 
 
 def fit_limits(config: EngineConfig, context: int, pages: int) -> tuple[EngineConfig, Capacity]:

@@ -1,13 +1,32 @@
 """One completion in progress."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Iterable
+from typing import Literal, Protocol, Self
 
-from anybit.engine.decoding.grammar import Constraint
 from anybit.engine.decoding.sampler import Logits, Sampler, top_logprobs
 from anybit.engine.params import Completion, SamplingParams
 from anybit.engine.scheduling.scheduler import Sequence
 from anybit.engine.text.detokenizer import Detokenizer
 from anybit.errors import AnybitError, first_line
+
+# Whose fault an error is: the request's own, the model's for giving NaN, or the engine's.
+Fault = Literal["request", "model", "engine"]
+
+_NOT_FINITE = (
+    "The model gave NaN or infinity in place of logits. Its weights or its adapter's may be "
+    "damaged; if `anybit inspect` passes them, run `anybit doctor`."
+)
+
+
+class Constraint(Protocol):
+    """Limits which tokens may come next."""
+
+    @property
+    def is_complete(self) -> bool: ...
+    def copy(self) -> Self: ...
+    def restrict(self, logits: Logits, stops: Iterable[int]) -> Logits: ...
+    def advance(self, token: int) -> None: ...
 
 
 class Request:
@@ -17,11 +36,12 @@ class Request:
         self,
         prompt: list[int],
         params: SamplingParams,
-        index: int,
         max_length: int,
-        decode: Callable[[list[int]], str],
-        constraint: Constraint | None,
-        adapter: int,
+        sampler: Sampler,
+        text: Detokenizer | None = None,
+        constraint: Constraint | None = None,
+        adapter: int = 0,
+        vocabulary: int | None = None,
     ) -> None:
         self.sequence = Sequence(list(prompt), adapter)
         self.prompt_length = len(prompt)
@@ -29,13 +49,14 @@ class Request:
         self.logprobs: list[dict[int, float]] = []
         self.finish_reason: str | None = None
         self.error: str | None = None
-        self.is_at_fault = False  # for its error, as opposed to the engine
+        self.fault: Fault | None = None
         self.cancelled = False
         self._max_length = max_length
         self._params = params
-        self._sampler = Sampler(params, prompt, index)
-        self._text = Detokenizer(decode, prompt, params.stop)
+        self._sampler = sampler
+        self._text = text
         self._constraint = constraint
+        self._vocabulary = vocabulary  # a step's logits are as wide as its widest adapter's
 
     @property
     def generated(self) -> int:
@@ -47,15 +68,22 @@ class Request:
 
     def extend(self, logits: Logits) -> int | None:
         """Samples a token. Returns it, or None if the request is over."""
+        logits = logits[: self._vocabulary]
         try:
             return self._extend(logits)
         except Exception as error:  # whatever it is, it must not end the other requests
-            self.is_at_fault = isinstance(error, AnybitError)
-            self.fail(first_line(error))
+            if not math.isfinite(logits.max()):  # which the sampler finds at no cost
+                self.fail(_NOT_FINITE, "model")
+            else:
+                self.fail(
+                    first_line(error), "request" if isinstance(error, AnybitError) else "engine"
+                )
             return None
 
     def _extend(self, logits: Logits) -> int | None:
         constraint, stop_ids = self._constraint, self._params.stop_token_ids
+        if constraint and not math.isfinite(logits.max()):  # which it might hide from the sampler
+            raise FloatingPointError
         token = self._sampler.choose(
             constraint.restrict(logits, stop_ids) if constraint else logits
         )
@@ -66,16 +94,17 @@ class Request:
         if constraint and shown is not None:
             constraint.advance(token)
         stops = shown is None or bool(constraint and constraint.is_complete)
-        if piece := self._text.push(shown, last=stops or not self.remaining):
+        text = self._text
+        if text and (piece := text.push(shown, last=stops or not self.remaining)):
             self.pieces.append(piece)
-        if stops or self._text.stopped:
+        if stops or (text and text.stopped):
             self.finish_reason = "stop"
         elif not self.remaining:
             self.finish_reason = "length"
         return None if self.finish_reason else token
 
-    def fail(self, error: str) -> None:
-        self.error, self.finish_reason = error, "error"
+    def fail(self, error: str, fault: Fault = "engine") -> None:
+        self.error, self.fault, self.finish_reason = error, fault, "error"
 
     def completion(self) -> Completion:
         return Completion(

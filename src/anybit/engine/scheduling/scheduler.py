@@ -5,7 +5,7 @@ waits to be computed again, so the oldest always makes progress.
 """
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
 from anybit.engine.scheduling.blocks import BlockAllocator, block_digest
@@ -35,15 +35,26 @@ class Scheduler:
     """No sequence may outgrow the whole cache; the engine's limits see to that."""
 
     def __init__(
-        self, allocator: BlockAllocator, block_size: int, max_batch_size: int, max_num_tokens: int
+        self,
+        allocator: BlockAllocator,
+        block_size: int,
+        max_batch_size: int,
+        max_num_tokens: int,
+        reuses_prefixes: bool = True,
     ) -> None:
         self.allocator = allocator
         self.block_size = block_size
         self.max_batch_size = max_batch_size
         self.max_num_tokens = max_num_tokens
+        self.reuses_prefixes = reuses_prefixes
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
         self.preemptions = 0
+
+    def clear(self) -> None:
+        """Forgets every sequence, and all that the cache holds."""
+        self.allocator = BlockAllocator(self.allocator.count, self.allocator.idle_limit)
+        self.waiting, self.running = deque(), []
 
     def add(self, sequence: Sequence) -> None:
         self.waiting.append(sequence)
@@ -51,6 +62,15 @@ class Scheduler:
     def remove(self, sequence: Sequence) -> None:
         (self.running if sequence in self.running else self.waiting).remove(sequence)
         self._release(sequence)
+
+    def distrust(self, blocks: Collection[int]) -> None:
+        """These may hold NaN, and so may any block computed from them. No prefix is reused, and
+        the sequences that share one of them are computed again."""
+        self.allocator.forget_prefixes()
+        for sequence in self.running[::-1]:
+            if any(each in blocks for each in sequence.blocks):
+                self.running.remove(sequence)
+                self._preempt(sequence)
 
     def schedule(
         self, wanted_guesses: Callable[[Sequence], int] = lambda sequence: 0
@@ -79,6 +99,8 @@ class Scheduler:
         """Records that `count` more of its tokens are in the cache."""
         before = sequence.computed // self.block_size
         sequence.computed += count
+        if not self.reuses_prefixes:
+            return
         for index in range(before, sequence.computed // self.block_size):
             self.allocator.publish(sequence.blocks[index], self._digest(sequence, index))
 
@@ -107,13 +129,16 @@ class Scheduler:
             self._blocks_for(len(sequence.tokens)) - len(sequence.blocks) > self.allocator.available
         ):
             youngest = self.running.pop()
-            self._release(youngest)
-            self.waiting.appendleft(youngest)
-            self.preemptions += 1
+            self._preempt(youngest)
             if youngest is sequence:
                 return False
         self._grow(sequence, len(sequence.tokens))
         return True
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self._release(sequence)
+        self.waiting.appendleft(sequence)
+        self.preemptions += 1
 
     def _grow(self, sequence: Sequence, tokens: int) -> None:
         while len(sequence.blocks) < self._blocks_for(tokens):

@@ -1,7 +1,6 @@
 """Models that are split between real processes, against one process."""
 
 import json
-import os
 import runpy
 import shutil
 import signal
@@ -13,7 +12,7 @@ import pytest
 import torch
 from architectures import random_adapter, random_model, with_quantized_experts
 from foreign import gptq_model
-from launching import LOOPBACK, rank_variables, ranks, torchrun
+from launching import rank_variables, ranks
 
 import anybit
 from anybit import AnybitError, Engine, EngineConfig
@@ -56,10 +55,8 @@ def case(folder, name, split, backend="cpu"):
 def launch(count, cases, folder):
     """For each case, each rank's result."""
     (folder / "cases.json").write_text(json.dumps(cases))
-    command = [*torchrun(count), sys.executable, WORKER, folder / "cases.json"]
-    done = subprocess.run(
-        command, env=os.environ | LOOPBACK, capture_output=True, text=True, timeout=600
-    )
+    command = [sys.executable, WORKER, folder / "cases.json", json.dumps(rank_variables(count))]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0 and "Traceback" not in done.stderr, done.stderr
     found = [json.loads((folder / f"rank{rank}.json").read_text()) for rank in range(count)]
     return {name: [each[name] for each in found] for name in cases}
@@ -111,6 +108,8 @@ def test_two_ranks_hold_a_part_each_and_give_one_processs_logits(name, key, resu
 
 def test_a_draft_model_runs_on_the_first_rank(results, compare):
     compare(results["draft"], "text")
+    (first, second), (plain, _) = results["draft"], results["text pipeline_parallel cpu"]
+    assert first["drafted"] > 0 == second["drafted"] and first["steps"] < plain["steps"]
 
 
 def test_a_failure_to_load_reaches_every_rank(results):

@@ -1,0 +1,254 @@
+"""The engine's core: takes requests, runs steps for all of them, and cancels them.
+
+It steps any `Runnable`, and does not know what that runs on. Whoever waits for a result runs the
+next step, so it needs no thread. For callers that cannot wait, `start` gives it one.
+"""
+
+import logging
+import signal
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+
+from anybit.engine.decoding.sampler import Logits
+from anybit.engine.decoding.speculation import Speculator
+from anybit.engine.scheduling.request import Request
+from anybit.engine.scheduling.scheduler import Scheduler, Sequence, Work
+from anybit.errors import AnybitError, first_line
+from anybit.ir.step import Chunk, Runnable
+
+CLOSED = "The engine is closed. Load it again."
+_IDLE_CHECK_SECONDS = 1
+
+_log = logging.getLogger("anybit.engine")
+
+
+class Core:
+    """Any thread may call any method."""
+
+    def __init__(
+        self,
+        program: Runnable,
+        scheduler: Scheduler,
+        speculator: Speculator | None = None,
+        check_program: Callable[[], object] = lambda: None,
+    ) -> None:
+        """`check_program` raises if the program has broken between steps, as by a lost rank."""
+        self.program = program
+        self.scheduler = scheduler
+        self.steps = 0
+        self.computed_tokens = 0
+        self.failure: str | None = None  # why it takes no more requests
+        self._speculator = speculator
+        self._check_program = check_program
+        self._requests: dict[Sequence, Request] = {}
+        self._inbox: deque[Request] = deque()  # to start or to cancel
+        self._turn = threading.Condition()
+        self._busy = 0  # the thread whose turn it is
+        self._has_work = threading.Event()
+        self._thread: threading.Thread | None = None
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._requests and not self._inbox
+
+    def submit(self, requests: Iterable[Request]) -> None:
+        with self._turn:
+            if self.failure:
+                raise AnybitError(self.failure)
+            self._inbox.extend(requests)
+        self._has_work.set()
+
+    def cancel(self, requests: Iterable[Request]) -> None:
+        """Frees their blocks now, or after the step that another thread is running."""
+        for request in requests:
+            if not request.finish_reason:
+                request.cancelled = True
+                self._inbox.append(request)
+        self._try_turn(lambda: None)
+        self._has_work.set()
+
+    def step(self) -> bool:
+        """Advances every running request. False if another thread is doing so.
+
+        If it raises, every request that was submitted has failed, and the core is empty.
+        """
+        return self._try_turn(self._step)
+
+    def run_until(self, done: Callable[[], object]) -> None:
+        while not done():
+            if not self.step():
+                with self._turn:
+                    if self._busy and not done():
+                        self._turn.wait()
+
+    def run(self, requests: list[Request]) -> None:
+        """Returns when all have finished. An exception cancels them."""
+        try:
+            self.submit(requests)
+            for request in requests:
+                self.run_until(lambda: request.finish_reason)  # noqa: B023
+        finally:
+            self.cancel(requests)
+
+    def start(self, on_change: Callable[[], object]) -> None:
+        """Steps on a thread of its own until `close`. That thread calls `on_change` whenever a
+        request may have advanced or ended."""
+        if self._thread:
+            raise AnybitError("The engine already runs in the background.")
+        self._thread = threading.Thread(
+            target=self._work, args=[on_change], name="anybit-engine", daemon=True
+        )
+        self._thread.start()
+
+    def close(self) -> None:
+        """Waits for the present step, fails what is unfinished, and lets go of the program."""
+        if self._busy == threading.get_ident():
+            raise AnybitError("The engine cannot close from within its own step.")
+        self._end(CLOSED)
+        if self._thread and self._thread is not threading.current_thread():
+            self._thread.join()
+        self._speculator = None
+        vars(self).pop("program", None)
+
+    def _end(self, reason: str) -> None:
+        with self._turn:
+            self.failure = self.failure or reason
+            self._turn.wait_for(lambda: not self._busy)
+            self._requests |= {each.sequence: each for each in self._inbox.copy()}
+            self._inbox.clear()
+            self._fail_all(self.failure)
+            self._turn.notify_all()
+        self._has_work.set()
+
+    def _work(self, on_change: Callable[[], object]) -> None:
+        def is_done() -> bool:
+            on_change()
+            return self.is_idle or bool(self.failure)
+
+        try:
+            while not self.failure:
+                if not self._has_work.wait(_IDLE_CHECK_SECONDS):
+                    self._check_program()
+                    continue
+                self._has_work.clear()
+                try:
+                    self.run_until(is_done)
+                except Exception:
+                    _log.exception("A step of the engine failed.")
+                    self._try_turn(self._trial_step)
+                    self._has_work.set()
+        except BaseException as error:
+            _log.exception("The engine has died.")
+            self._end(f"The engine has died ({first_line(error)}). Start it again.")
+        on_change()
+
+    def _trial_step(self) -> None:
+        """After a failed step, tells a passing fault from a dead engine."""
+        if not self.scheduler.running:
+            blocks = [self.scheduler.allocator.allocate()]
+            self.program.run([([0], 0, blocks, 1)], [0])
+            self.scheduler.allocator.release(blocks)
+
+    def _try_turn(self, action: Callable[[], None]) -> bool:
+        with interrupts_deferred():
+            with self._turn:
+                if self._busy or self.failure:
+                    return False
+                self._busy = threading.get_ident()
+            try:
+                self._read_inbox()
+                action()
+                self._read_inbox()
+            except BaseException as error:  # a step broke off, so its bookkeeping is unsound
+                self._fail_all(f"The engine's step failed: {first_line(error)}")
+                raise
+            finally:
+                with self._turn:
+                    self._busy = 0
+                    self._turn.notify_all()
+        return True
+
+    def _read_inbox(self) -> None:
+        while self._inbox:
+            request = self._inbox.popleft()
+            if not request.cancelled:
+                self._requests[request.sequence] = request
+                self.scheduler.add(request.sequence)
+            elif self._requests.pop(request.sequence, None):
+                self.scheduler.remove(request.sequence)
+
+    def _fail_all(self, reason: str) -> None:
+        for request in self._requests.values():
+            if not request.finish_reason:
+                request.fail(reason)
+        self._requests = {}
+        self.scheduler.clear()
+
+    def _step(self) -> None:
+        speculator = self._speculator
+        batch = self.scheduler.schedule(self._wanted_guesses)
+        if not batch:
+            return
+        guesses = [speculator.guess(work) if speculator else [] for work in batch]
+        chunks = list(map(_chunk, batch, guesses))
+        start = time.perf_counter()
+        logits = self.program.run(chunks, [work.sequence.adapter for work in batch])
+        seconds, row = time.perf_counter() - start, 0
+        tokens = sum(len(chunk[0]) for chunk in chunks)
+        suspect: list[int] = []
+        for work, guessed, (_, _, blocks, outputs) in zip(batch, guesses, chunks, strict=True):
+            if self._accept(work, guessed, logits[row : row + outputs]).fault == "model":
+                suspect += blocks
+            row += outputs
+        if suspect:
+            self.scheduler.distrust(set(suspect))
+        self.steps += 1
+        self.computed_tokens += tokens
+        if speculator:
+            speculator.observe_step(tokens, seconds, all(work.count == 1 for work in batch))
+
+    def _wanted_guesses(self, sequence: Sequence) -> int:
+        if self._speculator is None:
+            return 0
+        wanted = self._speculator.wanted(sequence, len(self.scheduler.running))
+        return min(wanted, self._requests[sequence].remaining - 1)
+
+    def _accept(self, work: Work, guesses: list[int], logits: Logits) -> Request:
+        request, kept = self._requests[work.sequence], 0
+        for row in logits:
+            token = request.extend(row)
+            if token is None or guesses[kept : kept + 1] != [token]:
+                break
+            kept += 1
+        self.scheduler.advance(work.sequence, work.count + kept)
+        if self._speculator:
+            self._speculator.observe_guesses(work.sequence, len(guesses), kept)
+        if request.finish_reason:
+            self.scheduler.remove(self._requests.pop(work.sequence).sequence)
+        return request
+
+
+def _chunk(work: Work, guesses: list[int]) -> Chunk:
+    sequence = work.sequence
+    tokens = sequence.tokens[sequence.computed : sequence.computed + work.count] + guesses
+    return tokens, sequence.computed, sequence.blocks, 1 + len(guesses) if work.samples else 0
+
+
+@contextmanager
+def interrupts_deferred() -> Iterator[None]:
+    """Ctrl-C waits for the end of the step, so that it spoils no other request."""
+    handler = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+        yield
+        return
+    pending = []
+    signal.signal(signal.SIGINT, lambda number, frame: pending.append(frame))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    if pending:
+        handler(signal.SIGINT, pending[0])

@@ -1,0 +1,110 @@
+"""Checks prompts, and turns them into requests for the core."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from anybit.engine.config import EngineConfig
+from anybit.engine.decoding.grammar import Grammars
+from anybit.engine.decoding.sampler import Filter, Sampler
+from anybit.engine.params import ModelDefaults, SamplingParams
+from anybit.engine.scheduling.request import Constraint, Request
+from anybit.engine.text.detokenizer import Detokenizer
+from anybit.engine.text.tokenizer import Tokenizer
+from anybit.engine.values import number
+from anybit.errors import InputError
+
+# No token is longer than this, so a longer text is refused before it is tokenized.
+_MAX_TOKEN_CHARACTERS = 256
+
+
+class PromptTooLongError(InputError):
+    pass
+
+
+@dataclass(frozen=True)
+class InputProcessor:
+    """The model has one, and so has each adapter, whose tokenizer and end tokens may be its own."""
+
+    tokenizer: Tokenizer
+    grammars: Grammars
+    defaults: ModelDefaults
+    config: EngineConfig  # with its limits filled in
+    vocabulary: int
+    adapter: int = 0  # counted from 1
+    continues_prompt: bool = True  # an encoder-decoder's answer starts afresh
+    last_filter: Filter | None = None
+
+    def requests(
+        self,
+        prompt: Any,
+        params: SamplingParams,
+        shown: Collection[str] = (),
+        constraint: Constraint | None = None,
+    ) -> list[Request]:
+        """One for each of `n`. `shown` are special tokens to keep in the text, and `constraint`
+        takes the place of a schema."""
+        ids = self.token_ids(prompt)
+        for token in (*params.logit_bias, *params.stop_token_ids):
+            number(
+                "A token id in logit_bias or stop_token_ids", token, 0, self.vocabulary - 1, True
+            )
+        context = ids if self.continues_prompt else []
+        filled = self.defaults.fill(params, len(context), self.vocabulary)
+        max_length = min(len(ids) + (filled.max_tokens or 0), self.config.max_seq_len or 0)
+        if params.json_schema is not None:
+            constraint = self.grammars.compile(params.json_schema)
+        decode = self.tokenizer.decoder(shown)
+        return [
+            Request(
+                ids,
+                filled,
+                max_length,
+                Sampler(filled, context, index, self.last_filter),
+                Detokenizer(decode, context, filled.stop),
+                constraint and constraint.copy(),
+                self.adapter,
+                self.vocabulary,
+            )
+            for index in range(params.n)
+        ]
+
+    def token_ids(self, prompt: Any) -> list[int]:
+        """Of a text, a chat or ids."""
+        prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt
+        if not isinstance(prompt, str | list | tuple):
+            raise InputError(
+                "A prompt is a text, a list of token ids or a list of messages, not "
+                f"{type(prompt).__name__}."
+            )
+        if prompt and isinstance(prompt, str):
+            self.check_length(len(prompt))
+            prompt = self.tokenizer.encode(prompt)
+        elif prompt and isinstance(prompt[0], Mapping):
+            texts = (each.get("content") for each in prompt if isinstance(each, Mapping))
+            self.check_length(sum(len(each) for each in texts if isinstance(each, str)))
+            prompt = self.tokenizer.encode_chat(prompt)
+        if not prompt:
+            raise InputError("The prompt is empty. It needs at least 1 token.")
+        if len(prompt) > (self.config.max_input_len or 0):
+            raise self._too_long(f"{len(prompt):,} tokens, and")
+        return [
+            token if type(token) is int and 0 <= token < self.vocabulary else self._token_id(token)
+            for token in prompt
+        ]
+
+    def check_length(self, characters: int) -> None:
+        """Refuses a text that is surely too long, before it takes time to tokenize."""
+        if characters > (self.config.max_input_len or 0) * _MAX_TOKEN_CHARACTERS:
+            raise self._too_long(f"{characters:,} characters, too many: in tokens,")
+
+    def _token_id(self, token: object) -> int:
+        if isinstance(token, str):  # "7" is more likely a text in the wrong place than an id
+            raise InputError(f"A token id must be a whole number, not {token!r:.60}.")
+        return int(number("A token id", token, 0, self.vocabulary - 1, whole=True))
+
+    def _too_long(self, size: str) -> InputError:
+        return PromptTooLongError(
+            f"The prompt has {size} the limit is {self.config.max_input_len:,} (max_input_len, "
+            f"with max_seq_len {self.config.max_seq_len:,}). Shorten it."
+        )

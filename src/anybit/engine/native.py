@@ -1,0 +1,145 @@
+"""Loads a model as our own graph, in one process or split between several."""
+
+from collections.abc import Callable
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from anybit.checkpoint.config import read_json
+from anybit.engine.config import EngineConfig
+from anybit.engine.core import Core
+from anybit.engine.decoding.grammar import Grammars
+from anybit.engine.decoding.speculation import Speculator
+from anybit.engine.inputs import InputProcessor
+from anybit.engine.model import Model, check_split
+from anybit.engine.parallel.lockstep import Lockstep
+from anybit.engine.parallel.ranks import Ranks, checksum, launched
+from anybit.engine.params import ModelDefaults
+from anybit.engine.route import Route
+from anybit.engine.scheduling.blocks import BlockAllocator
+from anybit.engine.scheduling.capacity import count_pages, fit_limits, idle_pages
+from anybit.engine.scheduling.scheduler import Scheduler
+from anybit.engine.text.tokenizer import Tokenizer
+from anybit.errors import InputError, first_line
+from anybit.ir.step import PAGE_TOKENS, Capacity
+from anybit.models import read_architecture
+
+
+def load_native(
+    folder: Path,
+    config: EngineConfig,
+    open_draft: Callable[[str], Path] = Path,
+    read_model: Callable[..., Model] = Model,
+) -> Route:
+    """Raises UnsupportedModelError for a model that has no graph."""
+    ranks = _join(folder, config) if config.world_size > 1 else None
+    try:
+        return _Loader(folder, config, ranks).load(open_draft, read_model)
+    except BaseException:
+        if ranks:
+            ranks.leave()
+        raise
+
+
+class _Loader:
+    """Each stage that can fail runs on all ranks together, so that all fail or none."""
+
+    def __init__(self, folder: Path, config: EngineConfig, ranks: Ranks | None) -> None:
+        self._folder, self._config, self._ranks = folder, config, ranks
+
+    def load(self, open_draft: Callable[[str], Path], read_model: Callable[..., Model]) -> Route:
+        ranks, asked = self._ranks, self._config
+        if len(set(self._on_all_ranks(lambda: self._read(open_draft, read_model)))) > 1:
+            raise InputError("The ranks were given different models or configs. Give all the same.")
+        model = self._model
+        neighbours = ranks.connect(model.placement.device) if ranks else 1
+        models = [model, self._draft] if self._draft else [model]
+        pages = min(self._on_all_ranks(lambda: count_pages(asked, models, neighbours)))
+        config, capacity = fit_limits(asked, model.context, pages)
+        self._on_all_ranks(lambda: self._capture(capacity))
+        allocator = BlockAllocator(pages, idle_pages(config, model, pages))
+        scheduler = Scheduler(allocator, PAGE_TOKENS, config.max_batch_size, config.max_num_tokens)
+        lockstep, place = None, str(model.placement)
+        if ranks:
+            lockstep = Lockstep(ranks, self._program)
+            place = f"Rank {ranks.rank} of {ranks.size}, over {ranks.backend}. {place}"
+            core = Core(lockstep, scheduler, self._speculator, lockstep.check)
+        else:
+            core = Core(self._program, scheduler, self._speculator)
+        return Route(
+            name="native",
+            reason="The engine has a graph for this model.",
+            config=config,
+            device=model.placement.device,
+            device_reason=place,
+            core=core,
+            inputs=self._inputs(config),
+            model=model,
+            lockstep=lockstep,
+        )
+
+    def _on_all_ranks(self, action: Callable[[], Any]) -> list[Any]:
+        def explained() -> Any:
+            try:
+                return action()
+            except torch.OutOfMemoryError as error:
+                raise InputError(
+                    "The model and its KV cache do not fit in the device's memory. Lower "
+                    "kv_cache_bytes, use a smaller format or more devices, or set "
+                    f"ANYBIT_ACCELERATOR=cpu. {first_line(error)}"
+                ) from error
+
+        return self._ranks.collect(explained) if self._ranks else [explained()]
+
+    def _read(self, open_draft: Callable[[str], Path], read_model: Callable[..., Model]) -> int:
+        """Returns a checksum of what ranks must agree on. Their paths and cards may differ."""
+        folder, config, ranks = self._folder, self._config, self._ranks
+        self._defaults = ModelDefaults.read(folder)
+        self._model = read_model(folder, config.device, config.adapters.values(), ranks)
+        self._tokenizer = Tokenizer(folder)
+        self._draft = None
+        if config.draft_model and not (ranks and ranks.rank):
+            self._draft = self._load_draft(open_draft(config.draft_model))
+        paths = {"device": None, "draft_model": None, "adapters": list(config.adapters)}
+        return checksum([asdict(config) | paths, read_json(folder / "config.json")])
+
+    def _load_draft(self, folder: Path) -> Model:
+        draft = Model(folder, self._model.placement)
+        ours, theirs = self._tokenizer.backend, Tokenizer(folder).backend
+        if ours and theirs and ours.get_vocab(False) != theirs.get_vocab(False):
+            raise InputError(
+                f"The draft model {self._config.draft_model} has another vocabulary. Choose one "
+                "of the same family."
+            )
+        return draft
+
+    def _capture(self, capacity: Capacity) -> None:
+        config, drafting = self._config, None
+        if draft := self._draft:
+            shared = min(draft.vocabulary, self._model.vocabulary)
+            drafting = draft.capture(config, capacity), config.max_num_tokens, shared, draft.context
+        self._speculator = (
+            Speculator(config.max_draft_tokens, drafting) if config.speculation else None
+        )
+        self._program = self._model.capture(config, capacity)
+
+    def _inputs(self, config: EngineConfig) -> dict[str | None, InputProcessor]:
+        tokenizer, size = self._tokenizer, self._model.vocabulary
+        grammars = Grammars(tokenizer, size)
+        return {
+            name: InputProcessor(tokenizer, grammars, self._defaults, config, size, number)
+            for number, name in enumerate([None, *config.adapters])
+        }
+
+
+def _join(folder: Path, config: EngineConfig) -> Ranks:
+    if (started := launched()[1]) != (size := config.world_size):
+        architecture = read_architecture(read_json(folder / "config.json"))
+        check_split(architecture, config.tensor_parallel, config.pipeline_parallel)
+        raise InputError(
+            f"tensor_parallel times pipeline_parallel is {size}, but the number of "
+            f"processes is {started}. Start them with: torchrun --nproc-per-node {size}"
+        )
+    return Ranks(config)

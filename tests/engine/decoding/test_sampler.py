@@ -1,0 +1,54 @@
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+import transformers as tf
+
+from anybit import SamplingParams
+from anybit.engine.decoding.sampler import Sampler
+
+
+@pytest.mark.parametrize(
+    ("settings", "filters"),
+    [
+        ({}, []),
+        ({"top_k": 5}, [tf.TopKLogitsWarper(5)]),
+        ({"top_p": 0.7}, [tf.TopPLogitsWarper(0.7)]),
+        ({"top_p": 0}, [tf.TopKLogitsWarper(1)]),
+        ({"min_p": 0.2}, [tf.MinPLogitsWarper(0.2)]),
+        (
+            {"top_k": 9, "top_p": 0.8, "min_p": 0.1},
+            [tf.TopKLogitsWarper(9), tf.TopPLogitsWarper(0.8), tf.MinPLogitsWarper(0.1)],
+        ),
+    ],
+)
+def test_first_tokens_follow_transformers_distribution(settings, filters):
+    logits, prompt, draws = torch.randn(1, 20), [1, 2, 3, 15], 4000
+    chain = [
+        tf.SequenceBiasLogitsProcessor({(3,): 1.5}),
+        tf.RepetitionPenaltyLogitsProcessor(1.7),
+        tf.TemperatureLogitsWarper(1.3),
+        *filters,
+    ]
+    expected = tf.LogitsProcessorList(chain)(torch.tensor([prompt]), logits.clone()).softmax(-1)[0]
+    params = SamplingParams(
+        temperature=1.3, repetition_penalty=1.7, logit_bias={3: 1.5}, seed=0, **settings
+    )
+    counts = Counter(
+        Sampler(params, prompt, index).choose(logits[0].numpy()) for index in range(draws)
+    )
+    shares = torch.tensor([counts[token] / draws for token in range(20)])
+    assert ((shares - expected).abs() <= 4 * (expected * (1 - expected) / draws).sqrt()).all()
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({"presence_penalty": 1.5}, [0, 1, 0, 0, 0, 0]),
+        ({"frequency_penalty": 0.7}, [0, 0, 1, 0, 1, 0]),
+    ],
+)
+def test_penalties_count_the_output_and_not_the_prompt(settings, expected):
+    sampler = Sampler(SamplingParams(temperature=0, repetition_penalty=1, **settings), [0, 0, 0], 0)
+    assert [sampler.choose(np.array([3, 2, 0], np.float32)) for _ in range(6)] == expected
