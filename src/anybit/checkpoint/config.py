@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from anybit.errors import CheckpointError, first_line
 from anybit.formats import FORMAT_VERSION
@@ -12,14 +12,24 @@ MAX_JSON_BYTES = 2**26
 # compressed-tensors once used the second.
 ENTRY_KEYS = ("quantization_config", "compression_config")
 
+_Container = TypeVar("_Container")
+
 
 def read_json(path: Path) -> dict[str, Any]:
+    return _read_json(path, dict, "object")
+
+
+def read_json_list(path: Path) -> list[Any]:
+    return _read_json(path, list, "list")
+
+
+def _read_json(path: Path, kind: type[_Container], noun: str) -> _Container:
     try:
         if path.stat().st_size > MAX_JSON_BYTES:
             raise ValueError(f"it is over {MAX_JSON_BYTES >> 20} MiB")
         value = json.loads(path.read_bytes())  # from bytes, json detects a BOM and UTF-16
-        if not isinstance(value, dict):
-            raise ValueError("it holds no JSON object")
+        if not isinstance(value, kind):
+            raise ValueError(f"it holds no JSON {noun}")
     except (OSError, ValueError, RecursionError) as error:
         raise CheckpointError(
             f"Cannot read {path}: {first_line(error)}. Repair it, or copy it again."

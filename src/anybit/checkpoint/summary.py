@@ -1,8 +1,9 @@
-"""What a checkpoint holds, with every quantized tensor checked as a load would check it."""
+"""What a checkpoint holds, with its checksums verified and every tensor checked as in a load."""
 
 from dataclasses import dataclass
 from pathlib import Path
 
+from anybit.checkpoint.checksums import verify
 from anybit.checkpoint.config import quantization_entry
 from anybit.checkpoint.tensors import TensorFiles, weight_files
 from anybit.formats.state import damaged, from_state, possible_keys
@@ -29,11 +30,13 @@ class Summary:
     weights: int
     bits_per_weight: float  # over all matrices, quantized or not
     tensors: list[TensorSummary]
+    checksums: bool = False  # whether every file has them, and so was verified
 
 
 def summarize(folder: Path) -> Summary:
     entry, paths = quantization_entry(folder), weight_files(folder)
     files = TensorFiles(paths)
+    verified = [verify(path) for path in paths]
     quantized = set(files.quantized_keys(entry.get("quantized_tensors")) if entry else ())
     parts = {part for key in quantized for part in possible_keys(key)}
     tensors = []
@@ -69,6 +72,7 @@ def summarize(folder: Path) -> Summary:
         * sum(each.bytes for each in matrices)
         / max(1, sum(each.weights for each in matrices)),
         tensors=tensors,
+        checksums=all(verified),
     )
 
 

@@ -1,41 +1,30 @@
 """Reads safetensors files one tensor at a time."""
 
-import math
-import sys
+import os
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
-from safetensors import SafetensorError, safe_open
+import torch
 from torch import Tensor
 
-from anybit.checkpoint.config import read_json
-from anybit.errors import CheckpointError, first_line
+from anybit.checkpoint.config import read_json, stated_quantization
+from anybit.checkpoint.safetensors_file import DTYPES, SafetensorsFile
+from anybit.errors import CheckpointError
 from anybit.formats.state import SPEC_SUFFIX, damaged, possible_keys
 
-_WORTH_MAPPING = 2**22  # elements; a mapping saves a copy, but parses the header again
+INDEX_SUFFIX = ".index.json"
 
 
 class TensorFiles(Mapping[str, Tensor]):
     """Each lookup reads from disk. No file stays mapped, since its pages would stay resident."""
 
     def __init__(self, paths: Iterable[Path]) -> None:
-        self._files: dict[str, tuple[Path, Any]] = {}
-        for path in paths:
-            try:
-                file = safe_open(path, framework="pt", backend="pread")
-            except (SafetensorError, OSError) as error:
-                raise _unreadable(path, error) from error
-            self._files |= dict.fromkeys(file.keys(), (path, file))
+        self._files: dict[str, SafetensorsFile] = {}
+        for file in map(SafetensorsFile, paths):
+            self._files |= dict.fromkeys(file.slots, file)
 
     def __getitem__(self, key: str) -> Tensor:
-        path, file = self._files[key]
-        try:
-            if sys.platform == "linux" and math.prod(self.shape(key)) >= _WORTH_MAPPING:
-                file = safe_open(path, framework="pt")  # mapped for as long as the tensor lives
-            return file.get_tensor(key)  # type: ignore[no-any-return]
-        except (SafetensorError, OSError) as error:
-            raise _unreadable(path, error) from error
+        return self._files[key].tensor(key)
 
     def __contains__(self, key: object) -> bool:
         return key in self._files
@@ -47,13 +36,16 @@ class TensorFiles(Mapping[str, Tensor]):
         return len(self._files)
 
     def path(self, key: str) -> Path:
-        return self._files[key][0]
+        return self._files[key].path
 
     def shape(self, key: str) -> tuple[int, ...]:
-        return tuple(self._files[key][1].get_slice(key).get_shape())
+        return self._files[key].slots[key].shape
+
+    def dtype(self, key: str) -> torch.dtype:
+        return DTYPES[self._files[key].slots[key].dtype]
 
     def require_float(self, key: str) -> None:
-        dtype = self._files[key][1].get_slice(key).get_dtype()
+        dtype = self._files[key].slots[key].dtype
         if not dtype.startswith(("F", "BF")):
             raise damaged(key, f"has dtype {dtype}, where floats are needed")
 
@@ -88,28 +80,51 @@ def check_shape(key: str, found: tuple[int, ...], needed: tuple[int, ...]) -> No
         )
 
 
-def _unreadable(path: Path, error: Exception) -> CheckpointError:
-    return CheckpointError(
-        f"{path} is truncated, damaged or missing ({first_line(error)}). Download or copy it again."
-    )
+def weight_names(folder: Path) -> list[str]:
+    """What the weights' one file may be called, in order. Shards have an index of that name."""
+    stems = ["model"]
+    if os.path.isfile(folder / "config.json") and (entry := stated_quantization(folder)):
+        if isinstance(stem := entry.get("model_file_base_name"), str) and _is_plain(stem):
+            stems.append(stem)
+        if entry["quant_method"] == "gptq":  # AutoGPTQ's default
+            stems.append(f"gptq_model-{entry.get('bits')}bit-{entry.get('group_size')}g")
+    return [f"{stem}.safetensors" for stem in stems if _is_plain(stem)]
 
 
 def weight_files(folder: Path) -> list[Path]:
-    single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
-    if single.exists():
-        return [single]
-    if not index.exists():
-        raise CheckpointError(
-            f"{folder} has no model.safetensors. anybit never unpickles a checkpoint: convert "
-            ".bin or .pt weights to safetensors first."
-        )
+    if os.path.exists(usual := folder / "model.safetensors"):
+        return [usual]
+    for name in weight_names(folder):
+        if os.path.exists(folder / name):
+            return [folder / name]
+        if os.path.exists(index := folder / (name + INDEX_SUFFIX)):
+            return listed_shards(index)
+    raise CheckpointError(
+        f"{folder} has no model.safetensors. anybit never unpickles a checkpoint: convert "
+        ".bin or .pt weights to safetensors first."
+    )
+
+
+def has_weights(folder: Path) -> bool:
+    try:
+        return all(map(os.path.exists, weight_files(folder)))
+    except CheckpointError:
+        return False
+
+
+def listed_shards(index: Path) -> list[Path]:
     shards = read_json(index).get("weight_map")
     if (
         not isinstance(shards, dict)
         or not shards
-        or not all(isinstance(name, str) and Path(name).name == name for name in shards.values())
+        or not all(isinstance(name, str) for name in shards.values())
+        or not all(map(_is_plain, names := set(shards.values())))
     ):
         raise CheckpointError(
             f"{index} must map tensors to files in its own folder. Copy it again."
         )
-    return [folder / name for name in sorted(set(shards.values()))]
+    return [index.parent / name for name in sorted(names)]
+
+
+def _is_plain(name: str) -> bool:
+    return Path(name).name == name

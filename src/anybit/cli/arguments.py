@@ -6,6 +6,7 @@ from importlib.metadata import version
 
 from anybit.cli import options
 from anybit.cli.commands import COMMANDS
+from anybit.store.hub import split_revision, with_revision
 
 
 def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -21,7 +22,20 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
         arguments.prompt = words[0]
     elif extra:
         parser.error(f"unrecognized arguments: {' '.join(extra)}")
+    _pin_revision(parser, arguments)
     return arguments
+
+
+def _pin_revision(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> None:
+    """The library takes a revision as part of a model's name."""
+    if (revision := vars(arguments).pop("revision", None)) is None:
+        return
+    key = "a" if arguments.command == "diff" else "model"
+    if (model := getattr(arguments, key)) is None:
+        parser.error("--revision needs a MODEL")
+    if split_revision(model)[1] is not None:
+        parser.error(f"{model} already names a revision; drop --revision")
+    setattr(arguments, key, with_revision(model, revision))
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -38,7 +52,12 @@ def _parser() -> argparse.ArgumentParser:
         return commands.add_parser(name, help=purpose, description=purpose, allow_abbrev=False)
 
     for name, module in COMMANDS.items():
-        module.add_arguments(command(name, module.PURPOSE))
+        module.add_arguments(own := command(name, module.PURPOSE))
+        own.add_argument(
+            "--revision",
+            metavar="REV",
+            help="the model's branch, tag or commit on the Hub; any name may also end in @REV",
+        )
     options.add_json(
         command("doctor", "Show what works on this machine, and how to mend what does not.")
     )

@@ -5,8 +5,7 @@ import os
 import signal
 import sys
 from argparse import ArgumentParser, Namespace
-from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Sequence
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -17,6 +16,7 @@ from anybit.formats import FORMATS
 from anybit.quantization.config import ACTIVATIONS, EFFORTS, QuantConfig
 
 if TYPE_CHECKING:
+    from anybit.apps.open_model import OpenedModel
     from anybit.engine.config import EngineConfig
     from anybit.engine.parallel.lockstep import Team
 
@@ -30,7 +30,7 @@ def add_json(parser: ArgumentParser) -> None:
 
 def add_output(parser: ArgumentParser) -> None:
     parser.add_argument("-o", "--output", type=values.path, required=True, metavar="DIR")
-    parser.add_argument("--force", action="store_true", help="replace DIR and all that is in it")
+    parser.add_argument("--force", action="store_true", help="replace the model in DIR")
 
 
 def add_engine(parser: ArgumentParser) -> None:
@@ -98,32 +98,42 @@ def given_settings(arguments: Namespace) -> dict[str, Any]:
     return {name: dict(value) if name == "overrides" else value for name, value in given.items()}
 
 
+def ask_hub_early(arguments: Namespace) -> None:
+    """Called before torch is imported, which then hides the wait for the Hub."""
+    from anybit.store.latest import ask_early
+
+    if model := getattr(arguments, "model", None):
+        ask_early(model)
+
+
+def open_to_run(arguments: Namespace) -> "OpenedModel":
+    from anybit.apps.open_model import open_model
+
+    return open_model(*_opening(arguments))
+
+
 def model_to_run(arguments: Namespace) -> Path:
-    from filelock import FileLock
+    from anybit.apps.open_model import open_folder
 
-    from anybit.apps.cache import quantized_folder
-    from anybit.engine.parallel.ranks import launched
-    from anybit.store.locate import cache_root
+    return open_folder(*_opening(arguments))
 
+
+def _opening(arguments: Namespace) -> tuple[str, QuantConfig, list[str], Callable[[Path], None]]:
     settings = given_settings(arguments)
     config = QuantConfig(**settings)
 
     def announce(cached: Path) -> None:
-        aim = "a mix of formats" if config._has_budget else config.format
+        aim = "a mix of formats" if config.bits or config.size else config.format
         print(f"Quantizing {arguments.model} to {aim}, into {cached}", file=sys.stderr)
 
-    with ExitStack() as stack:
-        if launched()[1] > 1:  # one rank of each machine quantizes, and the others find its copy.
-            with suppress(OSError):  # a cache that cannot be written is reported if it is needed
-                stack.enter_context(FileLock(cache_root() / "ranks.lock"))
-        return quantized_folder(arguments.model, config, settings.keys(), announce)
+    return arguments.model, config, list(settings), announce
 
 
 def engine_config(arguments: Namespace, adapters: Sequence[tuple[str, str]] = ()) -> "EngineConfig":
+    from anybit.checkpoint.adapter import Adapter
     from anybit.data.files import read_text
     from anybit.engine.config import EngineConfig
     from anybit.engine.parallel.ranks import launched
-    from anybit.models.adapter import Adapter
 
     file = arguments.engine_config
     config = EngineConfig() if file is None else EngineConfig.from_json(read_text(file))

@@ -1,30 +1,22 @@
 """Converts a checkpoint into a folder, or into the cache so that it can be run."""
 
-import os
 import warnings
 from collections import defaultdict
-from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from filelock import FileLock
-
-from anybit.checkpoint.config import stated_quantization
+from anybit.checkpoint.card import write_card
 from anybit.checkpoint.shards import ShardWriter, write_json
-from anybit.checkpoint.staging import (
-    OutputExistsError,
-    check_not_replaced,
-    check_output,
-    staged_folder,
-)
+from anybit.checkpoint.staging import check_not_replaced, check_output, staged_folder
 from anybit.checkpoint.tensors import weight_files
 from anybit.conversion.exporters import EXPORTERS
 from anybit.conversion.exporters.floats import DTYPES
 from anybit.conversion.importers import open_source
 from anybit.conversion.matrices import Matrix
-from anybit.errors import CheckpointError, InputError
+from anybit.errors import InputError
 from anybit.progress import progress
-from anybit.store.locate import cache_folder, gguf_file, model_folder
+from anybit.store.cache import CONVERTED, Entry
+from anybit.store.resolve import Resolved, resolve
 
 # Rounding to fp16 stays well below this.
 _WORTH_A_WARNING = 1e-3
@@ -60,11 +52,22 @@ def convert(
     if dtype not in (None, *DTYPES):
         raise InputError(f"dtype must be one of {', '.join(DTYPES)}, not {dtype!r}.")
     check_output(output, force)
-    path = gguf_file(model) or model_folder(model)
+    resolved = resolve(model)
+    if resolved.adapter:
+        raise resolved.adapter_refusal()
+    if resolved.kind == "float":
+        raise InputError(f"{model} is not quantized. To quantize it, use `anybit quantize`.")
+    if resolved.kind == to == "anybit":
+        raise InputError(f"{model} is already anybit's. To export it, give --to.")
+    return _convert(resolved, output, to, dtype, force)
+
+
+def _convert(
+    model: Resolved, output: Path, to: str = "anybit", dtype: str | None = None, force: bool = False
+) -> Conversion:
+    path = model.path if model.kind == "gguf" else model.fetch()
     check_not_replaced(output, path)
     source = open_source(path)
-    if source.method == to == "anybit":
-        raise InputError(f"{model} is already anybit's. To export it, give --to.")
     groups: dict[tuple[str, str, bool], list[tuple[int, float]]] = defaultdict(list)
     with staged_folder(output, force) as folder, progress("Converting", 1000) as bar:
         shards = ShardWriter(folder)
@@ -80,6 +83,7 @@ def convert(
         write_json(folder / "config.json", exporter.finish())
         shards.finish()
         source.write_side_files(folder)
+        write_card(folder, path)
         size = sum(each.stat().st_size for each in weight_files(folder))
     changes = [
         Change(*kind, len(each), sum(count for count, _ in each), max(error for _, error in each))
@@ -88,27 +92,10 @@ def convert(
     return Conversion(str(output), source.method, to, size, changes)
 
 
-def readable_folder(model: str) -> Path:
-    """The model's own folder, or for another library's checkpoint, its conversion in the cache."""
-    is_local = os.path.exists(os.path.expanduser(model))
-    if not is_local and os.path.exists(_cached(model) / "config.json"):
-        return _cached(model)  # with no word to the Hub
-    if not (path := gguf_file(model)):
-        path = model_folder(model)
-        entry = stated_quantization(path)
-        if entry is None or entry["quant_method"] == "anybit":
-            return path
-    cached = _cached(model)
-    with ExitStack() as stack:
-        # Of several processes, one converts. A cache that cannot be written is reported below.
-        with suppress(OSError):
-            stack.enter_context(FileLock(f"{cached}.lock"))
-        if os.path.exists(cached / "config.json"):
-            return cached
-        try:
-            changes = convert(str(path), cached).changes
-        except OutputExistsError:
-            raise CheckpointError(f"The cached model {cached} is incomplete. Delete it.") from None
+def converted_folder(model: Resolved) -> Path:
+    """Another library's checkpoint, converted once into the cache."""
+    changes: list[Change] = []
+    folder = Entry(model, CONVERTED).get(lambda new: changes.extend(_convert(model, new).changes))
     for each in changes:
         if each.error > _WORTH_A_WARNING and not each.codes_kept:
             warnings.warn(
@@ -116,8 +103,11 @@ def readable_folder(model: str) -> Path:
                 f"{each.target}, which adds an error of up to {each.error:.2%}.",
                 stacklevel=3,
             )
-    return cached
+    return folder
 
 
-def _cached(model: str) -> Path:
-    return cache_folder(model, {"format": "converted"})
+def readable_folder(model: str) -> Path:
+    """Going: use `open_folder`."""
+    if (resolved := resolve(model)).adapter:
+        raise resolved.adapter_refusal()
+    return resolved.fetch() if resolved.kind in ("float", "anybit") else converted_folder(resolved)

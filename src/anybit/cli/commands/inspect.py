@@ -14,8 +14,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def execute(arguments: Namespace) -> None:
+    from anybit.apps.open_model import open_folder
     from anybit.checkpoint.summary import summarize
     from anybit.cli import reports
-    from anybit.conversion.convert import readable_folder
 
-    report(arguments, summarize(readable_folder(arguments.model)), reports.tensors)
+    report(arguments, summarize(open_folder(arguments.model)), reports.tensors)

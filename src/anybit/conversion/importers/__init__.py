@@ -4,14 +4,16 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from types import MappingProxyType
 
+from anybit.checkpoint.adapter import Adapter, holds_adapter
 from anybit.checkpoint.config import ENTRY_KEYS, read_json, stated_quantization
+from anybit.checkpoint.side_files import copy_adapter, copy_side_files
 from anybit.checkpoint.tensors import TensorFiles, weight_files
 from anybit.conversion.importers import awq, bitsandbytes, compressed_tensors, gptq, mxfp4, own
 from anybit.conversion.matrices import Matrix
 from anybit.conversion.source import FLOATS, Entry, Item, Source, Tensors, unsupported
 from anybit.errors import AnybitError, InputError
 from anybit.formats.state import damaged
-from anybit.store.locate import copy_side_files
+from anybit.store.verified import verify_once
 
 # By the `quant_method` in config.json.
 IMPORTERS: Mapping[str, Callable[[Entry, Tensors], Iterator[Matrix]]] = MappingProxyType(
@@ -24,9 +26,6 @@ IMPORTERS: Mapping[str, Callable[[Entry, Tensors], Iterator[Matrix]]] = MappingP
         "mxfp4": mxfp4.read,
     }
 )
-
-# Libraries repeat their settings in these, which would mislead a reader of the result.
-_SETTINGS_FILES = ("quantize_config.json", "quant_config.json", "quantization_config.json")
 
 
 def open_source(path: Path) -> Source:
@@ -52,6 +51,9 @@ def _open_folder(folder: Path) -> Source:
     settings = read_json(folder / "config.json")
     config = {key: value for key, value in settings.items() if key not in ENTRY_KEYS}
     tensors = Tensors(TensorFiles(weight_files(folder)))
+    verify_once(weight_files(folder))  # or an export would give the damage checksums of its own
+    if holds_adapter(folder):
+        Adapter(folder)  # one that cannot come along is refused before the work
 
     def items() -> Iterator[Item]:
         yield from IMPORTERS[method](entry, tensors)
@@ -68,8 +70,7 @@ def _open_folder(folder: Path) -> Source:
 
     def write_side_files(target: Path) -> None:
         copy_side_files(folder, target)
-        for name in _SETTINGS_FILES:
-            (target / name).unlink(missing_ok=True)
+        copy_adapter(folder, target)
 
     return Source(
         method,

@@ -2,6 +2,7 @@
 
 import copy
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +11,11 @@ import transformers
 
 from anybit.checkpoint.config import quantization_entry, read_json
 from anybit.checkpoint.tensors import TensorFiles, weight_files
+from anybit.checkpoint.unused import report_unused
 from anybit.errors import AnybitError, CheckpointError, InputError, first_line
 from anybit.models.settings import MAX_LAYERS, Settings
 from anybit.quantization.config import QuantConfig
+from anybit.store.verified import verify_once
 
 _MOST_WEIGHTS_IN_A_BYTE = 8
 _LAYER_COUNT = re.compile(r"(n|num|encoder|decoder)_(\w+_)?layers?")
@@ -81,12 +84,21 @@ def load_model(
     dtype: torch.dtype | str = torch.float32,
     quantize: QuantConfig | None = None,
     device: torch.device | None = None,
+    *,
+    config: Any = None,
+    supplied: Callable[[str], bool] = lambda key: False,
 ) -> Any:
-    """fp32 by default, since torch's half precision is slow on most CPUs."""
+    """fp32 by default, since torch's half precision is slow on most CPUs.
+
+    A `config` takes the place of the folder's. `supplied` tells which weights the caller will set,
+    so that the folder may lack them, or hold them in another shape.
+    """
     if quantization_entry(folder) and quantize:
         raise InputError(f"{folder} is already quantized. Start from the float model.")
     TensorFiles(weight_files(folder))  # names a damaged file before Transformers trips on it
-    config, path = load_config(folder), folder / "generation_config.json"
+    verify_once(weight_files(folder))
+    config = load_config(folder) if config is None else config
+    path = folder / "generation_config.json"
     _check_size(folder, config)
     try:
         # Transformers would pass over one that it cannot read, such as one with a BOM.
@@ -108,16 +120,22 @@ def load_model(
         raise
     except (OSError, ValueError, RuntimeError, KeyError, TypeError) as error:
         raise CheckpointError(f"Transformers cannot load {folder}: {first_line(error)}") from error
-    faults = [f"{key} is missing" for key in sorted(report["missing_keys"])]
+    faults = [f"{key} is missing" for key in sorted(report["missing_keys"]) if not supplied(key)]
     faults += [
         f"{key} has shape {list(found)}, not {list(needed)}"
         for key, found, needed in sorted(report["mismatched_keys"])
+        if not supplied(key)
     ]
     if faults:
         raise CheckpointError(
             f"{folder} does not match its config.json: {'; '.join(faults[:3])}. "
             "Download or copy it again."
         )
+    report_unused(folder, report["unexpected_keys"])
+    if generation is not None and model.can_generate():
+        # Transformers saves a doubtful one, such as a temperature without do_sample, only if it
+        # is as it was read. This is how its own reader records that.
+        model.generation_config._original_object_hash = hash(model.generation_config)
     return model
 
 
