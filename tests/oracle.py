@@ -58,7 +58,7 @@ def engine_logits(engine, ids, steps, adapter=0):
 
     pages = list(range(len(ids) // 16 + 1))[::-1]
     capacity = Capacity(len(ids), len(ids), len(ids), len(pages))
-    program, position, rows = engine._model.capture(engine.config, capacity), 0, []
+    program, position, rows = engine.model.capture(engine.config, capacity), 0, []
     for count in [*steps, len(ids) - sum(steps)]:
         chunk = ids[position : position + count], position, pages, count
         rows.append(torch.tensor(program.run([chunk], [adapter])))

@@ -13,10 +13,10 @@ from anybit.import_hook import import_after
 if TYPE_CHECKING:
     from anybit import measure, nn, optim
     from anybit.accelerator import get_accelerator
+    from anybit.apps.engine import Engine
     from anybit.apps.pipeline import pipeline
     from anybit.apps.quantize import quantize
     from anybit.engine.config import EngineConfig
-    from anybit.engine.engine import Engine
     from anybit.engine.params import Completion, SamplingParams
     from anybit.quantization.config import QuantConfig
     from anybit.tensor import QuantizedTensor, linear, quantize_tensor
@@ -42,7 +42,7 @@ __all__ = [
 
 _HOMES = {
     "Completion": "anybit.engine.params",
-    "Engine": "anybit.engine.engine",
+    "Engine": "anybit.apps.engine",
     "EngineConfig": "anybit.engine.config",
     "SamplingParams": "anybit.engine.params",
     "QuantConfig": "anybit.quantization.config",

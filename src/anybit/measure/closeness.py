@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from anybit.engine.config import check_number
+from anybit.engine.values import number
 from anybit.errors import AnybitError
 from anybit.tensor import QuantizedTensor
 
@@ -23,9 +23,8 @@ def assert_close(
     NaN is never close, and an infinity is close only to itself.
     """
     __tracebackhide__ = True
-    check_number("rtol", rtol, 0)
-    check_number("atol", atol, 0)
-    check_number("outliers", outliers, 0, 1)
+    rtol, atol = number("rtol", rtol, 0), number("atol", atol, 0)
+    outliers = number("outliers", outliers, 0, 1)
     found, wanted = _as_double(actual), _as_double(expected)
     if found.shape != wanted.shape:
         raise NotCloseError(f"The shapes differ: {list(found.shape)} and {list(wanted.shape)}.")
