@@ -15,12 +15,11 @@ from pathlib import Path
 import torch
 
 from anybit import Engine, EngineConfig, QuantConfig, SamplingParams
-from anybit.apps.cache import quantized_folder
+from anybit.apps.open_model import open_folder
 from anybit.backends.cpu.threads import limit_torch_threads
 from anybit.cli.reports import table
 from anybit.data.files import read_text
 from anybit.ir.step import PAGE_TOKENS, Capacity
-from anybit.store.locate import model_folder
 
 DRAFT_LETTER = """\
 Dear Ms Okafor,
@@ -43,7 +42,7 @@ TASKS = {
 
 
 def quantized(model: str) -> Path:
-    return quantized_folder(model, QuantConfig(), (), print)
+    return open_folder(model, QuantConfig(), (), print)
 
 
 def speculation(arguments: argparse.Namespace) -> None:
@@ -127,7 +126,7 @@ def accuracy(arguments: argparse.Namespace) -> None:
     folder = quantized(arguments.model)
     engine, exact = Engine.from_pretrained(folder), load_model(folder)
     set_activations(exact, "float")
-    original = logits_of(load_model(model_folder(arguments.model)))
+    original = logits_of(load_model(open_folder(arguments.model)))
     windows = split_windows(engine.tokenizer.encode(read_text(arguments.text)), 512, 16)
 
     def on_engine(config: EngineConfig) -> Logits:

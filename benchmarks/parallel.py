@@ -11,7 +11,7 @@ import sys
 from pathlib import Path
 
 from anybit import Engine, EngineConfig, QuantConfig, SamplingParams
-from anybit.apps.cache import quantized_folder
+from anybit.apps.open_model import open_folder
 
 
 def megabytes(key: str) -> float:
@@ -38,7 +38,7 @@ def main() -> None:
     if arguments.as_rank:
         return run_rank(arguments.model, arguments.as_rank)
 
-    folder = quantized_folder(arguments.model, QuantConfig(), (), lambda cached: None)
+    folder = open_folder(arguments.model, QuantConfig())
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     torchrun.append(f"--nproc-per-node={arguments.ranks}")
     print("| split | rank | weights, MB | resident, past the imports | peak in all | logprobs |")

@@ -22,7 +22,7 @@ from typing import Any
 from prometheus_client.parser import text_string_to_metric_families
 
 from anybit import Engine, QuantConfig, SamplingParams
-from anybit.apps.cache import quantized_folder
+from anybit.apps.open_model import open_folder
 
 CLIENTS, TOKENS = 16, 128
 MALFORMED = (b"{", b"[" * 9999, b"\xff\xfe", b'{"model": "m"}', b'{"model": "m", "messages": 3}')
@@ -132,7 +132,7 @@ def main() -> None:
     parser.add_argument("--requests", type=int, default=2000)
     arguments = parser.parse_args()
 
-    folder = quantized_folder(arguments.model, QuantConfig(), (), lambda cached: None)
+    folder = open_folder(arguments.model, QuantConfig())
     command = [sys.executable, "-m", "anybit", "serve", str(folder), "--port", "0", "--name", "m"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
         try:

@@ -9,6 +9,7 @@ import transformers as tf
 
 from anybit import AnybitError, EngineConfig, SamplingParams, pipeline
 from anybit.apps.engine import any_engine
+from anybit.apps.open_model import OpenedModel
 from anybit.integrations.transformers.eager import EagerProgram, sample_batch
 from anybit.integrations.transformers.models import load_model
 
@@ -48,7 +49,7 @@ def new_tokens(model, prompt, **options):
 @pytest.mark.parametrize("kind", KINDS)
 def test_tokens_are_transformers_own_under_its_generation_config(save, kind):
     folder = save(kind, no_repeat_ngram_size=2, repetition_penalty=1.1, min_new_tokens=9)
-    model, engine = load_model(folder), any_engine(folder, EngineConfig())
+    model, engine = load_model(folder), any_engine(OpenedModel(folder), EngineConfig())
     assert engine.route == "eager" and engine.route_reason
     found = engine.generate(PROMPTS, SamplingParams(max_tokens=20))
     assert [each.token_ids for each in found] == [
@@ -69,7 +70,9 @@ def test_a_filter_that_only_transformers_has_applies(save):
     folder = save("gpt_neox", do_sample=True, top_k=0, typical_p=0.1)
     scores = load_model(folder)(torch.tensor([[9]])).logits[:, -1]
     allowed = tf.TypicalLogitsWarper(0.1)(None, scores)[0].isfinite().nonzero().flatten()
-    found = any_engine(folder, EngineConfig()).generate([9], SamplingParams(max_tokens=1, n=30))
+    found = any_engine(OpenedModel(folder), EngineConfig()).generate(
+        [9], SamplingParams(max_tokens=1, n=30)
+    )
     assert {each.token_ids[0] for each in found} <= set(allowed.tolist()) and len(allowed) < 50
 
 
@@ -107,4 +110,4 @@ def test_pipeline_keeps_what_only_transformers_can_do(save):
 
 def test_a_setting_that_transformers_would_not_honour_is_refused(save):
     with pytest.raises(AnybitError, match="gpt_neox"):
-        any_engine(save("gpt_neox"), EngineConfig(speculation="ngram"))
+        any_engine(OpenedModel(save("gpt_neox")), EngineConfig(speculation="ngram"))

@@ -11,13 +11,16 @@ from typing import Self
 import torch
 
 from anybit.accelerator.choice import requested_accelerator
-from anybit.conversion.convert import readable_folder
+from anybit.apps.open_model import OpenedModel, open_folder, open_model
+from anybit.checkpoint.adapter import Adapter
 from anybit.engine import engine
 from anybit.engine.config import EngineConfig
 from anybit.engine.native import load_native
 from anybit.engine.parallel.ranks import launched
+from anybit.engine.route import Route
 from anybit.errors import InputError, UnsupportedModelError
-from anybit.models.adapter import Adapter
+
+_NAMED_AS_THE_MODEL = "(the model)"
 
 
 class Engine(engine.Engine):
@@ -29,32 +32,36 @@ class Engine(engine.Engine):
     ) -> Self:
         """Loads a Hub name, a folder or a GGUF file, quantized or not.
 
-        Another library's checkpoint is converted once, into the cache.
+        Another library's checkpoint is converted once, into the cache. An adapter is loaded with
+        its base, and serves the requests that name no other.
         """
         if not isinstance(config, EngineConfig | None):
             raise InputError(f"config must be an anybit.EngineConfig, not {config!r}.")
         if not isinstance(model, str | os.PathLike):
             raise InputError(f"model must be a Hub name or a folder, not {type(model).__name__}.")
-        return cls(readable_folder(os.fspath(model)), config or EngineConfig(), _load_native)
+        opened = open_model(os.fspath(model))
+        return cls(opened.folder, config or EngineConfig(), partial(_load_native, opened.adapter))
 
 
-def native_engine(folder: Path, config: EngineConfig) -> Engine:
-    return Engine(folder, config, _load_native)
+def native_engine(model: OpenedModel, config: EngineConfig) -> Engine:
+    return Engine(model.folder, config, partial(_load_native, model.adapter))
 
 
-def any_engine(folder: Path, config: EngineConfig, dtype: torch.dtype = torch.float32) -> Engine:
+def any_engine(
+    model: OpenedModel, config: EngineConfig, dtype: torch.dtype = torch.float32
+) -> Engine:
     """A model that has no graph takes the eager route, in `dtype`, with a warning."""
     try:
-        return native_engine(folder, config)
+        return native_engine(model, config)
     except UnsupportedModelError as error:
         device = config.device or requested_accelerator() or "cpu"
-        if device != "cpu" or config != EngineConfig(device=config.device):
+        if device != "cpu" or model.adapter or config != EngineConfig(device=config.device):
             raise  # since Transformers would not honour what was asked for
         reason = str(error)
     from anybit.integrations.transformers.eager import load_eager
 
     warnings.warn(f"Running on Transformers, which is slower, on the CPU. {reason}", stacklevel=3)
-    return Engine(folder, config, partial(load_eager, reason=reason, dtype=dtype))
+    return Engine(model.folder, config, partial(load_eager, reason=reason, dtype=dtype))
 
 
 def command_config(config: EngineConfig, adapters: Iterable[tuple[str, str]] = ()) -> EngineConfig:
@@ -65,7 +72,7 @@ def command_config(config: EngineConfig, adapters: Iterable[tuple[str, str]] = (
             raise InputError(f"Two adapters are named {name!r}. Rename one.")
         named[name] = folder
     for each in named.values():
-        Adapter(os.fspath(each))
+        Adapter(each)
     if config.world_size == 1 < launched()[1]:
         raise InputError(
             f"{launched()[1]} processes were started, and the model is not split. Set "
@@ -74,4 +81,11 @@ def command_config(config: EngineConfig, adapters: Iterable[tuple[str, str]] = (
     return replace(config, adapters=named)
 
 
-_load_native = partial(load_native, open_draft=readable_folder)
+def _load_native(adapter: Path | None, folder: Path, config: EngineConfig) -> Route:
+    if adapter is None:
+        return load_native(folder, config, open_folder)
+    adapters = {**config.adapters, _NAMED_AS_THE_MODEL: adapter}
+    route = load_native(folder, replace(config, adapters=adapters), open_folder)
+    inputs = dict(route.inputs)
+    inputs[None] = inputs.pop(_NAMED_AS_THE_MODEL)
+    return replace(route, inputs=inputs, config=replace(route.config, adapters=config.adapters))

@@ -4,20 +4,20 @@ import os
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, partial
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from anybit.apps import pipeline_options as rules
-from anybit.apps.cache import quantized_folder
 from anybit.apps.engine import Engine, any_engine
-from anybit.conversion.convert import readable_folder
+from anybit.apps.open_model import OpenedModel, open_model
+from anybit.checkpoint.adapter import Adapter
 from anybit.engine.config import EngineConfig
 from anybit.engine.params import SamplingParams
 from anybit.engine.text.detokenizer import Detokenizer
 from anybit.errors import AnybitError, InputError
 from anybit.quantization.config import QuantConfig
+from anybit.store.hub import with_revision
 
 # Where the model does not say, Transformers' pipeline samples, unlike its `generate`.
 _SAMPLING = {"do_sample": True, "temperature": 0.7, "top_k": 50}
@@ -52,28 +52,25 @@ def pipeline(
     name = os.fspath(model)
     engine_config = rules.take_device(engine_config or EngineConfig(), options)
     if engine_config.adapters:
-        raise InputError("anybit.pipeline cannot choose an adapter. Use anybit.Engine.")
+        raise InputError("anybit.pipeline cannot choose an adapter. Name one as the model.")
     if options.pop("tokenizer", name) not in (name, model, None):
         raise InputError("The engine uses the model's own tokenizer. Drop `tokenizer`.")
     dtype, trusts_code = rules.take_dtype(options), options.pop("trust_remote_code", None)
-    folder = (
-        quantized_folder(name, config, config.to_dict(), lambda cached: None)
-        if config
-        else readable_folder(name)
-    )
+    revision = options.pop("revision", None)
+    opened = open_model(with_revision(name, revision), config, config.to_dict() if config else ())
     if trusts_code:
-        rules.check_remote_code(folder)
-    engine = any_engine(folder, engine_config, dtype)
+        rules.check_remote_code(opened.folder)
+    engine = any_engine(opened, engine_config, dtype)
     if engine.route == "native":
-        rules.check_dtype(folder, dtype)
+        rules.check_dtype(opened.folder, dtype)
     if not engine.inputs().continues_prompt:
         raise InputError(f"{name} is not a causal language model, which 'text-generation' needs.")
-    return _TextGeneration(engine, folder, rules.merged({}, options, engine.route))
+    return _TextGeneration(engine, opened, rules.merged({}, options, engine.route))
 
 
 class _TextGeneration:
-    def __init__(self, engine: Engine, folder: Path, options: dict[str, Any]) -> None:
-        self._folder = folder
+    def __init__(self, engine: Engine, model: OpenedModel, options: dict[str, Any]) -> None:
+        self._model = model
         self._engine, self._inputs = engine, engine.inputs()
         self._options = options
 
@@ -83,7 +80,9 @@ class _TextGeneration:
         from anybit.integrations.transformers.models import load_config
         from anybit.integrations.transformers.tokenizer import load_tokenizer
 
-        return load_tokenizer(str(self._folder), load_config(self._folder))
+        folder, adapter = self._model.folder, self._model.adapter
+        source = adapter if adapter and Adapter(adapter).has_tokenizer else folder
+        return load_tokenizer(str(source), load_config(folder))
 
     def __call__(self, text_inputs: Any, **options: Any) -> list[Any]:
         # Transformers needs to be handed its own tokenizer along with stop_strings.

@@ -9,7 +9,7 @@ from argparse import Namespace
 from collections.abc import Sequence
 from typing import Any
 
-from anybit.cli import streams
+from anybit.cli import options, streams
 from anybit.cli.arguments import parse_arguments
 from anybit.cli.commands import COMMANDS
 from anybit.errors import AnybitError, InputError, first_line
@@ -48,6 +48,7 @@ def _dispatch(arguments: Namespace) -> int:
 
 
 def _execute(arguments: Namespace) -> None:
+    options.ask_hub_early(arguments)
     import torch
 
     from anybit.backends.cpu.isa import check_variable

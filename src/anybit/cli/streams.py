@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from typing import Any, TextIO
 
+from anybit.checkpoint.text import without_bom
 from anybit.errors import AnybitError, InputError
 
 MAX_PIPED_BYTES = 2**24
@@ -72,9 +73,9 @@ def guarded_output() -> Iterator[None]:
 
 def read_lines() -> Iterator[str]:
     if isinstance(sys.stdin, io.TextIOWrapper):
-        encoding = None if sys.stdin.isatty() else "utf-8-sig"
+        encoding = None if sys.stdin.isatty() else "utf-8"
         sys.stdin.reconfigure(encoding=encoding, errors="surrogateescape")  # refused later, by name
-    return iter(sys.stdin.readline, "")
+    return map(without_bom, iter(sys.stdin.readline, ""))
 
 
 def read_all() -> str:
@@ -140,7 +141,7 @@ class _Reader(threading.Thread):
                 "add </dev/null."
             )
         try:
-            return io.TextIOWrapper(io.BytesIO(self._data), "utf-8-sig").read().strip("\n")
+            return without_bom(io.TextIOWrapper(io.BytesIO(self._data), "utf-8").read()).strip("\n")
         except UnicodeDecodeError as error:
             raise InputError(
                 f"stdin is not UTF-8 text, at byte {error.start:,}. Convert it, as with iconv."

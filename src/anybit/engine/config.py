@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
+from anybit.checkpoint.text import without_bom
 from anybit.engine.values import byte_count, check_keys, is_unset, number
 from anybit.errors import InputError
 
@@ -88,7 +89,7 @@ class EngineConfig:
     @classmethod
     def from_json(cls, text: str | bytes) -> "EngineConfig":
         try:
-            settings = json.loads(text.encode() if isinstance(text, str) else text)
+            settings = json.loads(without_bom(text) if isinstance(text, str) else text)
         except (ValueError, RecursionError) as error:
             raise InputError(f"The engine's config is not valid JSON: {error}") from error
         if not isinstance(settings, dict):

@@ -102,15 +102,6 @@ class Engine:
 
     _batcher, _model, _tokenizer = core, model, tokenizer
 
-    @classmethod
-    def from_pretrained(cls, model: Any, config: EngineConfig | None = None) -> Self:
-        from functools import partial
-
-        from anybit.conversion.convert import readable_folder
-
-        load = partial(load_native, open_draft=readable_folder)
-        return cls(readable_folder(str(model)), config or EngineConfig(), load)
-
     @property
     def is_follower(self) -> bool:
         """Of a split model's ranks, all but the first only repeat its steps."""

@@ -5,6 +5,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from anybit.errors import InputError
+from anybit.store.hub import split_revision
 
 MAX_BODY_BYTES = 2**22
 MAX_CHOICES = 64  # prompts times n
@@ -39,6 +40,6 @@ class Settings:
 
 
 def public_name(model: str) -> str:
-    """A Hub name as it is. Of a path only the end, since the rest tells of this machine."""
+    """A Hub name, less its revision. Of a path only the end: the rest tells of this machine."""
     path = os.path.abspath(os.path.expanduser(model))
-    return os.path.basename(path) if os.path.exists(path) else model
+    return os.path.basename(path) if os.path.exists(path) else split_revision(model)[0]

@@ -57,5 +57,5 @@ def execute(arguments: Namespace) -> None:
     engine_config = command_config(options.engine_config(arguments))
     if engine_config.world_size > 1:
         raise InputError("bench times one process. Drop tensor_parallel and pipeline_parallel.")
-    with native_engine(options.model_to_run(arguments), engine_config) as engine:
+    with native_engine(options.open_to_run(arguments), engine_config) as engine:
         report(arguments, bench_model(engine, *arguments.tokens or ()), reports.model_speed)

@@ -15,7 +15,7 @@ PURPOSE = "Answer a prompt, or chat. The model is quantized and cached first."
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help=options.MODEL_HELP)
+    parser.add_argument("model", metavar="MODEL", help=f"{options.MODEL_HELP}; or an adapter")
     parser.add_argument(
         "prompt",
         metavar="PROMPT",
@@ -61,7 +61,10 @@ def execute(arguments: Namespace) -> None:
         seed=arguments.seed,
         adapter=adapter,
     )
-    with any_engine(options.model_to_run(arguments), config) as engine:
+    model = options.open_to_run(arguments)
+    if model.adapter and adapter is not None:
+        raise InputError(f"{arguments.model} is an adapter already. Drop --adapter.")
+    with any_engine(model, config) as engine:
         print(engine.device_reason, file=sys.stderr)
         if engine.is_follower:
             return engine.follow()

@@ -83,7 +83,7 @@ def execute(arguments: Namespace) -> None:
     settings.check_adapters(config.adapters)
 
     def load() -> Engine:
-        engine = native_engine(options.model_to_run(arguments), config)
+        engine = native_engine(options.open_to_run(arguments), config)
         print(engine.device_reason, file=sys.stderr)
         return engine
 
