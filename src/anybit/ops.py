@@ -48,9 +48,8 @@ def is_transformed() -> bool:
 def _cpu_linear(spec: str) -> Callable[..., Tensor]:
     matrix = parse_spec(spec)
     dispatch = dispatch_for("cpu")
-    return partial(
-        (dispatch if matrix.permuted else dispatch.kernels[matrix.format]).linear, matrix
-    )
+    is_plain = not (matrix.permuted or matrix.rank)
+    return partial((dispatch.kernels[matrix.format] if is_plain else dispatch).linear, matrix)
 
 
 def _needs_dispatcher(x: Tensor, packed: Tensor, bias: Tensor | None) -> bool:
