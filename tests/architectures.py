@@ -117,18 +117,21 @@ def random_model(name, layers=None):
     return model.eval()
 
 
-def random_adapter(model, folder, **settings):
+def random_adapter(model, folder, vocabulary=None, save_embedding_layers=False, **settings):
     """Saves one, and returns PEFT's model with it. `model` is left as it was."""
     import peft
 
     settings = {"target_modules": "all-linear", "task_type": "CAUSAL_LM", "r": 5} | settings
     config = peft.LoraConfig(fan_in_fan_out=model.config.model_type == "gpt2", **settings)
-    with warnings.catch_warnings(action="ignore"):  # about tied heads
-        adapted = peft.get_peft_model(copy.deepcopy(model), config)
-    for name, parameter in adapted.named_parameters():
-        if "lora_" in name:
-            parameter.data += torch.randn_like(parameter) * 0.1
-    adapted.save_pretrained(folder, save_embedding_layers=False)
+    model = copy.deepcopy(model)
+    with warnings.catch_warnings(action="ignore"):  # about tied heads and saved embeddings
+        if vocabulary:  # rows that are not saved can only be the mean again
+            model.resize_token_embeddings(vocabulary, mean_resizing=not save_embedding_layers)
+        adapted = peft.get_peft_model(model, config)
+        for parameter in adapted.parameters():
+            if parameter.requires_grad:
+                parameter.data += torch.randn_like(parameter) * 0.1
+        adapted.save_pretrained(folder, save_embedding_layers=save_embedding_layers)
     return adapted.eval()
 
 

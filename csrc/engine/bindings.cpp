@@ -33,6 +33,7 @@ using ChunkFields = std::tuple<std::vector<int32_t>, int32_t, std::vector<int32_
 void bind_engine(nb::module_& module) {
     module.attr("PAGE_TOKENS") = kPageTokens;
     module.attr("MAX_HEAD_DIM") = kMaxHeadDim;
+    module.attr("EMBEDDED") = kEmbedded;
     nb::enum_<Element>(module, "Element")
         .value("float32", Element::kFloat32)
         .value("float16", Element::kFloat16)
@@ -62,7 +63,8 @@ void bind_engine(nb::module_& module) {
         return Weight{
             std::nullopt, {rows, cols, element, at<uint8_t>(tiles)}, at<float>(bias), true};
     });
-    nb::class_<Expert>(module, "Expert").def(nb::init<Weight, Weight, Weight>());
+    nb::class_<Expert>(module, "Expert")
+        .def(nb::init<Weight, Weight, Weight, Updates, Updates, Updates>());
     nb::class_<Update>(module, "Update")
         .def("__init__", [](Update* self, Weight down, Weight up, Address gains) {
             new (self) Update{down, up, at<float>(gains)};
@@ -70,6 +72,7 @@ void bind_engine(nb::module_& module) {
 
     nb::class_<Handle>(module, "Operation");
     module.def("embed", handle_of(embed));
+    module.def("substitute", handle_of(substitute));
     module.def("add", handle_of(add));
     module.def("activate", handle_of(activate));
     module.def("soft_cap", handle_of(soft_cap));
@@ -78,6 +81,7 @@ void bind_engine(nb::module_& module) {
     module.def("project", handle_of(project));
     module.def("adapt", handle_of(adapt));
     module.def("call_out", handle_of(call_out));
+    module.def("route", handle_of(route));
     module.def("experts", handle_of(experts));
     module.def("norm", [](Value x, Address weight, Address bias, int64_t size, float epsilon,
                           bool centre, Value out) {
@@ -113,12 +117,12 @@ void bind_engine(nb::module_& module) {
         .def(
             "run",
             [](Program& self, std::vector<ChunkFields> fields, std::vector<int32_t> adapters,
-               int threads, bool timed) {
+               int threads, bool timed, bool has_embeddings) {
                 std::vector<Chunk> chunks;
                 for (auto& [tokens, first_position, pages, outputs] : fields)
                     chunks.push_back({std::move(tokens), first_position, std::move(pages), outputs,
                                       adapters.empty() ? 0 : adapters.at(chunks.size())});
-                return self.run(chunks, threads, timed);
+                return self.run(chunks, threads, timed, has_embeddings);
             },
             nb::call_guard<nb::gil_scoped_release>());
 }

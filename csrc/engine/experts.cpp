@@ -16,9 +16,8 @@ struct Choice {
     int64_t row;  // among the sorted rows
 };
 
-// Appends one token's choices.
-void route(int64_t token, const float* logits, int experts, int top_k, bool renormalize,
-           std::vector<Choice>& choices) {
+void route_token(const float* logits, int experts, int top_k, bool renormalize, float* choices,
+                 float* shares) {
     std::vector<int32_t> order(experts);
     std::iota(order.begin(), order.end(), 0);
     const auto score = [&](int32_t e) { return std::isnan(logits[e]) ? -INFINITY : logits[e]; };
@@ -29,33 +28,45 @@ void route(int64_t token, const float* logits, int experts, int top_k, bool reno
     float total = 0;
     for (int rank = 0; rank < (renormalize ? top_k : experts); ++rank) total += weight(rank);
     for (int rank = 0; rank < top_k; ++rank)
-        choices.push_back({token, order[rank], weight(rank) / total, 0});
+        choices[rank] = float(order[rank]), shares[rank] = weight(rank) / total;
 }
 
 }  // namespace
 
-Operation experts(Value x, Value logits, std::vector<Expert> experts, int first, int top_k,
-                  bool renormalize, Activation kind, Value out) {
+Operation route(Value logits, bool renormalize, Value choices, Value shares) {
     return [=](Step& step) {
-        step.flush();  // the tasks depend on the router's output
+        step.for_each_row(step.rows(logits), [=](int64_t row) {
+            route_token(logits.row(row), int(logits.width), int(choices.width), renormalize,
+                        choices.row(row), shares.row(row));
+        });
+    };
+}
+
+Operation experts(Value x, Value chosen, Value shares, std::vector<Expert> experts, int first,
+                  Activation kind, Value out) {
+    return [=](Step& step) {
+        step.flush();  // the tasks depend on the choices
         const int64_t tokens = step.rows(x), inner = experts[0].gate.dense.rows;
         std::vector<Choice> choices;
         std::vector<size_t> ends{0};  // of each token's choices
         for (int64_t token = 0; token < tokens; ++token) {
-            route(token, logits.row(token), int(logits.width), top_k, renormalize, choices);
-            const auto is_absent = [&](const Choice& c) {
-                return c.expert < first || c.expert - first >= int(experts.size());
-            };
-            choices.erase(std::remove_if(choices.begin() + ends.back(), choices.end(), is_absent),
-                          choices.end());
+            for (int64_t rank = 0; rank < chosen.width; ++rank) {
+                const float expert = chosen.row(token)[rank] - float(first);
+                if (expert >= 0 && expert < float(experts.size()))
+                    choices.push_back({token, int32_t(expert), shares.row(token)[rank], 0});
+            }
             ends.push_back(choices.size());
         }
-        for (Choice& choice : choices) choice.expert -= first;
         const int64_t rows = int64_t(choices.size());
         std::vector<int64_t> counts(experts.size()), starts(experts.size());
         for (Choice& choice : choices) choice.row = counts[choice.expert]++;
         std::exclusive_scan(counts.begin(), counts.end(), starts.begin(), int64_t{0});
-        for (Choice& choice : choices) choice.row += starts[choice.expert];
+        std::vector<int32_t> adapters(rows);
+        for (Choice& choice : choices) {
+            choice.row += starts[choice.expert];
+            adapters[choice.row] = step.adapter_of(choice.token);
+        }
+        const auto adapter_of = [&](int64_t row) { return adapters[row]; };
 
         step.scratch.rewind();
         const auto take = [&](int64_t width) {
@@ -63,6 +74,7 @@ Operation experts(Value x, Value logits, std::vector<Expert> experts, int first,
         };
         const Value sorted = take(x.width), gates = take(inner), ups = take(inner);
         Projections widen, narrow;
+        UpdateTasks widen_updates, narrow_updates;
         std::vector<size_t> gate_of(experts.size()), down_of(experts.size());
         for (size_t e = 0; e < experts.size(); ++e) {
             if (!counts[e]) continue;
@@ -71,6 +83,10 @@ Operation experts(Value x, Value logits, std::vector<Expert> experts, int first,
             widen.add(step, experts[e].up, sorted.row(starts[e]), ups.row(starts[e]), counts[e]);
             down_of[e] = narrow.add(step, experts[e].down, gates.row(starts[e]),
                                     sorted.row(starts[e]), counts[e]);
+            const int64_t from = starts[e], to = from + counts[e];
+            widen_updates.add(step, experts[e].gate_updates, sorted, gates, from, to, adapter_of);
+            widen_updates.add(step, experts[e].up_updates, sorted, ups, from, to, adapter_of);
+            narrow_updates.add(step, experts[e].down_updates, gates, sorted, from, to, adapter_of);
         }
 
         step.for_each_task(rows, [&](int64_t index) {
@@ -82,6 +98,7 @@ Operation experts(Value x, Value logits, std::vector<Expert> experts, int first,
         step.for_each_task(
             widen.tasks(), [&](int64_t task) { widen.compute(task); },
             [&](int64_t task) { widen.warm(task); });
+        std::move(widen_updates).queue(step);
         step.for_each_task(rows, [&](int64_t index) {
             const Choice& c = choices[index];
             step.kernels.layers.activate(kind, gates.row(c.row), ups.row(c.row), gates.row(c.row),
@@ -91,6 +108,7 @@ Operation experts(Value x, Value logits, std::vector<Expert> experts, int first,
         step.for_each_task(
             narrow.tasks(), [&](int64_t task) { narrow.compute(task); },
             [&](int64_t task) { narrow.warm(task); });
+        std::move(narrow_updates).queue(step);
         step.for_each_task(tokens, [&](int64_t token) {
             float* y = out.row(token);
             std::fill_n(y, out.width, 0.0f);

@@ -1,7 +1,8 @@
 // The operations that an architecture is written in. Each returns what queues its work on a Step.
-// Widths are checked by the caller, in anybit/backends/cpu/program.py.
+// Widths are checked by the caller, in anybit/ir/graph.py.
 #pragma once
 
+#include "adapters.h"
 #include "projection.h"
 #include "step.h"
 
@@ -10,6 +11,9 @@ namespace anybit {
 // out = table[token] * scale, or table[position] * scale. The table holds the rows from `first` on,
 // and any other gives zeros.
 Operation embed(Weight table, int64_t first, bool by_position, float scale, Value out);
+
+// Where a token is kEmbedded, replaces its row of `x` by the same row of `given`.
+Operation substitute(Value given, Value x);
 
 // RMS norm, or with `centre` layer norm, over each run of `size` columns. `bias` may be null.
 Operation norm(Value x, const float* weight, const float* bias, int64_t size, float epsilon,
@@ -34,13 +38,6 @@ Operation select_outputs(Value x, Value out);
 // Several products of one input, which is prepared once where they allow it.
 Operation project(Value x, std::vector<Weight> weights, std::vector<Value> outs);
 
-// An adapter's change to the product y of x: y = gains * y + up(down(x)). Both are fp32 matrices.
-struct Update {
-    Weight down, up;
-    const float* gains;  // may be null
-};
-using Updates = std::vector<std::optional<Update>>;  // one for each adapter
-
 // Changes each of `outs` in place, each row by the adapter of its sequence.
 Operation adapt(Value x, std::vector<Updates> updates, std::vector<Value> outs);
 
@@ -51,7 +48,7 @@ struct AttentionSpec {
     int heads, kv_heads, head_dim;
     float scale, softcap;
     int32_t window;
-    uint8_t* cache;  // this layer's share of page 0
+    uint8_t* cache;  // its share of page 0
     int64_t page_stride;
     Element element;
 };
@@ -62,13 +59,18 @@ int64_t head_page_bytes(int head_dim, Element element);
 // Stores keys and values in the cache, then attends causally.
 Operation attention(AttentionSpec spec, Value queries, Value keys, Value values, Value out);
 
+// Each token's choices.width best experts, as floats, and their shares: the softmax of all the
+// logits, or with `renormalize` of the chosen ones.
+Operation route(Value logits, bool renormalize, Value choices, Value shares);
+
 struct Expert {
     Weight gate, up, down;
+    Updates gate_updates, up_updates, down_updates;
 };
 
-// Each token takes the softmax of `logits`, and sums its `top_k` experts' gated MLPs.
+// Sums the gated MLPs of each token's chosen experts, times their shares.
 // `experts` are those from `first` on, and the others are left out of the sum.
-Operation experts(Value x, Value logits, std::vector<Expert> experts, int first, int top_k,
-                  bool renormalize, Activation kind, Value out);
+Operation experts(Value x, Value choices, Value shares, std::vector<Expert> experts, int first,
+                  Activation kind, Value out);
 
 }  // namespace anybit

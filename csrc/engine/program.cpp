@@ -5,18 +5,18 @@
 
 namespace anybit {
 
-void Program::check(const std::vector<Chunk>& chunks) const {
-    const auto all_below = [](const std::vector<int32_t>& values, int64_t limit) {
+void Program::check(const std::vector<Chunk>& chunks, int32_t least_token) const {
+    const auto all_in = [](const std::vector<int32_t>& values, int32_t least, int64_t limit) {
         return std::all_of(values.begin(), values.end(),
-                           [&](int32_t v) { return v >= 0 && v < limit; });
+                           [&](int32_t v) { return v >= least && v < limit; });
     };
     int64_t tokens = 0, outputs = 0;
     for (const Chunk& chunk : chunks) {
         const int64_t count = int64_t(chunk.tokens.size()), end = chunk.first_position + count;
         if (chunk.first_position < 0 || end > limits_.positions ||
             end > int64_t(chunk.pages.size()) * kPageTokens || chunk.outputs < 0 ||
-            chunk.outputs > count || !all_below(chunk.tokens, limits_.vocabulary) ||
-            !all_below(chunk.pages, limits_.pages))
+            chunk.outputs > count || !all_in(chunk.tokens, least_token, limits_.vocabulary) ||
+            !all_in(chunk.pages, 0, limits_.pages))
             throw std::invalid_argument("a chunk's tokens, positions or pages are out of range");
         tokens += count, outputs += chunk.outputs;
     }
@@ -24,9 +24,10 @@ void Program::check(const std::vector<Chunk>& chunks) const {
         throw std::invalid_argument("the step is larger than the program's buffers");
 }
 
-std::vector<double> Program::run(const std::vector<Chunk>& chunks, int threads, bool timed) {
+std::vector<double> Program::run(const std::vector<Chunk>& chunks, int threads, bool timed,
+                                 bool has_embeddings) {
     using Clock = std::chrono::steady_clock;
-    check(chunks);
+    check(chunks, has_embeddings ? kEmbedded : 0);
     if (last_ && !timed && last_->threads == threads && last_->can_repeat(chunks)) {
         last_->repeat(chunks);
         return {};

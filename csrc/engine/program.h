@@ -21,10 +21,12 @@ class Program {
     }
 
     // With `timed`, it pauses between sections, and returns the seconds that each took.
-    std::vector<double> run(const std::vector<Chunk>& chunks, int threads, bool timed);
+    // Tokens may be kEmbedded only with `has_embeddings`.
+    std::vector<double> run(const std::vector<Chunk>& chunks, int threads, bool timed,
+                            bool has_embeddings = false);
 
   private:
-    void check(const std::vector<Chunk>& chunks) const;
+    void check(const std::vector<Chunk>& chunks, int32_t least_token) const;
 
     const Kernels& kernels_;
     const Limits limits_;

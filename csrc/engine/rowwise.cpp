@@ -40,6 +40,12 @@ Operation embed(Weight table, int64_t first, bool by_position, float scale, Valu
     });
 }
 
+Operation substitute(Value given, Value x) {
+    return rowwise(x, [=](const Step& step, int64_t row) {
+        if (step.tokens[row] == kEmbedded) std::copy_n(given.row(row), x.width, x.row(row));
+    });
+}
+
 Operation norm(Value x, const float* weight, const float* bias, int64_t size, float epsilon,
                bool centre, Value out) {
     return rowwise(out, [=](const Step&, int64_t row) {

@@ -10,6 +10,9 @@
 
 namespace anybit {
 
+// In place of a token id: the position's embedding is given.
+constexpr int32_t kEmbedded = -1;
+
 struct Chunk {
     std::vector<int32_t> tokens;
     int32_t first_position;
@@ -37,6 +40,8 @@ class Step {
     int64_t rows(const Value& value) const {
         return int64_t(value.per_output ? output_rows.size() : tokens.size());
     }
+
+    int32_t adapter_of(int64_t token) const { return chunks[chunk_of[token]].adapter; }
 
     // Queues work in which row i touches only row i of any value. Neighbouring calls share one
     // phase, so a row stays in cache from the residual add to the next product's input.

@@ -41,7 +41,7 @@ def test_logits_match_the_native_engines(cache, tmp_path, use_backend):
         use_backend(name)
         engine = Engine.from_pretrained(tmp_path, config)
         logits.append(engine_logits(engine, IDS, [100, 1, 7]))
-    assert type(engine._batcher.program) is TorchProgram
+    assert type(engine.core.program) is TorchProgram
     assert relative_error(*logits) < 0.002
 
 
@@ -73,7 +73,7 @@ def test_batches_prefixes_and_speculation_give_the_native_engines_tokens(
 def test_a_chunk_out_of_range_never_reaches_a_kernel(chunk, tiny_llama, use_backend):
     use_backend("reference")
     with pytest.raises(ValueError, match="out of range"):
-        Engine.from_pretrained(tiny_llama)._batcher.program.run([chunk])
+        Engine.from_pretrained(tiny_llama).core.program.run([chunk])
 
 
 def test_all_programs_share_the_native_limits():

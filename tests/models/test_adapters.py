@@ -78,7 +78,7 @@ def test_a_request_ignores_its_batch_and_other_adapters_prefixes(backend, folder
     assert len({str(each.logprobs) for each in alone.values()}) == 3
     engine = load(folder, max_num_tokens=40)
     mixed = engine.generate([IDS[:40]] * 6, [replace(params, adapter=name) for name in names])
-    assert engine._batcher.computed_tokens == 3 * 40 + 3 * 8 + 6 * 5  # each reused its own prefix
+    assert engine.core.computed_tokens == 3 * 40 + 3 * 8 + 6 * 5  # each reused its own prefix
     for name, found in zip(names, mixed, strict=True):
         if backend == "cpu":
             assert found == alone[name]
@@ -110,10 +110,10 @@ Q = "base_model.model.model.layers.0.self_attn.q_proj"
     [
         ({"peft_type": "IA3"}, {}, "peft_type = 'IA3'"),
         ({"task_type": "SEQ_CLS"}, {}, "task_type = 'SEQ_CLS'"),
-        ({"modules_to_save": ["lm_head"]}, {}, "modules_to_save"),
+        ({"modules_to_save": "lm_head"}, {}, "modules_to_save that is no list"),
+        ({"trainable_token_indices": [-1]}, {}, "no token ids"),
         ({"init_lora_weights": "pissa"}, {}, "init_lora_weights = 'pissa'"),
         ({"alora_invocation_tokens": [1]}, {}, "alora_invocation_tokens"),
-        ({"bias": "all"}, {}, "bias = 'all'"),
         ({"use_next_years_lora": True}, {}, "use_next_years_lora"),
         ({"r": 4}, {}, r"has shape \[17, 72\], where .* \[4, 72\]"),
         ({"r": 0}, {}, "the rank 0"),
@@ -123,7 +123,10 @@ Q = "base_model.model.model.layers.0.self_attn.q_proj"
         ({}, {f"{Q}.lora_magnitude_vector": torch.ones(72)}, "does not call for"),
         ({}, {f"{Q}.lora_B.weight": torch.full((72, 17), torch.nan)}, "no finite floats"),
         ({}, {"model.embed_tokens.lora_embedding_A": torch.ones(1)}, "lora_embedding_A"),
-        ({}, {"lm_head.base_layer.weight": torch.ones(1)}, "save_embedding_layers=False"),
+        ({}, {"model.embed_tokens.weight": torch.ones(103, 72)}, "for 101 and for 103 tokens"),
+        ({}, {"score.weight": torch.ones(2, 72)}, "changes score, which this model lacks"),
+        ({}, {"model.norm.weight": torch.ones(71)}, r"has shape \[71\]"),
+        ({}, {"lm_head.base_layer.weight": torch.ones(1)}, r"has shape \[1\]"),
         ({}, {Q.replace("0", "9") + ".lora_A.weight": torch.ones(1)}, "changes model.layers.9"),
     ],
     ids=lambda each: each if isinstance(each, str) else "",

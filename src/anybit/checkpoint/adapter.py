@@ -1,5 +1,6 @@
 """Reads a LoRA adapter, in the folder that PEFT saves."""
 
+import filecmp
 import os
 import re
 from pathlib import Path
@@ -55,6 +56,8 @@ class Adapter:
             )
         self.settings = read_json(folder / SETTINGS_FILE)
         self._check_settings()
+        # Of `trainable_token_indices`, by layer. The input embedding may go by "".
+        self.token_indices = self._read_token_indices()
         if not (folder / TENSORS_FILE).exists():
             raise CheckpointError(
                 f"{folder} has no {TENSORS_FILE}. anybit never unpickles: save the adapter again, "
@@ -77,18 +80,6 @@ class Adapter:
     @property
     def has_tokenizer(self) -> bool:
         return any((self.folder / name).is_file() for name in _TOKENIZER_FILES)
-
-    @property
-    def token_indices(self) -> dict[str, list[int]]:
-        """Of `trainable_token_indices`, by layer. The input embedding may go by ""."""
-        given = self.settings.get("trainable_token_indices") or {}
-        layers: dict[str, Any] = given if isinstance(given, dict) else {"": given}
-        for indices in layers.values():
-            if not isinstance(indices, list) or not all(
-                type(each) is int and 0 <= each < _MOST_TOKENS for each in indices
-            ):
-                raise self.invalid("has trainable_token_indices that are no token ids")
-        return layers
 
     def vocabulary(self, model: Path, rows: int) -> int:
         """How many tokens the model in that folder had in training, where it has `rows` itself.
@@ -114,6 +105,11 @@ class Adapter:
         if not 0 < rows <= _MOST_TOKENS:
             raise self.invalid(f"has a vocabulary of {rows:,} tokens")
         return rows
+
+    def is_copy_of(self, folder: Path) -> bool:
+        """Of the adapter in that folder."""
+        names = SETTINGS_FILE, TENSORS_FILE
+        return all(filecmp.cmp(self.folder / each, folder / each, shallow=False) for each in names)
 
     def floats(self, key: str) -> Tensor:
         """In the dtype that it is stored in."""
@@ -148,6 +144,16 @@ class Adapter:
             names = settings.get(key) or []
             if not isinstance(names, list) or not all(isinstance(each, str) for each in names):
                 raise self.invalid(f"has a {key} that is no list of names")
+
+    def _read_token_indices(self) -> dict[str, list[int]]:
+        given = self.settings.get("trainable_token_indices") or {}
+        layers: dict[str, Any] = given if isinstance(given, dict) else {"": given}
+        for indices in layers.values():
+            if not isinstance(indices, list) or not all(
+                type(each) is int and 0 <= each < _MOST_TOKENS for each in indices
+            ):
+                raise self.invalid("has trainable_token_indices that are no token ids")
+        return layers
 
     def _text(self, key: str) -> str | None:
         value = self.settings.get(key)

@@ -15,20 +15,23 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from anybit.backends.torch import reference
+from anybit.backends.dispatch import dispatch_for
 from anybit.checkpoint.adapter import SETTINGS_FILE, Adapter
-from anybit.checkpoint.config import read_json, stated_quantization
+from anybit.checkpoint.card import hub_source
+from anybit.checkpoint.config import stated_quantization
 from anybit.checkpoint.tensors import TensorFiles, weight_files
 from anybit.errors import AnybitError, InputError
 from anybit.formats.state import SPEC_SUFFIX, from_state
 
-_HUB_NAME = re.compile(r"(\w[\w.-]*)/\w[\w.-]*")
+_HUB_NAME = re.compile(r"(?:(\w[\w.-]*)/)?\w[\w.-]*")
 _SNAPSHOT = re.compile(r"models--(.+?)[/\\]snapshots[/\\]")
-# What the name of a copy adds: a format, a tool, a publisher or our cache's digest.
-_COPY_WORDS = re.compile(
-    r"(?<![a-z0-9])((any|int|nf|fp|bf|mxfp|trellis)\d+|i?q\d(_[a-z0-9]+)*|w\da\d+|\d-?bits?|g\d+"
-    r"|anybit|awq|bnb|gguf|gptq|hf|meta|mixed|quant|quantized|unsloth|[0-9a-f]{16})(?![a-z0-9])"
+# What the name of a copy adds: a format or a tool; or a publisher, or our cache's digest.
+_FORMAT_WORDS = (
+    r"(any|int|nf|fp|bf|mxfp|trellis)\d+|i?q\d(_[a-z0-9]+)*|w\da\d+|\d-?bits?|g\d+"
+    r"|anybit|awq|bnb|converted|gguf|gptq|mixed|quant|quantized"
 )
+_FORMAT = re.compile(rf"(?<![a-z0-9])({_FORMAT_WORDS})(?![a-z0-9])")
+_COPY = re.compile(rf"(?<![a-z0-9])({_FORMAT_WORDS}|hf|meta|unsloth|[0-9a-f]{{16}})(?![a-z0-9])")
 _COMPARED_ROWS = 64
 # A matrix keeps 0.9 of its direction at 2 bits, and unrelated ones share none.
 _LEAST_COSINE = 0.5
@@ -51,18 +54,21 @@ def doubt_about_base(adapter: Adapter, model: Path) -> str | None:
             f"whether that is {model}."
         )
     wanted, names = _hub_name(adapter.base), list(_names_of(model))
-    folder = _folder_at_hand(adapter)
-    kinship = _compare(folder, model) if folder else None
-    if kinship == "same":
+    if _owner(wanted) and wanted in names:
         return None
-    wanted_names = [wanted, *(_names_of(folder) if folder else ())]
-    if kinship is None and {*map(_stem, wanted_names)} & {*map(_stem, names)} - {""}:
+    folder = _local_folder(adapter.base)
+    kinship = _compare(folder, model) if folder else None
+    if kinship is None:
+        aliases = [wanted, *(_names_of(folder) if folder else ())]
+        if {*map(_stem, aliases)} & {*map(_stem, names)} - {""}:
+            return None
+        if downloaded := not folder and _downloaded_folder(wanted, adapter.revision):
+            kinship = _compare(downloaded, model)
+    if kinship == "same":
         return None
     given = next((name for name in names if _owner(name)), str(model))
     trained = f"The adapter {adapter.folder} was trained on {wanted}"
-    # One publisher does not give one model two names, though others upload it under theirs.
-    is_sibling = _owner(wanted) and _owner(wanted) == _owner(given)
-    if kinship == "unrelated" or (is_sibling and _stem(wanted) != _stem(given)):
+    if kinship == "unrelated" or _are_siblings(wanted, given, model):
         raise InputError(
             f"{trained}, and {given} is another model. Use that one; or, if you mean to move the "
             f"adapter, change base_model_name_or_path in its {SETTINGS_FILE}."
@@ -72,12 +78,21 @@ def doubt_about_base(adapter: Adapter, model: Path) -> str | None:
     return f"{trained}, and anybit cannot tell whether {given} is the same model."
 
 
+def _are_siblings(wanted: str, given: str, model: Path) -> bool:
+    """One publisher does not give one model two names, except to a quantized copy."""
+    is_published_copy = _SNAPSHOT.search(str(model)) and stated_quantization(model)
+    if is_published_copy or _FORMAT.search(f"{wanted} {given}".lower()):
+        return False
+    return (
+        bool(_owner(wanted)) and _owner(wanted) == _owner(given) and _stem(wanted) != _stem(given)
+    )
+
+
 def _names_of(model: Path) -> Iterator[str]:
-    """What it was made from, what it was loaded as, and where it lies."""
-    config = read_json(model / "config.json")
-    for name in (config.get("_name_or_path"), str(model.absolute())):
-        if name and isinstance(name, str):
-            yield _hub_name(name)
+    """What it was made from, and where it lies."""
+    if source := hub_source(model):
+        yield source.partition("@")[0]
+    yield str(model.absolute())
 
 
 def _hub_name(name: str) -> str:
@@ -88,20 +103,30 @@ def _hub_name(name: str) -> str:
 
 def _owner(name: str) -> str | None:
     found = _HUB_NAME.fullmatch(name)
-    return found[1].lower() if found and not os.path.isdir(name) else None
+    return found[1].lower() if found and found[1] and not os.path.isdir(name) else None
 
 
 def _stem(name: str) -> str:
     last = re.split(r"[/\\]", name.rstrip("/\\"))[-1].lower()
-    return re.sub(r"[\W_]", "", _COPY_WORDS.sub("", last))
+    return re.sub(r"[\W_]", "", _COPY.sub("", last))
 
 
-def _folder_at_hand(adapter: Adapter) -> Path | None:
-    """The adapter's base, if it is on this machine. Nothing is downloaded."""
-    base = adapter.base or ""
-    if os.path.isfile(config := os.path.join(os.path.expanduser(base), "config.json")):
-        return Path(config).parent
-    return None
+def _local_folder(name: str) -> Path | None:
+    config = os.path.join(os.path.expanduser(name), "config.json")
+    return Path(config).parent if os.path.isfile(config) else None
+
+
+def _downloaded_folder(name: str, revision: str | None) -> Path | None:
+    """If the Hub's cache has it. The Hub itself is not asked."""
+    if not _HUB_NAME.fullmatch(name):
+        return None
+    from huggingface_hub import try_to_load_from_cache
+
+    try:
+        config = try_to_load_from_cache(name, "config.json", revision=revision)
+    except (OSError, ValueError):
+        return None
+    return Path(config).parent if isinstance(config, str) else None
 
 
 def _compare(first: Path, second: Path) -> Literal["same", "related", "unrelated"] | None:
@@ -138,7 +163,8 @@ def _corners(files: TensorFiles, key: str) -> list[Tensor]:
         return [matrix[:_COMPARED_ROWS].float(), matrix.T[:_COMPARED_ROWS].float()]
     spec, parts = from_state(key, files)
     rows = torch.arange(min(spec.rows, _COMPARED_ROWS), device="cpu")
-    return [reference.dequantize(spec, reference.pack(spec, parts), rows)]
+    backend = dispatch_for("cpu")
+    return [backend.dequantize(spec, backend.pack(spec, parts), rows)]
 
 
 def _cosine(a: Tensor, b: Tensor) -> float:

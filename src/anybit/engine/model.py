@@ -1,76 +1,107 @@
-"""A model's folder, loaded as a graph."""
+"""A model's folder and its adapters, loaded as graphs."""
 
 import math
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from pathlib import Path
 
 from anybit.backends.cpu.memory import release_freed_memory
 from anybit.backends.placement import Placement, place
+from anybit.checkpoint.adapter import Adapter, holds_adapter
+from anybit.checkpoint.adapter_base import check_base
 from anybit.checkpoint.config import quantization_entry, read_json
 from anybit.checkpoint.tensors import TensorFiles, weight_files
+from anybit.checkpoint.unused import report_unused
+from anybit.engine.adapted_programs import AdaptedPrograms, Slot
 from anybit.engine.config import EngineConfig
 from anybit.engine.parallel.ranks import Ranks
 from anybit.errors import InputError
 from anybit.formats.state import SPEC_SUFFIX, read_spec
-from anybit.ir.graph import Graph, Value
-from anybit.ir.step import Capacity, Program, page_bytes
+from anybit.ir import ops
+from anybit.ir.graph import Graph
+from anybit.ir.step import Capacity, GraphRunnable, Program, page_bytes
+from anybit.ir.values import Value
 from anybit.models import Architecture, read_architecture
-from anybit.models.adapter import Adapter
-from anybit.models.partition import Share
-from anybit.models.weights import Weights
+from anybit.models.adapter import Tuning
+from anybit.models.partition import Partition
+from anybit.models.sources import ModelTensors
+from anybit.models.weights import Mapped, Weights
+from anybit.store.verified import verify_once
+
+Stack = tuple[Tuning, ...]  # adapters, each applied to the result of the one before
 
 
 class Model:
+    """Adapters are numbered from 1, and 0 is `default_adapter` or none. One that lies beside the
+    model's weights is part of the model, so it is beneath all of them."""
+
     def __init__(
         self,
         folder: Path,
         device: Placement | str | None = None,
         adapters: Iterable[str | os.PathLike[str]] = (),
         ranks: Ranks | None = None,
+        mapped: Mapped | None = None,
+        default_adapter: Path | None = None,
     ) -> None:
         architecture = read_architecture(read_json(folder / "config.json"))
-        share = ranks.share if ranks else Share()
-        check_split(architecture, share.parts, share.stages)
-        loaded = [Adapter(os.fspath(each)) for each in adapters]
+        partition = ranks.share if ranks else Partition()
+        check_split(architecture, partition.parts, partition.stages)
+        self.adapters = [None if at is None else Adapter(at) for at in (default_adapter, *adapters)]
+        own, stacks = _stacks(folder, self.adapters, architecture.vocabulary)
         entry, files = quantization_entry(folder), TensorFiles(weight_files(folder))
+        verify_once(weight_files(folder))
         if entry:
             files.quantized_keys(entry.get("quantized_tensors"))
         self.placement = (
             device if isinstance(device, Placement) else place(device, lambda: _formats(files))
         )
-        weights, self._graph = Weights(files, self.placement, share, loaded), Graph(peers=ranks)
-        _write(architecture, self._graph, weights, ranks)
-        for adapter in loaded:
-            adapter.check_all_read(partial(_is_elsewhere, share, architecture.layers))
-        release_freed_memory()
+        tensors = ModelTensors(files, self.placement, mapped.matrices if mapped else {})
+        groups, self._slots = _grouped(own, stacks, architecture.vocabulary, tensors.have_terms)
+        self._graphs: list[Graph] = []
+        held: dict[object, int] = {}
+        after_layer = mapped.after_layer if mapped else None
+        for common, choices in groups.items():
+            weights = Weights(tensors, partition, common, choices)
+            self._graphs.append(_graph(architecture, weights, ranks, after_layer))
+            held |= weights.held
+        is_elsewhere = partial(_is_elsewhere, partition, architecture.layers)
+        for tuning in dict.fromkeys(each for stack in stacks for each in stack):
+            tuning.check_all_read(is_elsewhere)
+        report_unused(folder, [key for key in tensors.unread if not is_elsewhere(key)])
         self._activations = entry.get("activations") if entry else None
-        self.vocabulary = architecture.vocabulary
+        self.vocabularies = [_vocabulary(each, architecture.vocabulary) for each in stacks]
+        self.vocabulary = self.vocabularies[0]
         self.context = architecture.context
-        self.weight_bytes = weights.bytes
+        self.weight_bytes = sum(held.values())
+        release_freed_memory()
 
     @property
     def bytes_per_token(self) -> int:
         """Of the weights that one token multiplies by."""
         total = 0
-        for settings in (node.settings for node in self._graph.nodes):
-            chosen = settings.get("experts", ())[: settings.get("top_k")]
-            matrices = [
-                *settings.get("weights", ()),
-                *(each for expert in chosen for each in expert),
-            ]
-            total += sum(each.data.nbytes for each in matrices)
+        for node in self._graphs[0].nodes:
+            if isinstance(node.op, ops.Linears):
+                total += sum(each.data.nbytes for each in node.op.weights)
+            elif isinstance(node.op, ops.Experts):
+                chosen = node.op.experts[: node.inputs[1].width]
+                total += sum(each.data.nbytes for expert in chosen for each in expert)
         return total
 
     def page_bytes(self, config: EngineConfig) -> int:
-        return page_bytes(self.placement.program, self._graph, config.kv_cache_dtype)
+        return page_bytes(self.placement.program, self._graphs[0], config.kv_cache_dtype)
 
-    def capture(self, config: EngineConfig, capacity: Capacity) -> Program:
+    def capture(self, config: EngineConfig, capacity: Capacity) -> GraphRunnable:
         exact = (config.activations or self._activations) == "float"
-        program, device = self.placement.program, self.placement.device
-        return program(self._graph, capacity, config.kv_cache_dtype, exact, device)
+        settings = capacity, config.kv_cache_dtype, exact, self.placement.device
+        programs: list[Program] = []
+        for graph in self._graphs:
+            programs.append(self.placement.program(graph, *settings, next(iter(programs), None)))
+        if all(slot == (0, number) for number, slot in enumerate(self._slots)):
+            return programs[0]
+        return AdaptedPrograms(programs, self._slots)
 
 
 def check_split(architecture: Architecture, parts: int, stages: int) -> None:
@@ -87,32 +118,84 @@ def check_split(architecture: Architecture, parts: int, stages: int) -> None:
             )
 
 
-def _write(architecture: Architecture, g: Graph, w: Weights, ranks: Ranks | None) -> None:
+def _stacks(
+    folder: Path, adapters: Sequence[Adapter | None], vocabulary: int
+) -> tuple[Stack, list[Stack]]:
+    """The folder's own, and what runs for each adapter's number."""
+
+    def stacked(below: Stack, adapter: Adapter) -> Stack:
+        return *below, Tuning(adapter, adapter.vocabulary(folder, _vocabulary(below, vocabulary)))
+
+    own = stacked((), Adapter(folder)) if holds_adapter(folder) else ()
+    stacks = []
+    for adapter in adapters:
+        if adapter is None or (own and adapter.is_copy_of(folder)):  # never applied twice
+            stacks.append(own)
+        else:
+            stacks.append(stacked(own, adapter))
+            check_base(adapter, folder)
+    return own, stacks
+
+
+def _vocabulary(stack: Stack, stored: int) -> int:
+    return stack[-1].vocabulary if stack else stored
+
+
+def _grouped(
+    own: Stack, stacks: Sequence[Stack], vocabulary: int, has_terms: bool
+) -> tuple[dict[Stack, list[Tuning | None]], list[Slot]]:
+    """The common adapters of each graph with its choices, and where each stack runs."""
+    groups: dict[Stack, list[Tuning | None]] = {}
+    slots = []
+    for stack in stacks:
+        is_choice = (
+            stack is not own
+            and stack[-1].only_updates_products
+            and stack[-1].vocabulary == _vocabulary(own, vocabulary)
+        )
+        common = own if is_choice else stack
+        choices = groups.setdefault(common, [])
+        if has_updates := bool(stack or has_terms):
+            choices.append(stack[-1] if is_choice else None)
+        slots.append(Slot(list(groups).index(common), len(choices) if has_updates else 0))
+    return groups, slots
+
+
+def _graph(
+    architecture: Architecture,
+    w: Weights,
+    ranks: Ranks | None,
+    after_layer: Callable[[int], object] | None,
+) -> Graph:
     """Stages form a ring, so that the head is with the embedding, which it may be tied to, and
     with the rank that samples."""
-    share, hidden = w.share, architecture.hidden
-    if ranks and share.stage:
+    g, partition, hidden = Graph(peers=ranks), w.partition, architecture.hidden
+    if ranks and partition.stage:
         x = g.exchange(ranks.receive, Value(hidden))
     else:
         x = architecture.embed(g, w)
-    for layer in share.layers(architecture.layers):
+    for layer in partition.layers(architecture.layers):
         x = architecture.layer(g, w, x, layer)
-    if share.stage == share.stages - 1:
+        if after_layer:
+            g.exchange(lambda output, layer=layer: after_layer(layer), Value(1))
+    if partition.stage == partition.stages - 1:
         x = g.select_outputs(x)
-    if ranks and share.stages > 1:
+    if ranks and partition.stages > 1:
         g.exchange(ranks.send, Value(1, x.per_output), x)
-        if share.stage:
-            return
+        if partition.stage:
+            return g
         x = g.exchange(ranks.receive, Value(hidden, per_output=True))
-    architecture.head(g, w, x)
+    g.hidden_states = architecture.last_norm(g, w, x)
+    architecture.head(g, w, g.hidden_states)
+    return g
 
 
-def _is_elsewhere(share: Share, layers: int, name: str) -> bool:
+def _is_elsewhere(partition: Partition, layers: int, name: str) -> bool:
     """The first stage answers for whatever is in no layer."""
-    number = re.search(r"\.([0-9]{1,9})\.", name)
+    number = re.search(r"\.([0-9]{1,9})\.", f"{name}.")
     if number and int(number[1]) < layers:
-        return int(number[1]) not in share.layers(layers)
-    return share.stage > 0
+        return int(number[1]) not in partition.layers(layers)
+    return partition.stage > 0
 
 
 def _formats(files: TensorFiles) -> set[str]:

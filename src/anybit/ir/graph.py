@@ -1,50 +1,22 @@
-"""The operations that an architecture is written in, recorded so that a backend can replay them.
+"""A model as a list of operations, which an architecture writes once and a program replays.
 
-A value is a row of floats for each token of a step. Every width is checked here.
+Every width is checked here.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import reduce
-from typing import Any, Literal, Protocol
+from itertools import accumulate
+from typing import Literal, Protocol
 
 from torch import Tensor
 
 from anybit.errors import CheckpointError
-from anybit.formats.spec import Spec
+from anybit.ir import ops
+from anybit.ir.values import Cache, Matrix, Table, Value
 
 Section = Literal["attention", "mlp", "head"]
 SECTIONS: tuple[Section, ...] = ("attention", "mlp", "head")
-
-
-@dataclass(frozen=True, eq=False)
-class Matrix:
-    """A weight in its backend's layout. `spec` is None for a float one."""
-
-    rows: int
-    cols: int
-    data: Tensor
-    spec: Spec | None
-    bias: Tensor | None = None
-    updates: Any = None  # the adapters', in the program's layout
-    part_of: tuple[int, int] | None = None  # of a split matrix: the first row here, and all rows
-
-    @property
-    def whole_rows(self) -> int:
-        return self.part_of[1] if self.part_of else self.rows
-
-
-@dataclass(frozen=True, eq=False)
-class Update:
-    """An adapter turns a matrix's product y of x into gains * y + up @ down @ x + shift.
-
-    All are fp32, on the CPU.
-    """
-
-    down: Tensor
-    up: Tensor
-    gains: Tensor | None
-    shift: Tensor | None
 
 
 class Peers(Protocol):
@@ -58,99 +30,104 @@ class Peers(Protocol):
         """Fills `whole` with each one's columns, in order."""
 
 
-@dataclass(frozen=True, eq=False)
-class Value:
-    width: int
-    per_output: bool = False  # rows only for the tokens that need logits
-    whole: "Value | None" = None  # if this is some columns of another value, from `offset` on
-    offset: int = 0
-
-    def split(self, *widths: int) -> list["Value"]:
-        _require(sum(widths) == self.width and self.whole is None, "a fused projection")
-        return [
-            Value(width, self.per_output, self, sum(widths[:i])) for i, width in enumerate(widths)
-        ]
-
-
 @dataclass(frozen=True)
 class Node:
-    operation: str
+    op: ops.Op
     inputs: tuple[Value, ...]
     outputs: tuple[Value, ...]
-    settings: dict[str, Any]
     section: Section
 
 
 @dataclass
 class Graph:
+    """Its last value is its logits."""
+
     nodes: list[Node] = field(default_factory=list)
     section: Section = "head"  # what the operations that follow count towards, when timed
     peers: Peers | None = None
+    hidden_states: Value | None = None  # what a step may give in place of the logits
+    _writers: dict[str, tuple[Cache, Value, Value]] = field(default_factory=dict)
 
-    def embed(self, table: Matrix, scale: float = 1, by_position: bool = False) -> Value:
-        if table.part_of:  # which gives zeros for the tokens that other processes hold
-            return self._total(self._one("embed_part", (), table.cols, table=table, scale=scale))
-        return self._one("embed", (), table.cols, table=table, scale=scale, by_position=by_position)
+    @property
+    def caches(self) -> list[Cache]:
+        return [cache for cache, _, _ in self._writers.values()]
+
+    def length(self, hidden_states: bool) -> int:
+        """How many nodes a step runs."""
+        if not hidden_states:
+            return len(self.nodes)
+        for count, node in enumerate(self.nodes, 1):
+            if node.outputs[0] is self.hidden_states:
+                return count
+        raise ValueError("this graph has no hidden states")
+
+    def embed(self, table: Table, scale: float = 1) -> Value:
+        """Each token's embedding, or the one that the step gives in its place."""
+        x = self._looked_up(table, scale, by_position=False)
+        return self._one(ops.Substitute(), (x,), x.width)
+
+    def embed_positions(self, table: Table) -> Value:
+        return self._looked_up(table, 1, by_position=True)
 
     def norm(self, x: Value, weight: Tensor, epsilon: float, bias: Tensor | None = None) -> Value:
-        """RMS norm, or layer norm if there is a bias, over each run of len(weight) columns."""
         _require(
             x.width % len(weight) == 0 and (bias is None or len(bias) == len(weight)), "a norm"
         )
-        return self._one("norm", (x,), x.width, weight=weight, bias=bias, epsilon=epsilon)
+        return self._one(ops.Norm(weight, bias, epsilon), (x,), x.width)
 
     def linears(self, x: Value, *weights: Matrix) -> tuple[Value, ...]:
         """Of a split matrix, each output has only this process's rows."""
         _require(
             x.whole is None and all(each.cols == x.width for each in weights), "a linear layer"
         )
-        outputs = tuple(Value(each.rows, x.per_output) for each in weights)
-        self.nodes.append(Node("linears", (x,), outputs, {"weights": weights}, self.section))
-        adapted = [
-            (y, each.updates) for y, each in zip(outputs, weights, strict=True) if each.updates
-        ]
+        outputs = self._append(ops.Linears(weights), (x,), [each.rows for each in weights])
+        adapted = {
+            y: each.updates for y, each in zip(outputs, weights, strict=True) if each.updates
+        }
         if not adapted:
             return outputs
-        # Each product is used up, so a program may change it in place.
-        changed = {y: Value(y.width, x.per_output) for y, _ in adapted}
-        settings = {"updates": [each for _, each in adapted], "per_output": x.per_output}
-        self.nodes.append(
-            Node("adapt", (x, *changed), (*changed.values(),), settings, self.section)
-        )
+        op = ops.Adapt(tuple(adapted.values()), x.per_output)
+        results = self._append(op, (x, *adapted), [y.width for y in adapted])
+        changed = dict(zip(adapted, results, strict=True))
         return tuple(changed.get(y, y) for y in outputs)
 
     def linear(self, x: Value, weight: Matrix) -> Value:
-        """The whole output. `x` may be only this process's share of the columns."""
+        """The whole output. `x` may be only this process's part of the columns."""
         (y,) = self.linears(self._gathered(x, weight.cols), weight)
         return self._gathered(y, weight.whole_rows)
 
+    def split(self, x: Value, widths: Sequence[int]) -> list[Value]:
+        """Views of its columns, which cost nothing."""
+        _require(sum(widths) == x.width and x.whole is None, "a fused projection")
+        offsets = accumulate(widths, initial=0)
+        return [Value(each, x.per_output, x, at) for each, at in zip(widths, offsets, strict=False)]
+
     def add(self, a: Value, b: Value) -> Value:
         _require(a.width == b.width, "a residual")
-        return self._one("add", (a, b), a.width)
+        return self._one(ops.Add(), (a, b), a.width)
 
-    def activate(self, kind: str, x: Value, times: Value | None = None) -> Value:
+    def activate(self, kind: ops.Activation, x: Value, times: Value | None = None) -> Value:
         _require(times is None or times.width == x.width, "a gate")
-        return self._one("activate", (x, times) if times else (x,), x.width, kind=kind)
+        return self._one(ops.Activate(kind), (x, times) if times else (x,), x.width)
 
     def soft_cap(self, x: Value, cap: float) -> Value:
-        return self._one("soft_cap", (x,), x.width, cap=cap)
+        return self._one(ops.SoftCap(cap), (x,), x.width)
 
     def angles(self, frequencies: Tensor, factor: float) -> Value:
-        """The cosines and sines of each token's position, for `rope`."""
+        """For `rope`. Layers with the same frequencies share them."""
         for node in self.nodes:
-            if (
-                node.settings.get("frequencies") is frequencies
-                and node.settings["factor"] == factor
-            ):
+            op = node.op
+            if isinstance(op, ops.Angles) and op.frequencies is frequencies and op.factor == factor:
                 return node.outputs[0]
-        return self._one("angles", (), 2 * len(frequencies), frequencies=frequencies, factor=factor)
+        return self._one(ops.Angles(frequencies, factor), (), 2 * len(frequencies))
 
     def rope(self, x: Value, angles: Value, head_dim: int) -> Value:
         _require(x.width % head_dim == 0 and angles.width <= head_dim, "the rotary embedding")
-        return self._one("rope", (x, angles), x.width, head_dim=head_dim)
+        return self._one(ops.Rope(head_dim), (x, angles), x.width)
 
     def attention(
         self,
+        cache: str,
         q: Value,
         k: Value,
         v: Value,
@@ -159,50 +136,57 @@ class Graph:
         window: int | None = None,
         softcap: float | None = None,
     ) -> Value:
-        """Causal, over a cache of its own. A token sees `window` positions, itself included."""
+        """Layers that have the same keys and values may name the same cache."""
         _require(k.width == v.width and k.width % head_dim == q.width % k.width == 0, "attention")
-        return self._one(
-            "attention",
-            (q, k, v),
-            q.width,
-            head_dim=head_dim,
-            scale=scale,
-            window=window,
-            softcap=softcap,
-        )
+        writer = Cache(cache, k.width // head_dim, head_dim), k, v
+        _require(self._writers.setdefault(cache, writer) == writer, "a shared cache")
+        return self._one(ops.Attention(writer[0], scale, window, softcap), (q, k, v), q.width)
+
+    def route(self, logits: Value, top_k: int, renormalize: bool) -> tuple[Value, Value]:
+        """The choices and their shares, for `experts`."""
+        _require(top_k <= logits.width, "the router")
+        choices, shares = self._append(ops.Route(top_k, renormalize), (logits,), [top_k, top_k])
+        return choices, shares
 
     def experts(
         self,
         x: Value,
-        router: Matrix,
-        experts: Sequence[tuple[Matrix, Matrix, Matrix]],
-        top_k: int,
-        renormalize: bool,
-        kind: str,
+        choices: Value,
+        shares: Value,
+        experts: Sequence[ops.Expert],
+        kind: ops.Activation,
         first: int = 0,
     ) -> Value:
-        """Each expert is a gated MLP: (gate, up, down). They may be only those from `first` on."""
-        inner = experts[0][0].rows
+        """In a split model, each process has only some, from `first` on."""
+        inner = experts[0].gate.rows
         shapes = {tuple((each.rows, each.cols) for each in expert) for expert in experts}
         _require(shapes == {((inner, x.width), (inner, x.width), (x.width, inner))}, "the experts")
-        _require(max(top_k, first + len(experts)) <= router.rows, "the router")
-        logits = self.linear(x, router)
-        settings = {"experts": experts, "top_k": top_k, "renormalize": renormalize, "kind": kind}
-        if len(experts) == router.rows:
-            return self._one("experts", (x, logits), x.width, **settings)
-        return self._total(self._one("experts_part", (x, logits), x.width, first=first, **settings))
+        is_split = self.peers is not None and self.peers.parts > 1
+        op = ops.Experts(tuple(experts), kind, first if is_split else None)
+        y = self._one(op, (x, choices, shares), x.width)
+        return self._total(y) if is_split else y
 
     def select_outputs(self, x: Value) -> Value:
         self.section = "head"
         selected = Value(x.width, per_output=True)
-        self.nodes.append(Node("select_outputs", (x,), (selected,), {}, self.section))
+        self.nodes.append(Node(ops.SelectOutputs(), (x,), (selected,), self.section))
         return selected
 
     def exchange(self, call: Callable[..., object], output: Value, *inputs: Value) -> Value:
         """Calls back with the rows of the inputs and of the output, in a step that has any."""
-        settings = {"call": call, "width": output.width, "per_output": output.per_output}
-        self.nodes.append(Node("exchange", inputs, (output,), settings, self.section))
+        op = ops.Exchange(call, output.width, output.per_output)
+        self.nodes.append(Node(op, inputs, (output,), self.section))
         return output
+
+    def _looked_up(self, table: Table, scale: float, by_position: bool) -> Value:
+        def rows_of(matrix: Matrix) -> Value:
+            return self._one(ops.Embed(matrix, scale, by_position), (), matrix.cols)
+
+        x = rows_of(table.matrix)
+        if table.low_rank:
+            codes, basis = table.low_rank
+            x = self.add(x, self.linear(rows_of(codes), basis))
+        return self._total(x) if table.matrix.part_of else x
 
     def _gathered(self, x: Value, width: int) -> Value:
         if self.peers is None or x.width == width:
@@ -212,12 +196,18 @@ class Graph:
     def _total(self, x: Value) -> Value:
         """Adds in the processes' order. An all-reduce's order would depend on the batch."""
         widths = [x.width] * (self.peers.parts if self.peers else 1)
-        return reduce(self.add, self._gathered(x, sum(widths)).split(*widths))
+        return reduce(self.add, self.split(self._gathered(x, sum(widths)), widths))
 
-    def _one(self, operation: str, inputs: tuple[Value, ...], width: int, **settings: Any) -> Value:
-        output = Value(width, any(each.per_output for each in inputs))
-        self.nodes.append(Node(operation, inputs, (output,), settings, self.section))
-        return output
+    def _one(self, op: ops.Op, inputs: tuple[Value, ...], width: int) -> Value:
+        return self._append(op, inputs, [width])[0]
+
+    def _append(
+        self, op: ops.Op, inputs: tuple[Value, ...], widths: Sequence[int]
+    ) -> tuple[Value, ...]:
+        per_output = any(each.per_output for each in inputs)
+        outputs = tuple(Value(width, per_output) for width in widths)
+        self.nodes.append(Node(op, inputs, outputs, self.section))
+        return outputs
 
 
 def _require(holds: bool, where: str) -> None:

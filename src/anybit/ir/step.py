@@ -2,18 +2,21 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from anybit.ir.graph import Graph, Matrix, Update
+from anybit.ir import ops
+from anybit.ir.graph import Graph
+from anybit.ir.values import Matrix, Update
 
-# The C++ engine is compiled with the same two numbers.
+# The C++ engine is compiled with the same numbers.
 PAGE_TOKENS = 16
 MAX_HEAD_DIM = 512
+EMBEDDED = -1  # in place of a token id: the step gives this position's embedding
 
 # Token ids, the first one's position, the sequence's pages, and how many last tokens need logits.
 Chunk = tuple[list[int], int, list[int], int]
@@ -37,8 +40,21 @@ class Runnable(Protocol):
         """
 
 
-class Program(Runnable, Protocol):
-    """A graph, with a KV cache of its own. The graph's last value is its logits."""
+class GraphRunnable(Runnable, Protocol):
+    def run(
+        self,
+        chunks: Sequence[Chunk],
+        adapters: Sequence[int] = (),
+        embeddings: Tensor | None = None,
+        hidden_states: bool = False,
+    ) -> NDArray[np.float32]:
+        """`embeddings` has a row for each EMBEDDED token, in order, like Transformers'
+        `inputs_embeds`. With `hidden_states`, the step ends before the head and returns those.
+        """
+
+
+class Program(GraphRunnable, Protocol):
+    """A graph, with the memory of its caches."""
 
     def __init__(
         self,
@@ -47,7 +63,9 @@ class Program(Runnable, Protocol):
         kv_cache_dtype: str,
         exact: bool,
         device: torch.device,
-    ) -> None: ...
+        caches_of: Self | None = None,
+    ) -> None:
+        """With `caches_of`, a program whose graph has the same caches, the two share them."""
 
     @staticmethod
     def dense_matrix(weight: Tensor, device: torch.device) -> Matrix:
@@ -63,20 +81,26 @@ class Program(Runnable, Protocol):
 
 
 def page_bytes(program: type[Program], graph: Graph, kv_cache_dtype: str) -> int:
-    """Over all layers."""
-    total = 0
-    for node in graph.nodes:
-        if node.operation == "attention":
-            head_dim = node.settings["head_dim"]
-            heads = node.inputs[1].width // head_dim
-            total += heads * program.head_page_bytes(head_dim, kv_cache_dtype)
-    return total
+    """Over all caches."""
+    return sum(
+        each.heads * program.head_page_bytes(each.head_dim, kv_cache_dtype) for each in graph.caches
+    )
 
 
 def table_limits(graph: Graph, capacity: Capacity) -> tuple[int, int]:
     """How many token ids and positions the graph's embeddings have rows for."""
     limits: dict[bool, list[int]] = {False: [2**31], True: [capacity.positions]}
     for node in graph.nodes:
-        if table := node.settings.get("table"):
-            limits[node.settings.get("by_position", False)].append(table.whole_rows)
+        if isinstance(node.op, ops.Embed):
+            limits[node.op.by_position].append(node.op.table.whole_rows)
     return min(limits[False]), min(limits[True])
+
+
+def embedded_rows(graph: Graph, chunks: Sequence[Chunk], embeddings: Tensor) -> list[int]:
+    """The step's rows that `embeddings` are for."""
+    tokens = (token for ids, *_ in chunks for token in ids)
+    rows = [row for row, token in enumerate(tokens) if token == EMBEDDED]
+    widths = [node.outputs[0].width for node in graph.nodes if isinstance(node.op, ops.Substitute)]
+    if any(embeddings.shape != (len(rows), width) for width in widths):
+        raise ValueError("the embeddings do not fit the step's EMBEDDED tokens")
+    return rows

@@ -5,14 +5,15 @@ from types import MappingProxyType
 from typing import Any, Protocol
 
 from anybit.errors import UnsupportedModelError
-from anybit.ir.graph import Graph, Value
+from anybit.ir.graph import Graph
+from anybit.ir.values import Value
 from anybit.models import gemma, gpt2, llama, mixtral
 from anybit.models.settings import Settings
 from anybit.models.weights import Weights
 
 
 class Architecture(Protocol):
-    """A model is `embed`, each `layer`, and then `head`, which gives the logits."""
+    """A model is `embed`, each `layer`, `last_norm`, and then `head`, which gives the logits."""
 
     @property
     def vocabulary(self) -> int: ...
@@ -33,6 +34,8 @@ class Architecture(Protocol):
     def embed(self, g: Graph, w: Weights) -> Value: ...
 
     def layer(self, g: Graph, w: Weights, x: Value, layer: int) -> Value: ...
+
+    def last_norm(self, g: Graph, w: Weights, x: Value) -> Value: ...
 
     def head(self, g: Graph, w: Weights, x: Value) -> Value: ...
 

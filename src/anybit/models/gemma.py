@@ -4,7 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from anybit.ir.graph import Graph, Value
+from anybit.ir.graph import Graph
+from anybit.ir.values import Value
 from anybit.models.llama import Llama, attention_biases, shared_fields, sliding_layers
 from anybit.models.rope import Rope, read_rope, rope_settings
 from anybit.models.settings import Settings
@@ -24,7 +25,8 @@ class Gemma(Llama):
     final_softcap: float | None
 
     def embed(self, g: Graph, w: Weights) -> Value:
-        return g.embed(w.embedding("embed_tokens", self.vocabulary, self.hidden), self.hidden**0.5)
+        table = w.embedding("embed_tokens", self.vocabulary, self.hidden, self.tied)
+        return g.embed(table, self.hidden**0.5)
 
     def layer(self, g: Graph, w: Weights, x: Value, layer: int) -> Value:
         name, rope = f"layers.{layer}", self.local_rope if self.windows[layer] else self.rope

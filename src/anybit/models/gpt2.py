@@ -3,8 +3,10 @@
 from dataclasses import dataclass
 from functools import partial
 
-from anybit.ir.graph import Graph, Value
+from anybit.ir.graph import Graph
+from anybit.ir.ops import Activation
 from anybit.ir.step import MAX_HEAD_DIM
+from anybit.ir.values import Value
 from anybit.models.settings import MAX_LAYERS, Settings
 from anybit.models.weights import Weights
 
@@ -18,7 +20,7 @@ class Gpt2:
     head_dim: int
     attention_scales: tuple[float, ...]  # one for each layer
     epsilon: float
-    activation: str
+    activation: Activation
     tied: bool
 
     @property
@@ -31,8 +33,8 @@ class Gpt2:
 
     def embed(self, g: Graph, w: Weights) -> Value:
         return g.add(
-            g.embed(w.embedding("wte", self.vocabulary, self.hidden)),
-            g.embed(w.whole("wpe", self.context, self.hidden), by_position=True),
+            g.embed(w.embedding("wte", self.vocabulary, self.hidden, self.tied)),
+            g.embed_positions(w.positions("wpe", self.context, self.hidden)),
         )
 
     def layer(self, g: Graph, w: Weights, x: Value, layer: int) -> Value:
@@ -41,8 +43,8 @@ class Gpt2:
         g.section = "attention"
         normed = self.norm(g, w, x, f"{name}.ln_1")
         (fused,) = g.linears(normed, matrix(f"{name}.attn.c_attn", [hidden] * 3, hidden))
-        q, k, v = fused.split(*w.share.sizes(hidden, hidden, hidden))
-        mixed = g.attention(q, k, v, self.head_dim, self.attention_scales[layer])
+        q, k, v = g.split(fused, w.partition.sizes(hidden, hidden, hidden))
+        mixed = g.attention(f"{name}.attn", q, k, v, self.head_dim, self.attention_scales[layer])
         x = g.add(x, g.linear(mixed, matrix(f"{name}.attn.c_proj", hidden, hidden)))
         g.section = "mlp"
         normed = self.norm(g, w, x, f"{name}.ln_2")
@@ -50,9 +52,11 @@ class Gpt2:
         narrow = matrix(f"{name}.mlp.c_proj", hidden, self.inner)
         return g.add(x, g.linear(g.activate(self.activation, wide), narrow))
 
+    def last_norm(self, g: Graph, w: Weights, x: Value) -> Value:
+        return self.norm(g, w, x, "ln_f")
+
     def head(self, g: Graph, w: Weights, x: Value) -> Value:
-        head = w.head("wte", self.vocabulary, self.hidden, self.tied)
-        return g.linear(self.norm(g, w, x, "ln_f"), head)
+        return g.linear(x, w.head("wte", self.vocabulary, self.hidden, self.tied))
 
     def norm(self, g: Graph, w: Weights, x: Value, name: str) -> Value:
         weight, bias = (w.vector(f"{name}.{part}", self.hidden) for part in ("weight", "bias"))

@@ -5,8 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from anybit.errors import CheckpointError
-from anybit.ir.graph import Graph, Value
+from anybit.ir.graph import Graph
+from anybit.ir.ops import Activation
 from anybit.ir.step import MAX_HEAD_DIM
+from anybit.ir.values import Value
 from anybit.models.rope import Rope, read_rope, rope_settings
 from anybit.models.settings import MAX_LAYERS, Settings
 from anybit.models.weights import Weights
@@ -22,7 +24,7 @@ class Llama:
     kv_heads: int
     head_dim: int
     epsilon: float
-    activation: str
+    activation: Activation
     tied: bool
     windows: tuple[int | None, ...]  # one for each layer
     rope: Rope
@@ -43,7 +45,7 @@ class Llama:
         return {"attention heads": self.heads, "key-value heads": self.kv_heads}
 
     def embed(self, g: Graph, w: Weights) -> Value:
-        return g.embed(w.embedding("embed_tokens", self.vocabulary, self.hidden))
+        return g.embed(w.embedding("embed_tokens", self.vocabulary, self.hidden, self.tied))
 
     def layer(self, g: Graph, w: Weights, x: Value, layer: int) -> Value:
         g.section = "attention"
@@ -53,9 +55,11 @@ class Llama:
         normed = self.norm(g, w, x, f"layers.{layer}.post_attention_layernorm")
         return g.add(x, self.mlp(g, w, normed, layer))
 
+    def last_norm(self, g: Graph, w: Weights, x: Value) -> Value:
+        return self.norm(g, w, x, "norm")
+
     def head(self, g: Graph, w: Weights, x: Value) -> Value:
-        head = w.head("embed_tokens", self.vocabulary, self.hidden, self.tied)
-        return g.linear(self.norm(g, w, x, "norm"), head)
+        return g.linear(x, w.head("embed_tokens", self.vocabulary, self.hidden, self.tied))
 
     def norm(self, g: Graph, w: Weights, x: Value, name: str, size: int | None = None) -> Value:
         return g.norm(x, w.vector(f"{name}.weight", size or x.width), self.epsilon)
@@ -65,7 +69,7 @@ class Llama:
         widths = [count * self.head_dim for count in (self.heads, self.kv_heads, self.kv_heads)]
         if self.fused:
             (fused,) = g.linears(x, w.matrix(f"{name}.qkv_proj", widths, self.hidden))
-            q, k, v = fused.split(*w.share.sizes(*widths))
+            q, k, v = g.split(fused, w.partition.sizes(*widths))
         else:
             parts = zip("qkv", widths, strict=True)
             q, k, v = g.linears(
@@ -80,6 +84,7 @@ class Llama:
             k = self.norm(g, w, k, f"{name}.k_norm", self.head_dim)
         q, k = g.rope(q, angles, self.head_dim), g.rope(k, angles, self.head_dim)
         mixed = g.attention(
+            name,
             q,
             k,
             v,
@@ -94,7 +99,7 @@ class Llama:
         name, inner = f"layers.{layer}.mlp", self.inner
         if self.fused:
             (fused,) = g.linears(x, w.matrix(f"{name}.gate_up_proj", (inner, inner), self.hidden))
-            gate, up = fused.split(*w.share.sizes(inner, inner))
+            gate, up = g.split(fused, w.partition.sizes(inner, inner))
         else:
             gate, up = g.linears(
                 x,

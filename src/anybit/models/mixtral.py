@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from anybit.ir.graph import Graph, Matrix, Value
+from anybit.ir.graph import Graph
+from anybit.ir.values import Value
 from anybit.models.llama import Llama, attention_biases, shared_fields
 from anybit.models.settings import Settings
 from anybit.models.weights import Weights
@@ -23,43 +24,13 @@ class Mixtral(Llama):
     def mlp(self, g: Graph, w: Weights, x: Value, layer: int) -> Value:
         if layer in self.dense_layers:
             return super().mlp(g, w, x, layer)
-        name = f"layers.{layer}.block_sparse_moe"
-        if f"{name}.gate.weight" not in w:
-            name = f"layers.{layer}.mlp"
-        router = w.whole(f"{name}.gate", self.experts, self.hidden)
+        name, count = f"layers.{layer}.mlp", self.experts
+        logits = g.linear(x, w.whole(f"{name}.gate", count, self.hidden))
+        choices, shares = g.route(logits, self.experts_per_token, self.renormalize)
+        experts = w.experts(f"{name}.experts", count, self.expert_inner, self.hidden)
         return g.experts(
-            x,
-            router,
-            self._experts(w, f"{name}.experts"),
-            self.experts_per_token,
-            self.renormalize,
-            self.activation,
-            w.share.rows(self.experts).start,
+            x, choices, shares, experts, self.activation, w.partition.rows(count).start
         )
-
-    def _experts(self, w: Weights, name: str) -> list[tuple[Matrix, Matrix, Matrix]]:
-        """Checkpoints hold a layer for each expert, or Transformers' fused tensors."""
-        count, inner, hidden = self.experts, self.expert_inner, self.hidden
-        if f"{name}.gate_up_proj" in w:
-            widen = w.floats(f"{name}.gate_up_proj", count, 2 * inner, hidden)
-            narrow = w.floats(f"{name}.down_proj", count, hidden, inner)
-            return [
-                (w.dense(widen[e, :inner]), w.dense(widen[e, inner:]), w.dense(narrow[e]))
-                for e in w.share.rows(count)
-            ]
-        gate, up, down = (
-            ("w1", "w3", "w2")
-            if f"{name}.0.w1.weight" in w
-            else ("gate_proj", "up_proj", "down_proj")
-        )
-        return [
-            (
-                w.whole(f"{name}.{e}.{gate}", inner, hidden),
-                w.whole(f"{name}.{e}.{up}", inner, hidden),
-                w.whole(f"{name}.{e}.{down}", hidden, inner),
-            )
-            for e in w.share.rows(count)
-        ]
 
 
 def read_mixtral(s: Settings) -> Mixtral:

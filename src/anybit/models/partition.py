@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Share:
+class Partition:
     """The layers are cut into stages, and within a stage each matrix's rows into parts.
 
     Columns are never cut. That takes four exchanges a layer where two would do, but each row is
@@ -28,3 +28,6 @@ class Share:
 
 def _piece(count: int, index: int, pieces: int) -> range:
     return range(count * index // pieces, count * (index + 1) // pieces)
+
+
+Share = Partition

@@ -5,11 +5,12 @@ from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from anybit.errors import CheckpointError, UnsupportedModelError
+from anybit.ir.ops import Activation
 
 MAX_COUNT = 2**24
 MAX_LAYERS = 1024
 
-_ACTIVATIONS = {
+_ACTIVATIONS: Mapping[str, Activation] = {
     "silu": "silu",
     "swish": "silu",
     "gelu": "gelu",
@@ -63,7 +64,7 @@ class Settings:
             raise self._invalid(key, "an object")
         return values
 
-    def activation(self, key: str, default: str) -> str:
+    def activation(self, key: str, default: str) -> Activation:
         name = str(self._get(key, default))
         self.refuse_if(key, name not in _ACTIVATIONS)
         return _ACTIVATIONS[name]

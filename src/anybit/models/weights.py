@@ -1,59 +1,59 @@
-"""Reads one process's share of a checkpoint into the backend's layout, a tensor at a time."""
+"""One graph's weights: one process's partition of a checkpoint, as adapters change it."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from itertools import accumulate
 
 import torch
 from torch import Tensor
 
-from anybit.backends.dispatch import backend_for
-from anybit.backends.placement import Placement
-from anybit.checkpoint.tensors import TensorFiles, check_shape
-from anybit.formats.state import SPEC_SUFFIX, damaged, from_state, part_key
-from anybit.ir.graph import Matrix
-from anybit.models.adapter import Adapter, layer_name
-from anybit.models.partition import Share
+from anybit.ir.ops import Expert
+from anybit.ir.values import Matrix, Table, Update
+from anybit.models.adapter import HEAD, Tuning
+from anybit.models.edits import Edited
+from anybit.models.partition import Partition
+from anybit.models.sources import EXPERT_LAYERS, ModelTensors, Source
 
-_ALL = slice(None)
-_FLOATS_AT_ONCE = 2**22
+_Edit = Callable[[Tuning, Edited], Edited]
+
+
+@dataclass(frozen=True)
+class Mapped:
+    """Matrices that the caller holds in the backend's layout, in place of the files' tensors."""
+
+    matrices: Mapping[str, Matrix]  # by their keys in a checkpoint
+    after_layer: Callable[[int], object] | None = None  # called in each step, once a layer has run
 
 
 class Weights:
-    """Names leave out the base model's prefix. `transposed` says that a float weight is stored as
-    [cols, rows]."""
+    """Names leave out the base model's prefix.
+
+    Every token gets the `common` adapters, in order, and then one of the `choices`, which must
+    only update products. A matrix has an update for each choice.
+    """
 
     def __init__(
-        self, files: TensorFiles, placement: Placement, share: Share, adapters: Sequence[Adapter]
+        self,
+        tensors: ModelTensors,
+        partition: Partition,
+        common: Sequence[Tuning] = (),
+        choices: Sequence[Tuning | None] = (),
     ) -> None:
-        self.share = share
-        self.bytes = 0  # held in memory
-        self._files, self._adapters = files, adapters
-        self._device, self._program = placement.device, placement.program
-        self._keys = {layer_name(key): key for key in files}
-        self._embeddings: dict[str, Matrix] = {}
-
-    def __contains__(self, name: str) -> bool:
-        return name in self._keys
-
-    def floats(self, name: str, *shape: int) -> Tensor:
-        key = self._key(name)
-        check_shape(key, self._files.shape(key), shape)
-        self._files.require_float(key)
-        return self._files[key]
+        self.partition = partition
+        self.held: dict[object, int] = {}  # the bytes of each matrix, which graphs may share
+        self._tensors, self._common, self._choices = tensors, common, choices
+        self._device, self._program = tensors.placement.device, tensors.placement.program
 
     def vector(self, name: str, size: int) -> Tensor:
-        vector = self.floats(name, size).to(torch.float32, copy=True)
-        if not vector.isfinite().all():
-            raise damaged(self._key(name), "holds NaN or infinite values")
+        vector = self._tensors.vector(name, size)
+        for tuning in self._common:
+            vector = vector if (saved := tuning.vector(name, size)) is None else saved
         return vector
 
-    def dense(self, weight: Tensor) -> Matrix:
-        return self._counted(self._program.dense_matrix(weight, self._device))
-
     def whole(self, layer: str, rows: int, cols: int) -> Matrix:
-        """A matrix that is neither split between processes nor adapted."""
-        return self._read(layer, (rows, cols), _ALL)
+        """A matrix that is not split between processes."""
+        source = self._tensors.source(layer, (rows, cols))
+        return self._matrix(source, lambda tuning, matrix: tuning.linear(layer, matrix))
 
     def matrix(
         self,
@@ -63,95 +63,106 @@ class Weights:
         bias: bool = False,
         transposed: bool = False,
     ) -> Matrix:
-        """This process's rows. For several layers fused into one, `rows` lists each one's."""
-        widths = [rows] if isinstance(rows, int) else rows
-        shape, kept = (sum(widths), cols), self._kept(widths)
-        matrix = self._read(layer, shape, kept, transposed)
-        if bias:
-            vector = self.vector(f"{layer}.bias", shape[0])[kept]
-            matrix = replace(matrix, bias=vector.to(self._device))
-        return self._adapted(matrix, layer, layer, kept, transposed)
+        """This process's rows. For several layers fused into one, `rows` lists each one's.
 
-    def embedding(self, layer: str, rows: int, cols: int) -> Matrix:
-        if layer not in self._embeddings:
-            self._embeddings[layer] = self._read(layer, (rows, cols), self._kept([rows]))
-        return self._embeddings[layer]
+        `transposed` says that a float weight is stored as [cols, rows].
+        """
+        widths = [rows] if isinstance(rows, int) else rows
+        source, kept = (
+            self._tensors.source(layer, (sum(widths), cols), transposed),
+            self._kept(widths),
+        )
+        vector = self.vector(f"{layer}.bias", sum(widths)) if bias else None
+        matrix = self._matrix(
+            source, lambda tuning, matrix: tuning.linear(layer, matrix, vector, transposed), kept
+        )
+        if vector is None:
+            return matrix
+        return replace(matrix, bias=_rows(vector, kept).to(self._device))
+
+    def experts(self, name: str, count: int, inner: int, hidden: int) -> list[Expert]:
+        """Those that this process holds."""
+        tunings, own = [*self._common, *filter(None, self._choices)], self.partition.rows(count)
+        for tuning in tunings:
+            tuning.unfuse(name, count, inner, hidden)
+
+        def matrix(index: int, layer: str) -> Matrix | None:
+            shape = (hidden, inner) if layer == "down_proj" else (inner, hidden)
+            source = self._tensors.expert(name, count, index, layer, shape)
+            if index in own:
+                return self._matrix(source, lambda t, old: t.expert(name, count, index, layer, old))
+            for tuning in tunings:
+                tuning.skip(f"{name}.{index}.{layer}")
+            return None
+
+        found = [[matrix(index, layer) for layer in EXPERT_LAYERS] for index in range(count)]
+        return [Expert(gate, up, down) for gate, up, down in found if gate and up and down]
+
+    def embedding(self, layer: str, rows: int, cols: int, tied: bool) -> Table:
+        """`rows` is the config's vocabulary, which an adapter may change."""
+        edited = Edited.of(self._tensors.source(layer, (rows, cols)))
+        for tuning in self._common:
+            edited = tuning.table(layer, edited, tuning.vocabulary, HEAD if tied else None)
+        return self._table(edited, self._kept([edited.source.shape[0]]))
+
+    def positions(self, layer: str, rows: int, cols: int) -> Table:
+        edited = Edited.of(self._tensors.source(layer, (rows, cols)))
+        for tuning in self._common:
+            edited = tuning.table(layer, edited, rows)
+        return self._table(edited, None)
 
     def head(self, embedding_layer: str, rows: int, cols: int, tied: bool) -> Matrix:
         """As in Transformers, a stored head that differs from the embedding is not tied to it."""
-        stored = self._keys.get("lm_head.weight")
-        if tied and (
-            stored is None
-            or self._files.same_weight(stored, self._key(f"{embedding_layer}.weight"))
-        ):
-            embedding = self.embedding(embedding_layer, rows, cols)
-            return self._adapted(embedding, "lm_head", embedding_layer, self._kept([rows]))
-        return self.matrix("lm_head", rows, cols)
-
-    def _kept(self, widths: Sequence[int]) -> slice | Tensor:
-        if self.share.parts == 1:
-            return _ALL
-        runs = zip(accumulate([0, *widths]), map(self.share.rows, widths), strict=False)
-        return torch.cat([torch.arange(r.start, r.stop, device="cpu") + at for at, r in runs])
-
-    def _read(
-        self, layer: str, shape: tuple[int, int], kept: slice | Tensor, transposed: bool = False
-    ) -> Matrix:
-        """A large tensor is mapped, so rows that are not kept are not read."""
-        name = f"{layer}.weight"
-        if name + SPEC_SUFFIX in self or part_key(name, "scales") in self:
-            spec, parts = from_state(self._key(name), self._files)
-            check_shape(self._key(name), spec.shape, shape)
-            if isinstance(kept, Tensor):
-                spec, parts = replace(spec, rows=len(kept)), spec.select_rows(parts, kept)
-            if self._device.type != "cpu":
-                parts = {name: part.to(self._device) for name, part in parts.items()}
-            matrix = self._counted(
-                Matrix(*spec.shape, backend_for(self._device).pack(spec, parts), spec)
-            )
-        else:
-            matrix = self.dense(self._float_weight(layer, shape, transposed)[kept])
-        return (
-            replace(matrix, part_of=(int(kept[0]), shape[0]))
-            if isinstance(kept, Tensor)
-            else matrix
+        is_shared = tied and self._tensors.is_absent_or_copy(HEAD, embedding_layer)
+        source = self._tensors.source(embedding_layer if is_shared else HEAD, (rows, cols))
+        tied_to = embedding_layer if tied else None
+        return self._matrix(
+            source,
+            lambda tuning, matrix: tuning.table(HEAD, matrix, tuning.vocabulary, tied_to),
+            self._kept([self._common[-1].vocabulary if self._common else rows]),
         )
 
-    def _float_weight(self, layer: str, shape: tuple[int, int], transposed: bool) -> Tensor:
-        name = f"{layer}.weight"
-        return self.floats(name, *shape[::-1]).T if transposed else self.floats(name, *shape)
+    def _kept(self, widths: Sequence[int]) -> Tensor | None:
+        if self.partition.parts == 1:
+            return None
+        runs = zip(accumulate([0, *widths]), map(self.partition.rows, widths), strict=False)
+        return torch.cat([torch.arange(r.start, r.stop, device="cpu") + at for at, r in runs])
 
-    def _adapted(
-        self,
-        matrix: Matrix,
-        layer: str,
-        source: str,
-        kept: slice | Tensor,
-        transposed: bool = False,
-    ) -> Matrix:
-        """`source` is the layer that the matrix was read from."""
-        shape, step = (matrix.whole_rows, matrix.cols), max(1, _FLOATS_AT_ONCE // matrix.cols)
-
-        def values() -> Iterator[Tensor]:
-            if matrix.spec is None:
-                for rows in self._float_weight(source, shape, transposed)[kept].split(step):
-                    yield rows.float()
-            else:
-                for rows in torch.arange(matrix.rows, device=self._device).split(step):
-                    yield backend_for(self._device).dequantize(matrix.spec, matrix.data, rows).cpu()
-
-        bias = None if matrix.bias is None else matrix.bias.cpu()
-        updates = [each.update(layer, shape, kept, values, bias) for each in self._adapters]
-        if not any(updates):
+    def _matrix(self, source: Source, edit: _Edit, kept: Tensor | None = None) -> Matrix:
+        edited = Edited.of(source)
+        for tuning in self._common:
+            edited = edit(tuning, edited)
+        matrix = self._counted(edited.source.matrix(kept))
+        wholes = [(edit(each, edited) if each else edited).update for each in self._choices]
+        if not any(wholes):
             return matrix
-        self.bytes += sum(each.down.nbytes + each.up.nbytes for each in updates if each)
+        updates = [each and _rows_of_update(each, kept) for each in wholes]
+        self.held[object()] = sum(each.down.nbytes + each.up.nbytes for each in updates if each)
         return replace(matrix, updates=self._program.pack_updates(updates, self._device))
 
-    def _key(self, name: str) -> str:
-        if name not in self._keys:
-            raise damaged(name, "is missing")
-        return self._keys[name]
+    def _table(self, edited: Edited, kept: Tensor | None) -> Table:
+        if edited.update and edited.update.gains is not None:
+            edited = edited.replaced(edited.floats())
+        matrix = self._counted(edited.source.matrix(kept))
+        if (update := edited.update) is None:
+            return Table(matrix)
+        codes, basis = (
+            self._counted(self._program.dense_matrix(each, self._device))
+            for each in (_rows(update.up, kept), update.down.T)
+        )
+        return Table(matrix, (replace(codes, part_of=matrix.part_of), basis))
 
     def _counted(self, matrix: Matrix) -> Matrix:
-        self.bytes += matrix.data.nbytes
+        self.held[id(matrix.data)] = matrix.data.nbytes
         return matrix
+
+
+def _rows(values: Tensor, kept: Tensor | None) -> Tensor:
+    return values if kept is None else values[kept]
+
+
+def _rows_of_update(update: Update, kept: Tensor | None) -> Update:
+    gains, shift = (
+        each if each is None else _rows(each, kept) for each in (update.gains, update.shift)
+    )
+    return Update(update.down, _rows(update.up, kept), gains, shift)

@@ -138,7 +138,7 @@ def experts(spec):
     import torch
 
     from anybit.backends.triton import experts, kernels
-    from anybit.ir.graph import Matrix
+    from anybit.ir.values import Matrix
 
     pretend.case = f"experts, {spec.json}"
     packed = torch.empty(kernels.packed_bytes(spec), dtype=torch.uint8)

@@ -22,7 +22,7 @@ from anybit.backends.triton.experts import Bank
 from anybit.backends.triton.program import TritonProgram
 from anybit.formats.spec import Spec
 from anybit.ir.batch import batch_of, flatten
-from anybit.ir.graph import Matrix
+from anybit.ir.values import Matrix
 
 pytestmark = pytest.mark.gpu
 
@@ -112,7 +112,7 @@ def test_captured_batches_give_the_native_engines_tokens(device, tiny_llama, use
         engine = Engine.from_pretrained(tiny_llama, EngineConfig(max_seq_len=64))
         texts.append([each.token_ids for each in engine.generate(prompts, params)])
     assert texts[0] == texts[1]
-    program = engine._batcher.program
+    program = engine.core.program
     assert type(program) is TritonProgram and set(program._replays) == {1, 4}
 
 
@@ -133,7 +133,7 @@ def test_captured_steps_follow_each_requests_adapter(device, tmp_path, use_backe
         done = [each for own in params for each in engine.generate([[5], [6]], own)]
         chances.append(torch.tensor([[each.logprobs[0][t] for t in range(101)] for each in done]))
     torch.testing.assert_close(chances[1], chances[0], atol=0.02, rtol=0)
-    assert set(engine._batcher.program._adapted_replays) == {2}
+    assert set(engine.core.program._adapted_replays) == {2}
 
 
 @pytest.mark.parametrize(

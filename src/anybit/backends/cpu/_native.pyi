@@ -93,6 +93,7 @@ def read_memory(
 
 PAGE_TOKENS: int
 MAX_HEAD_DIM: int
+EMBEDDED: int
 
 class Element(Enum):
     float32 = 0
@@ -113,7 +114,16 @@ class Value:
     def __init__(self, data: int, width: int, stride: int, per_output: bool, /) -> None: ...
 
 class Expert:
-    def __init__(self, gate: Weight, up: Weight, down: Weight, /) -> None: ...
+    def __init__(
+        self,
+        gate: Weight,
+        up: Weight,
+        down: Weight,
+        gate_updates: Sequence[Update | None],
+        up_updates: Sequence[Update | None],
+        down_updates: Sequence[Update | None],
+        /,
+    ) -> None: ...
 
 class Update:
     def __init__(self, down: Weight, up: Weight, gains: int, /) -> None: ...
@@ -136,6 +146,7 @@ class Program:
         adapters: Sequence[int],
         threads: int,
         timed: bool,
+        has_embeddings: bool,
         /,
     ) -> list[float]: ...
 
@@ -145,6 +156,7 @@ def head_page_bytes(head_dim: int, element: Element, /) -> int: ...
 def embed(
     table: Weight, first: int, by_position: bool, scale: float, out: Value, /
 ) -> Operation: ...
+def substitute(given: Value, x: Value, /) -> Operation: ...
 def norm(
     x: Value, weight: int, bias: int, size: int, epsilon: float, centre: bool, out: Value, /
 ) -> Operation: ...
@@ -173,13 +185,13 @@ def attention(
     out: Value,
     /,
 ) -> Operation: ...
+def route(logits: Value, renormalize: bool, choices: Value, shares: Value, /) -> Operation: ...
 def experts(
     x: Value,
-    logits: Value,
+    choices: Value,
+    shares: Value,
     experts: Sequence[Expert],
     first: int,
-    top_k: int,
-    renormalize: bool,
     kind: Activation,
     out: Value,
     /,

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Self, assert_never
 
 import numpy as np
 import torch
@@ -12,11 +13,13 @@ from torch import Tensor
 from anybit.backends.cpu import _native
 from anybit.backends.cpu.isa import instruction_set
 from anybit.backends.cpu.kernels import _address, _matrix
-from anybit.backends.cpu.memory import allocate, reserve
+from anybit.backends.cpu.memory import Reservation, allocate, reserve
 from anybit.backends.cpu.threads import thread_count
 from anybit.backends.dispatch import dispatch_for
-from anybit.ir.graph import SECTIONS, Graph, Matrix, Node, Update, Value
-from anybit.ir.step import Capacity, Chunk, page_bytes, table_limits
+from anybit.ir import ops
+from anybit.ir.graph import SECTIONS, Graph, Node
+from anybit.ir.step import Capacity, Chunk, embedded_rows, page_bytes, table_limits
+from anybit.ir.values import Cache, Matrix, Update, Value
 
 _TILE_ROWS = 16
 
@@ -31,25 +34,28 @@ class NativeProgram:
         kv_cache_dtype: str,
         exact: bool,
         device: torch.device,
+        caches_of: Self | None = None,
     ) -> None:
         self._graph = graph  # owns the weights that the program points at
         self._capacity = capacity
         self._kv_cache_dtype = kv_cache_dtype
         self._exact = exact
         self._page_bytes = page_bytes(NativeProgram, graph, kv_cache_dtype)
-        self._cache = reserve(capacity.pages * self._page_bytes)
-        self._cache_used = 0
-        self._buffers = _assign_buffers(graph, capacity)
-        self._native = _native.Program(
-            instruction_set(),
-            capacity.tokens,
-            capacity.outputs,
-            *table_limits(graph, capacity),
-            capacity.pages,
+        self._pages: Reservation = (
+            caches_of._pages if caches_of else Reservation(capacity.pages * self._page_bytes)
         )
-        for node in graph.nodes:
-            self._native.append(self._lower(node), SECTIONS.index(node.section))
-        self._logits = self._buffers[graph.nodes[-1].outputs[0]].numpy()
+        self._offsets: dict[Cache, int] = {}  # within a page
+        end = 0
+        for cache in graph.caches:
+            self._offsets[cache] = end
+            end += cache.heads * self.head_page_bytes(cache.head_dim, kv_cache_dtype)
+        self._buffers = _assign_buffers(graph, capacity)
+        self._embeddings = {  # each in its token's row
+            node.op: _buffer(capacity.tokens, node.outputs[0].width)
+            for node in graph.nodes
+            if isinstance(node.op, ops.Substitute)
+        }
+        self._captured = {False: self._capture(False)}  # by whether it ends at the hidden states
         self.section_seconds: dict[str, float] | None = None
 
     @staticmethod
@@ -81,105 +87,122 @@ class NativeProgram:
     def head_page_bytes(head_dim: int, kv_cache_dtype: str) -> int:
         return _native.head_page_bytes(head_dim, _native.Element[kv_cache_dtype])
 
-    def run(self, chunks: Sequence[Chunk], adapters: Sequence[int] = ()) -> NDArray[np.float32]:
-        totals = self.section_seconds
-        seconds = self._native.run(chunks, adapters, thread_count(), totals is not None)
+    def run(
+        self,
+        chunks: Sequence[Chunk],
+        adapters: Sequence[int] = (),
+        embeddings: Tensor | None = None,
+        hidden_states: bool = False,
+    ) -> NDArray[np.float32]:
+        last_page = max((max(chunk[2], default=0) for chunk in chunks), default=0)
+        self._pages.commit((last_page + 1) * self._page_bytes)
+        if embeddings is not None:
+            rows = embedded_rows(self._graph, chunks, embeddings)
+            for buffer in self._embeddings.values():
+                buffer[rows] = embeddings.detach().to(buffer)
+        if hidden_states not in self._captured:
+            self._captured[hidden_states] = self._capture(hidden_states)
+        (native, result), totals = self._captured[hidden_states], self.section_seconds
+        seconds = native.run(
+            chunks, adapters, thread_count(), totals is not None, embeddings is not None
+        )
         if totals is not None:
             for section, spent in zip(SECTIONS, seconds, strict=True):
                 totals[section] = totals.get(section, 0) + spent
-        return self._logits[: sum(chunk[3] for chunk in chunks)]
+        return result[: sum(chunk[3] for chunk in chunks)]
+
+    def _capture(self, hidden_states: bool) -> tuple[_native.Program, NDArray[np.float32]]:
+        """The program, and where it leaves its result."""
+        graph, capacity = self._graph, self._capacity
+        native = _native.Program(
+            instruction_set(),
+            capacity.tokens,
+            capacity.outputs,
+            *table_limits(graph, capacity),
+            capacity.pages,
+        )
+        nodes = graph.nodes[: graph.length(hidden_states)]
+        for node in nodes:
+            native.append(self._lower(node), SECTIONS.index(node.section))
+        return native, self._buffers[nodes[-1].outputs[0]].numpy()
 
     def _lower(self, node: Node) -> _native.Operation:
-        s, inputs = node.settings, [self._value(each) for each in node.inputs]
+        inputs = [self._value(each) for each in node.inputs]
         outputs = [self._value(each) for each in node.outputs]
         out = outputs[0]
-        match node.operation:
-            case "embed":
-                return _native.embed(self._weight(s["table"]), 0, s["by_position"], s["scale"], out)
-            case "embed_part":
-                first = s["table"].part_of[0]
-                return _native.embed(self._weight(s["table"]), first, False, s["scale"], out)
-            case "norm":
-                size, centre = len(s["weight"]), s["bias"] is not None
-                return _native.norm(
-                    inputs[0],
-                    _floats(s["weight"]),
-                    _floats(s["bias"]),
-                    size,
-                    s["epsilon"],
-                    centre,
-                    out,
-                )
-            case "linears":
-                return _native.project(
-                    inputs[0], [self._weight(each) for each in s["weights"]], outputs
-                )
-            case "adapt":
-                updates = [[each and self._update(*each) for each in own] for own in s["updates"]]
-                return _native.adapt(inputs[0], updates, outputs)
-            case "exchange":
-                call, buffers = (
-                    s["call"],
-                    [self._buffers[each] for each in node.inputs + node.outputs],
-                )
-                return _native.call_out(out, lambda rows: _exchange(call, buffers, rows))
-            case "add":
+        match op := node.op:
+            case ops.Embed(table=table):
+                first = table.part_of[0] if table.part_of else 0
+                return _native.embed(self._weight(table), first, op.by_position, op.scale, out)
+            case ops.Substitute():
+                given = self._embeddings[op]
+                width = given.shape[1]
+                return _native.substitute(_native.Value(given.data_ptr(), width, width, False), out)
+            case ops.Norm(weight=weight, bias=bias):
+                vectors, centre = (_floats(weight), _floats(bias)), bias is not None
+                return _native.norm(inputs[0], *vectors, len(weight), op.epsilon, centre, out)
+            case ops.Linears():
+                return _native.project(inputs[0], list(map(self._weight, op.weights)), outputs)
+            case ops.Adapt():
+                return _native.adapt(inputs[0], list(map(self._updates, op.updates)), outputs)
+            case ops.Add():
                 return _native.add(inputs[0], inputs[1], out)
-            case "activate":
+            case ops.Activate():
                 gate = inputs[1] if len(inputs) > 1 else _native.Value(0, 0, 0, False)
-                return _native.activate(_native.Activation[s["kind"]], inputs[0], gate, out)
-            case "soft_cap":
-                return _native.soft_cap(inputs[0], s["cap"], out)
-            case "angles":
-                return _native.angles(_floats(s["frequencies"]), s["factor"], out)
-            case "rope":
-                return _native.rope(inputs[0], inputs[1], s["head_dim"], out)
-            case "select_outputs":
+                return _native.activate(_native.Activation[op.kind], inputs[0], gate, out)
+            case ops.SoftCap():
+                return _native.soft_cap(inputs[0], op.cap, out)
+            case ops.Angles():
+                return _native.angles(_floats(op.frequencies), op.factor, out)
+            case ops.Rope():
+                return _native.rope(inputs[0], inputs[1], op.head_dim, out)
+            case ops.Attention():
+                return self._attention(op, inputs, out)
+            case ops.Route():
+                return _native.route(inputs[0], op.renormalize, outputs[0], outputs[1])
+            case ops.Experts():
+                x, choices, shares = inputs
+                experts, kind = list(map(self._expert, op.experts)), _native.Activation[op.kind]
+                return _native.experts(x, choices, shares, experts, op.first or 0, kind, out)
+            case ops.SelectOutputs():
                 return _native.select_outputs(inputs[0], out)
-            case "attention":
-                cache = self._cache.data_ptr() + self._cache_used
-                heads = node.inputs[1].width // s["head_dim"]
-                self._cache_used += heads * self.head_page_bytes(
-                    s["head_dim"], self._kv_cache_dtype
-                )
-                window = min(s["window"] or self._capacity.positions, self._capacity.positions)
-                element = _native.Element[self._kv_cache_dtype]
-                q, k, v = inputs
-                return _native.attention(
-                    q,
-                    k,
-                    v,
-                    s["head_dim"],
-                    s["scale"],
-                    s["softcap"] or 0,
-                    window,
-                    cache,
-                    self._page_bytes,
-                    element,
-                    out,
-                )
-            case "experts" | "experts_part":
-                experts = [_native.Expert(*map(self._weight, each)) for each in s["experts"]]
-                kind = _native.Activation[s["kind"]]
-                return _native.experts(
-                    inputs[0],
-                    inputs[1],
-                    experts,
-                    s.get("first", 0),
-                    s["top_k"],
-                    s["renormalize"],
-                    kind,
-                    out,
-                )
-        raise NotImplementedError(node.operation)
+            case ops.Exchange(call=call):
+                buffers = [self._buffers[each] for each in node.inputs + node.outputs]
+                return _native.call_out(out, lambda rows: _exchange(call, buffers, rows))
+        assert_never(op)
+
+    def _attention(
+        self, op: ops.Attention, inputs: Sequence[_native.Value], out: _native.Value
+    ) -> _native.Operation:
+        (q, k, v), positions = inputs, self._capacity.positions
+        return _native.attention(
+            q,
+            k,
+            v,
+            op.cache.head_dim,
+            op.scale,
+            op.softcap or 0,
+            min(op.window or positions, positions),
+            self._pages.address + self._offsets[op.cache],
+            self._page_bytes,
+            _native.Element[self._kv_cache_dtype],
+            out,
+        )
+
+    def _expert(self, expert: ops.Expert) -> _native.Expert:
+        gate, up, down = map(self._weight, expert)
+        return _native.Expert(gate, up, down, *(self._updates(each.updates) for each in expert))
 
     def _value(self, value: Value) -> _native.Value:
         whole = value.whole or value
         address = self._buffers[whole][:, value.offset :].data_ptr()
         return _native.Value(address, value.width, whole.width, value.per_output)
 
-    def _update(self, down: Matrix, up: Matrix, gains: Tensor | None) -> _native.Update:
-        return _native.Update(self._weight(down), self._weight(up), _floats(gains))
+    def _updates(self, updates: Sequence[_Update | None] | None) -> list[_native.Update | None]:
+        def lowered(down: Matrix, up: Matrix, gains: Tensor | None) -> _native.Update:
+            return _native.Update(self._weight(down), self._weight(up), _floats(gains))
+
+        return [each and lowered(*each) for each in updates or ()]
 
     def _weight(self, matrix: Matrix) -> _native.Weight:
         bias = 0 if matrix.bias is None else _address(matrix.bias, torch.float32, matrix.rows)
@@ -203,6 +226,10 @@ def _floats(vector: Tensor | None) -> int:
     return 0 if vector is None else _address(vector, torch.float32, len(vector))
 
 
+def _buffer(rows: int, width: int) -> Tensor:
+    return reserve(4 * rows * width).view(torch.float32).view(rows, width)
+
+
 def _assign_buffers(graph: Graph, capacity: Capacity) -> dict[Value, Tensor]:
     """A buffer is reused only at the same width, since threads may be at different operations on
     different rows."""
@@ -212,19 +239,13 @@ def _assign_buffers(graph: Graph, capacity: Capacity) -> dict[Value, Tensor]:
     free: dict[tuple[int, int], list[Tensor]] = defaultdict(list)
     buffers: dict[Value, Tensor] = {}
     for index, node in enumerate(graph.nodes):
-        in_place = (
-            dict(zip(node.outputs, node.inputs[1:], strict=True))
-            if node.operation == "adapt"
-            else {}
-        )
+        in_place = {}
+        if isinstance(node.op, ops.Adapt | ops.Substitute):
+            in_place = dict(zip(node.outputs, node.inputs[-len(node.outputs) :], strict=True))
         buffers |= {new: buffers[old] for new, old in in_place.items()}
         for value in () if in_place else node.outputs:
             shape = capacity.outputs if value.per_output else capacity.tokens, value.width
-            buffers[value] = (
-                free[shape].pop()
-                if free[shape]
-                else reserve(4 * shape[0] * shape[1]).view(torch.float32).view(shape)
-            )
+            buffers[value] = free[shape].pop() if free[shape] else _buffer(*shape)
         for value in {each.whole or each for each in node.inputs} - {*in_place.values()}:
             if last_uses[value] == index:
                 free[len(buffers[value]), value.width].append(buffers[value])

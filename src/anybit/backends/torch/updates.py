@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from anybit.ir.graph import Update
+from anybit.ir.values import Update
 
 
 class StackedUpdates:

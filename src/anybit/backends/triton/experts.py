@@ -8,7 +8,7 @@ from torch import Tensor
 
 from anybit.backends.triton import launch, one_token, tilings
 from anybit.backends.triton.layout import layout_of
-from anybit.ir.graph import Matrix
+from anybit.ir.values import Matrix
 
 
 class Bank:

@@ -2,17 +2,20 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Self
 
 import torch
 from torch import Tensor
 
-from anybit.backends.torch.program import ACTIVATIONS, Expert, LayerCache, TorchProgram
-from anybit.backends.triton import attention, capture, kernels, products, rowwise
+from anybit.backends.torch.program import ACTIVATIONS, TorchProgram
+from anybit.backends.triton import attention, capture, dense, kernels, products, rowwise
 from anybit.backends.triton.experts import Bank
 from anybit.backends.triton.launch import power_of_two
+from anybit.ir import ops
 from anybit.ir.batch import Batch, batch_of, flatten
-from anybit.ir.graph import Graph, Matrix
+from anybit.ir.graph import Graph
 from anybit.ir.step import PAGE_TOKENS, Capacity, Chunk
+from anybit.ir.values import Matrix
 
 # Past this many tokens a step lasts long enough to hide its launches.
 _MOST_CAPTURED = 64
@@ -28,21 +31,28 @@ class TritonProgram(TorchProgram):
         kv_cache_dtype: str,
         exact: bool,
         device: torch.device,
+        caches_of: Self | None = None,
     ) -> None:
-        super().__init__(graph, capacity, kv_cache_dtype, exact, device)
+        super().__init__(graph, capacity, kv_cache_dtype, exact, device, caches_of)
         self._recorder = capture.recorder_for(device)
         self._replays: dict[int, Callable[[], Tensor]] = {}  # by the number of tokens
         self._adapted_replays: dict[int, Callable[[], Tensor]] = {}
         self._most_captured = min(_MOST_CAPTURED, power_of_two(capacity.outputs))
-        if any(node.operation == "exchange" for node in graph.nodes):  # which waits for the host
+        if any(isinstance(op, ops.Exchange) for op in self._ops):  # which waits for the host
             self._most_captured = 0
-        self._banks: dict[int, tuple[list[Bank], int]] = {}  # and the most tokens to use them for
-        for settings in (node.settings for node in graph.nodes if node.operation == "experts"):
-            experts, most = settings["experts"], 0
-            if all(Bank.holds(each) for each in zip(*experts, strict=True)):
-                most = _CHOICES_FOR_EACH_EXPERT * len(experts) // settings["top_k"]
-                self._banks[id(experts)] = [Bank(each) for each in zip(*experts, strict=True)], most
-            self._most_captured = min(self._most_captured, most)
+        # Each mixture's banks, and the most tokens to use them for.
+        self._banks: dict[ops.Experts, tuple[list[Bank], int]] = {}
+        # A bank applies no updates, so with an adapter these mixtures wait for the host.
+        self._adapted_experts: set[ops.Experts] = set()
+        for node in graph.nodes:
+            if isinstance(op := node.op, ops.Experts) and op.first is None:
+                layers, most = list(zip(*op.experts, strict=True)), 0
+                if all(map(Bank.holds, layers)):
+                    most = _CHOICES_FOR_EACH_EXPERT * len(op.experts) // node.inputs[1].width
+                    self._banks[op] = list(map(Bank, layers)), most
+                self._most_captured = min(self._most_captured, most)
+                if any(each.updates for layer in layers for each in layer):
+                    self._adapted_experts.add(op)
         # A captured step reads its Batch from here: six entries for each token, and its pages.
         size = (self._most_captured + 1) * (8 + -(-capacity.positions // PAGE_TOKENS))
         self._inputs = torch.zeros(size, dtype=torch.int64, device=device)
@@ -56,6 +66,8 @@ class TritonProgram(TorchProgram):
             self._recorder is None
             or self.section_seconds is not None
             or size > self._most_captured
+            or self._embeddings
+            or (self._is_adapting and self._adapted_experts)
             or sum(chunk[3] for chunk in chunks) < count
         ):
             return super()._logits(chunks)
@@ -73,11 +85,9 @@ class TritonProgram(TorchProgram):
             return super()._dense_product(x, weight)
         largest = torch.finfo(weight.dtype).max
         rounded = x.clamp(-largest, largest).to(weight.dtype)
-        if x.is_cuda and weight.dtype.itemsize == 2:  # the sums may be beyond half precision
-            return torch.mm(rounded, weight.T, out_dtype=torch.float32)
-        return rounded.float() @ weight.T.float()
+        return dense.product(rounded, weight.T)
 
-    def _linears(self, batch: Batch, x: Tensor, weights: Sequence[Matrix]) -> list[Tensor]:
+    def _linears(self, weights: Sequence[Matrix], x: Tensor) -> list[Tensor]:
         """Quantized matrices share the input's rounding, and for a few tokens one launch."""
         layers = [
             kernels.layer(each.spec, each.data, x, each.bias)
@@ -85,23 +95,19 @@ class TritonProgram(TorchProgram):
             if each.spec is not None and not each.spec.permuted
         ]
         if len(layers) < len(weights):
-            return super()._linears(batch, x, weights)
+            return super()._linears(weights, x)
         return products.forward(layers, x.contiguous(), self._exact)
 
-    def _norm(
-        self, batch: Batch, x: Tensor, weight: Tensor, bias: Tensor | None, epsilon: float
-    ) -> Tensor:
-        if len(weight) > rowwise.LONGEST_NORM:
-            return super()._norm(batch, x, weight, bias, epsilon)
-        return rowwise.norm(x, weight, bias, epsilon)
+    def _norm(self, op: ops.Norm, x: Tensor) -> Tensor:
+        if len(op.weight) > rowwise.LONGEST_NORM:
+            return super()._norm(op, x)
+        return rowwise.norm(x, op.weight, op.bias, op.epsilon)
 
-    def _add(self, batch: Batch, a: Tensor, b: Tensor) -> Tensor:
+    def _add(self, a: Tensor, b: Tensor) -> Tensor:
         return rowwise.combine("add", a, b)
 
-    def _activate(
-        self, batch: Batch, x: Tensor, times: Tensor | None = None, *, kind: str
-    ) -> Tensor:
-        return rowwise.combine(kind, x, times)
+    def _activate(self, op: ops.Activate, x: Tensor, times: Tensor | None = None) -> Tensor:
+        return rowwise.combine(op.kind, x, times)
 
     def _to_host(self, logits: Tensor) -> Tensor:
         """Through pinned memory, which takes a copy several times as fast."""
@@ -112,29 +118,21 @@ class TritonProgram(TorchProgram):
             self._pinned = torch.empty(shape, dtype=logits.dtype, device="cpu", pin_memory=True)
         return self._pinned[: len(logits)].copy_(logits)
 
-    def _rope(self, batch: Batch, x: Tensor, angles: Tensor, head_dim: int) -> Tensor:
-        return attention.rope(x, angles, head_dim)
+    def _rope(self, op: ops.Rope, x: Tensor, angles: Tensor) -> Tensor:
+        return attention.rope(x, angles, op.head_dim)
 
     def _attention(
-        self,
-        batch: Batch,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        head_dim: int,
-        scale: float,
-        window: int,
-        softcap: float | None,
-        cache: LayerCache,
+        self, op: ops.Attention, batch: Batch, window: int, q: Tensor, k: Tensor, v: Tensor
     ) -> Tensor:
-        return attention.attention(batch, q, k, v, scale, window, softcap, cache)
+        cache = self._caches[op.cache]
+        return attention.attention(batch, q, k, v, op.scale, window, op.softcap, cache)
 
     def _chosen_experts(
-        self, x: Tensor, choices: Tensor, experts: Sequence[Expert], kind: str
+        self, op: ops.Experts, x: Tensor, choices: Tensor, adapters: Tensor
     ) -> Tensor:
-        banks, most = self._banks.get(id(experts), ([], 0))
-        if len(x) > most:
-            return super()._chosen_experts(x, choices, experts, kind)
+        banks, most = self._banks.get(op, ([], 0))
+        if len(x) > most or (self._is_adapting and op in self._adapted_experts):
+            return super()._chosen_experts(op, x, choices, adapters)
         gate, up, down = banks
-        inner = ACTIVATIONS[kind](gate.multiply(x, choices)) * up.multiply(x, choices)
+        inner = ACTIVATIONS[op.kind](gate.multiply(x, choices)) * up.multiply(x, choices)
         return down.multiply(inner, choices)
