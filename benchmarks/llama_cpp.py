@@ -18,7 +18,7 @@ from pathlib import Path
 from peers import gguf_file, run
 
 from anybit import Engine, QuantConfig
-from anybit.apps.cache import quantized_folder
+from anybit.apps.open_model import open_folder
 from anybit.backends.cpu.threads import limit_torch_threads, thread_count
 from anybit.cli.reports import table
 from anybit.measure.engine import decode_rate, prefill_rate, random_prompt
@@ -74,7 +74,7 @@ def main() -> None:
         arguments.tokens,
         {kind: gguf_file(arguments.peer, arguments.model, kind) for kind in TYPES},
     )
-    engine = Engine.from_pretrained(quantized_folder(arguments.model, QuantConfig(), (), print))
+    engine = Engine.from_pretrained(open_folder(arguments.model, QuantConfig(), (), print))
     context = random_prompt(engine, DEPTH)
     prefill_rate(engine, PROMPT)  # warms up, as llama-bench does
     lines = [["row", "anybit", "llama.cpp", "ratio", "range", "peer"]]

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from anybit.backends.cpu.threads import thread_count
-from anybit.store.locate import model_folder
+from anybit.store.resolve import resolve
 
 GGUF_TYPES = ("Q3_K_M", "IQ4_XS", "Q4_0", "Q4_K_M")
 _IMPORTANCE_WINDOWS = 16
@@ -32,7 +32,7 @@ def gguf_file(peer: Path, model: str, kind: str, importance_text: Path | None = 
     path = Path(f"{stem}-imatrix-{kind}.gguf" if importance_text else f"{stem}-{kind}.gguf")
     if not half.exists():
         script = peer / "llama.cpp/convert_hf_to_gguf.py"
-        run(sys.executable, script, model_folder(model), "--outtype", "f16", "--outfile", half)
+        run(sys.executable, script, resolve(model).fetch(), "--outtype", "f16", "--outfile", half)
     if importance_text and not matrix.exists():
         sizes = "-c", 512, "--chunks", _IMPORTANCE_WINDOWS, "--no-ppl", "-t", thread_count()
         files = "-m", half, "-f", importance_text, "-o", matrix

@@ -1,5 +1,6 @@
 import functools
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -119,6 +120,21 @@ def tiny_llama(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def llama_with_start(tiny_llama, tmp_path_factory):
+    """A copy of the tiny Llama whose tokenizer begins every text with token 0."""
+    from tokenizers.processors import TemplateProcessing
+    from transformers import AutoTokenizer
+
+    folder = shutil.copytree(tiny_llama, tmp_path_factory.mktemp("with-start") / "model")
+    tokenizer = AutoTokenizer.from_pretrained(folder, bos_token="<end>")
+    tokenizer.backend_tokenizer.post_processor = TemplateProcessing(
+        "<end> $A", special_tokens=[("<end>", 0)]
+    )
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
 def _quantized_llama(tiny_llama, tmp_path_factory):
     from anybit import QuantConfig
     from anybit.integrations.transformers.quantize import quantize_to_folder
@@ -131,8 +147,6 @@ def _quantized_llama(tiny_llama, tmp_path_factory):
 @pytest.fixture
 def quantized_llama(_quantized_llama, tmp_path):
     """A copy that the test may damage."""
-    import shutil
-
     return shutil.copytree(_quantized_llama, tmp_path / "quantized")
 
 
