@@ -149,7 +149,8 @@ def _slot(key: str, entry: Any, data_start: int) -> Slot:
     for each in (*shape, first, last):
         if type(each) is not int or not 0 <= each < 2**48:
             raise ValueError(f"{key[:200]!r} has a bad shape or place")
-    if len(shape) > 64 or math.prod(shape) * DTYPES[dtype].itemsize != last - first:
+    is_vast = len(shape) > 64 or math.prod(filter(None, shape)) >= 2**48  # even if it is empty
+    if is_vast or math.prod(shape) * DTYPES[dtype].itemsize != last - first:
         raise ValueError(f"the shape of {key[:200]!r} does not fit its bytes")
     return Slot(dtype, shape, data_start + first, last - first)
 

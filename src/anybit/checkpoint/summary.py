@@ -20,6 +20,7 @@ class TensorSummary:
     weights: int
     bytes: int
     bits_per_weight: float
+    rank: int = 0  # of a merged adapter's term
 
 
 @dataclass(frozen=True)
@@ -44,11 +45,8 @@ def summarize(folder: Path) -> Summary:
         if key in quantized:
             spec, _ = from_state(key, files)
             sizes = spec.rows * spec.cols, spec.stored_bytes, spec.bits_per_weight
-            tensors.append(
-                TensorSummary(
-                    key, spec.shape, True, spec.format, spec.group_size, spec.offsets, *sizes
-                )
-            )
+            scheme = spec.format, spec.group_size, spec.offsets
+            tensors.append(TensorSummary(key, spec.shape, True, *scheme, *sizes, spec.rank))
         else:
             tensor = files[key]
             if (

@@ -1,12 +1,10 @@
 """The flags that several commands share, and what they stand for."""
 
 import argparse
-import os
-import signal
 import sys
 from argparse import ArgumentParser, Namespace
-from collections.abc import Callable, Sequence
-from dataclasses import fields, replace
+from collections.abc import Callable
+from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -18,7 +16,6 @@ from anybit.quantization.config import ACTIVATIONS, EFFORTS, QuantConfig
 if TYPE_CHECKING:
     from anybit.apps.open_model import OpenedModel
     from anybit.engine.config import EngineConfig
-    from anybit.engine.parallel.lockstep import Team
 
 MODEL_HELP = "a Hugging Face Hub name, a folder, or a GGUF file"
 CACHED_HELP = "quantized and cached as by `run`"
@@ -129,31 +126,9 @@ def _opening(arguments: Namespace) -> tuple[str, QuantConfig, list[str], Callabl
     return arguments.model, config, list(settings), announce
 
 
-def engine_config(arguments: Namespace, adapters: Sequence[tuple[str, str]] = ()) -> "EngineConfig":
-    from anybit.checkpoint.adapter import Adapter
+def engine_config(arguments: Namespace) -> "EngineConfig":
     from anybit.data.files import read_text
     from anybit.engine.config import EngineConfig
-    from anybit.engine.parallel.ranks import launched
 
     file = arguments.engine_config
-    config = EngineConfig() if file is None else EngineConfig.from_json(read_text(file))
-    named = dict(config.adapters)
-    for name, folder in adapters:
-        if name in named:
-            raise InputError(f"Two adapters are named {name!r}. Rename one.")
-        named[name] = folder
-    for each in named.values():
-        Adapter(os.fspath(each))  # a mistake should fail before the model is quantized
-    if config._ranks == 1 < launched()[1]:
-        raise InputError(
-            f"{launched()[1]} processes were started, and the model is not split. Set "
-            "tensor_parallel or pipeline_parallel in --engine-config."
-        )
-    return replace(config, adapters=named)
-
-
-def follow(team: "Team") -> None:
-    """torchrun signals every rank, and rank 0 needs the others until it has drained."""
-    for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, signal.SIG_IGN)
-    team.follow()
+    return EngineConfig() if file is None else EngineConfig.from_json(read_text(file))

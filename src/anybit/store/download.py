@@ -61,16 +61,16 @@ class Snapshot:
             def __init__(self, *arguments: Any, **options: Any) -> None:
                 super().__init__(*arguments, **options | {"delay": 1})  # type: ignore[no-untyped-call]
 
-        done: set[str] = set()
-        while patterns := sorted(set(wanted(self.folder)) - done):
+        patterns: set[str] = set()
+        while more := set(wanted(self.folder)) - patterns:
+            patterns |= more
             with _explained(self.model):
                 snapshot_download(
                     self.model.repository,
                     revision=self.commit,
-                    allow_patterns=patterns,
+                    allow_patterns=sorted(patterns),
                     tqdm_class=Bar,
                 )
-            done.update(patterns)
 
 
 def open_snapshot(model: HubModel) -> Snapshot:

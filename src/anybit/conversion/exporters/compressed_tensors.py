@@ -92,6 +92,8 @@ class CompressedTensorsExporter(FloatExporter):
             raise _refusal(f"{key}, which is {spec.format}")
         if self.is_conv1d(key):
             raise _refusal(f"{key}, which is a Conv1D and not a linear layer")
+        if spec.rank:
+            raise _refusal(f"{key}, which holds a merged adapter's low-rank term")
         if spec.permuted:
             raise _refusal(f"{key}, whose columns are permuted")
         if spec.cols % (spec.group_size or 1):
