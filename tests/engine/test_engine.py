@@ -299,7 +299,6 @@ def test_a_page_that_held_nan_serves_its_next_owner(tiny_llama, tmp_path, use_ba
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's account of committed memory")
-@pytest.mark.xfail
 def test_the_cache_commits_only_the_pages_in_use(load):
     before = psutil.Process().memory_info()
     engine = load(kv_cache_bytes="2GB")

@@ -15,12 +15,11 @@ from anybit.apps.open_model import OpenedModel, open_folder, open_model
 from anybit.checkpoint.adapter import Adapter
 from anybit.engine import engine
 from anybit.engine.config import EngineConfig
+from anybit.engine.model import Model
 from anybit.engine.native import load_native
 from anybit.engine.parallel.ranks import launched
 from anybit.engine.route import Route
 from anybit.errors import InputError, UnsupportedModelError
-
-_NAMED_AS_THE_MODEL = "(the model)"
 
 
 class Engine(engine.Engine):
@@ -82,10 +81,4 @@ def command_config(config: EngineConfig, adapters: Iterable[tuple[str, str]] = (
 
 
 def _load_native(adapter: Path | None, folder: Path, config: EngineConfig) -> Route:
-    if adapter is None:
-        return load_native(folder, config, open_folder)
-    adapters = {**config.adapters, _NAMED_AS_THE_MODEL: adapter}
-    route = load_native(folder, replace(config, adapters=adapters), open_folder)
-    inputs = dict(route.inputs)
-    inputs[None] = inputs.pop(_NAMED_AS_THE_MODEL)
-    return replace(route, inputs=inputs, config=replace(route.config, adapters=config.adapters))
+    return load_native(folder, config, open_folder, partial(Model, default_adapter=adapter))

@@ -118,7 +118,7 @@ class _Loader:
     def _capture(self, capacity: Capacity) -> None:
         config, drafting = self._config, None
         if draft := self._draft:
-            shared = min(draft.vocabulary, self._model.vocabulary)
+            shared = min(draft.vocabulary, *self._model.vocabularies)
             drafting = draft.capture(config, capacity), config.max_num_tokens, shared, draft.context
         self._speculator = (
             Speculator(config.max_draft_tokens, drafting) if config.speculation else None

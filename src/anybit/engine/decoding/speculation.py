@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from anybit.engine.scheduling.scheduler import Sequence, Work
-from anybit.ir.step import PAGE_TOKENS, Program
+from anybit.ir.step import PAGE_TOKENS, Runnable
 
 _LONGEST_MATCH = 16
 _CANDIDATES = 8  # the most recent places that are compared
@@ -116,7 +116,7 @@ class _Draft:
     """A smaller model's greedy tokens. Its cache uses the same block numbers as the target's."""
 
     def __init__(
-        self, program: Program, max_num_tokens: int, vocabulary: int, context: int
+        self, program: Runnable, max_num_tokens: int, vocabulary: int, context: int
     ) -> None:
         self._program = program
         self._max_num_tokens = max_num_tokens
@@ -164,7 +164,7 @@ class _Draft:
 class Speculator:
     """Uses n-grams where they promise more than they cost, and else the draft model, if any."""
 
-    def __init__(self, max_tokens: int, draft: tuple[Program, int, int, int] | None) -> None:
+    def __init__(self, max_tokens: int, draft: tuple[Runnable, int, int, int] | None) -> None:
         self._max_tokens = max_tokens
         self._costs = _Costs()
         self._ngrams = _NGrams()

@@ -19,7 +19,7 @@ from anybit.accelerator.choice import requested_accelerator
 from anybit.accelerator.devices import accelerator_of
 from anybit.engine.config import EngineConfig
 from anybit.errors import AnybitError, InputError, first_line
-from anybit.models.partition import Share
+from anybit.models.partition import Partition
 
 # Ranks may be this far apart while they load, since one may have a model to download.
 _LOADING = timedelta(minutes=30)
@@ -57,7 +57,9 @@ class Ranks:
             raise InputError("This build of torch has no torch.distributed. Install one that has.")
         self.rank, self.size = launched()
         self.parts = parts = config.tensor_parallel
-        self.share = Share(self.rank % parts, parts, self.rank // parts, config.pipeline_parallel)
+        self.partition = self.share = Partition(
+            self.rank % parts, parts, self.rank // parts, config.pipeline_parallel
+        )
         self.backend = "gloo"
         self._seconds = config.rank_timeout_seconds
         self._groups: list[Any] = []
@@ -143,8 +145,8 @@ class Ranks:
             dist.all_reduce(torch.zeros(1, device="cpu"), group=self._control)
 
     def gather(self, own: Tensor, whole: Tensor) -> None:
-        shares = (replace(self.share, part=part) for part in range(self.parts))
-        targets = whole.split([len(each.rows(whole.shape[1])) for each in shares], 1)
+        parts = (replace(self.partition, part=part) for part in range(self.parts))
+        targets = whole.split([len(each.rows(whole.shape[1])) for each in parts], 1)
         widest = max(each.shape[1] for each in targets)
         mine = self._carried(torch.nn.functional.pad(own, (0, widest - own.shape[1])))
         pieces = [torch.empty_like(mine) for _ in targets]
