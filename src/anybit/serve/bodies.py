@@ -5,7 +5,10 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import PydanticCustomError, from_json
 
+from anybit.checkpoint.text import without_bom
 from anybit.engine.params import SamplingParams
+from anybit.engine.text.messages import normalize_messages, normalize_tools
+from anybit.errors import InputError
 from anybit.serve.errors import ApiError
 from anybit.serve.settings import MAX_BIASES, MAX_CHOICES, MAX_TOOLS, MAX_TOP_LOGPROBS
 
@@ -83,7 +86,7 @@ class Body(_Strict):
     @classmethod
     def parse(cls, data: bytes) -> Self:
         try:  # its parser refuses deep nesting and halves of surrogate pairs
-            fields = from_json(data.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False)
+            fields = from_json(without_bom(data.decode()), allow_inf_nan=False)
         except ValueError as error:
             raise ApiError(400, f"The body is not valid JSON: {error}") from error
         if not isinstance(fields, dict):
@@ -167,58 +170,31 @@ class _Call(_Strict):
 
 
 class _ToolCall(_Strict):
-    id: str = ""
+    id: str | None = None
     function: _Call
 
 
 class _Message(_Strict):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: str | Items[_TextPart] = ""
     name: str | None = None
     reasoning_content: str | None = None
+    reasoning: str | None = None
     tool_calls: Items[_ToolCall] = []
+    function_call: _Call | None = None
     tool_call_id: str | None = None
 
     def for_template(self) -> dict[str, Any]:
-        message = self.model_dump(exclude_defaults=True)
-        message["role"] = "system" if self.role == "developer" else self.role
-        parts = self.content
-        message["content"] = (
-            parts if isinstance(parts, str) else "\n".join(each.text for each in parts)
-        )
-        if self.tool_calls:
-            message["tool_calls"] = [
-                {
-                    "id": each.id,
-                    "type": "function",
-                    "function": {
-                        "name": each.function.name,
-                        "arguments": _arguments(each.function),
-                    },
-                }
-                for each in self.tool_calls
-            ]
-        return message
-
-
-def _arguments(call: _Call) -> Any:
-    """Templates take them as a dict."""
-    try:
-        return (
-            from_json(call.arguments or "{}", allow_inf_nan=False)
-            if isinstance(call.arguments, str)
-            else call.arguments
-        )
-    except ValueError as error:
-        raise ApiError(
-            400, f"The arguments of a call to {call.name} are not valid JSON.", "messages"
-        ) from error
+        return normalize_messages([self])[0]
 
 
 class Function(_Strict):
+    model_config = ConfigDict(extra="allow")
+
     name: Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,64}$")]
     description: str | None = None
     parameters: dict[str, Any] | None = None
+    strict: bool = Field(default=False, exclude=True)  # which no prompt shows
 
 
 class _Tool(_Strict):
@@ -236,6 +212,16 @@ class ChatBody(Body):
     parallel_tool_calls: bool = True
     chat_template_kwargs: Annotated[dict[Literal["enable_thinking"], bool], _at_most(16)] = {}
     modalities: Items[Literal["text"]] = []
+
+    def conversation(self) -> list[dict[str, Any]]:
+        """The messages, as training would read them."""
+        try:
+            return normalize_messages(self.messages)
+        except InputError as error:
+            raise ApiError(400, str(error), "messages") from error
+
+    def offered_tools(self) -> list[dict[str, Any]] | None:
+        return normalize_tools([each.model_dump() for each in self.tools])
 
     def required_functions(self) -> list[Function]:
         """Those of which the answer must call one. Empty where it need not."""

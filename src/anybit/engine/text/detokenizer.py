@@ -1,44 +1,90 @@
 """Turns a growing list of tokens into pieces of text that never have to be taken back."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from tokenizers.decoders import DecodeStream
 
 _CONTEXT_TOKENS = 4
+_MOST_PENDING = 64  # bytes that never form a character would be decoded again for ever
+
+
+class Decoder:
+    """From ids to text, without the special tokens that are not `shown`."""
+
+    def __init__(self, backend: Any, special: Collection[int], shown: Collection[int]) -> None:
+        self.backend, self._special, self._shown = backend, special, shown
+
+    def __call__(self, ids: Sequence[int]) -> str:
+        if self.backend is None:
+            return ""
+        return str(self.backend.decode(list(filter(self.shows, ids)), skip_special_tokens=False))
+
+    def shows(self, token: int) -> bool:
+        return self.backend is not None and (token not in self._special or token in self._shown)
+
+    def context(self, prompt: Sequence[int]) -> list[int]:
+        """Its last tokens, which decide whether the next one has a space before it.
+
+        SentencePiece starts anew after a special token, so that space is not part of an answer.
+        """
+        context: list[int] = []
+        for token in prompt[-_CONTEXT_TOKENS:]:
+            context = [] if token in self._special else [*context, token]
+        while "\ufffd" in self(context):  # they begin or end inside a character
+            del context[0]
+        return context
+
+    def after(self, context: Sequence[int], ids: Sequence[int]) -> str:
+        start, whole = self(context), self([*context, *ids])
+        return whole[len(start) :] if whole.startswith(start) else self(ids)
 
 
 class Detokenizer:
     """It holds back half a character, and anything that may turn out to begin a stop string."""
 
-    def __init__(
-        self, decode: Callable[[list[int]], str], prompt: Sequence[int], stops: Sequence[str]
-    ) -> None:
-        self._decode = decode
-        self._stops = stops
-        # Tokens are decoded after some that were already shown, which decide a leading space.
-        self._tokens = list(prompt[-_CONTEXT_TOKENS:])
-        if decode(self._tokens).endswith("\ufffd"):
-            self._tokens = []
-        self._shown = len(self._tokens)
+    def __init__(self, decoder: Decoder, prompt: Sequence[int], stops: Sequence[str]) -> None:
+        self._decoder, self._stops = decoder, stops
+        self._restart(prompt)
         self._held = ""
         self.stopped = False
 
     def push(self, token: int | None, last: bool) -> str:
         """Returns the text that is now certain. After the `last`, that is all of it."""
-        if token is not None:
-            self._tokens.append(token)
-        new = self._decode(self._tokens)[len(self._decode(self._tokens[: self._shown])) :]
-        # Bytes that never form a character would otherwise be decoded again for ever.
-        unfinished = new.endswith("\ufffd") and len(self._tokens) - self._shown < 64
-        if last or (new and not unfinished):
-            self._held += new
-            self._tokens = self._tokens[self._shown :]
-            self._shown, new = len(self._tokens), ""
-        text = self._held + new.rstrip("\ufffd")
+        if token is not None and self._decoder.shows(token):
+            self._held += self._step(token)
+        if self._pending and (last or len(self._pending) >= _MOST_PENDING):
+            self._held += self._flush()
+        text = self._held
+        if self._pending and self._stops:  # a token may end a stop string and begin a character
+            text += self._decoder.after(self._context, self._pending).rstrip("\ufffd")
         if starts := [start for stop in self._stops if (start := text.find(stop)) >= 0]:
             self.stopped = True
             return text[: min(starts)]
         certain = len(self._held) if last else self._first_possible_stop()
         piece, self._held = self._held[:certain], self._held[certain:]
         return piece
+
+    def _step(self, token: int) -> str:
+        self._pending.append(token)
+        try:
+            text = self._stream.step(self._decoder.backend, token)
+        except Exception:  # a bare one, where byte fallback spoils bytes that were already shown
+            return self._flush()
+        if text:
+            self._context, self._pending = self._pending, []
+        return text or ""
+
+    def _flush(self) -> str:
+        """The stream cannot be told that what it holds will stay incomplete."""
+        text = self._decoder.after(self._context, self._pending)
+        self._restart(self._pending)
+        return text
+
+    def _restart(self, earlier: Sequence[int]) -> None:
+        self._context = self._decoder.context(earlier)
+        self._pending: list[int] = []
+        self._stream = DecodeStream(self._context, skip_special_tokens=False)
 
     def _first_possible_stop(self) -> int:
         held = self._held

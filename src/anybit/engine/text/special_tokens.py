@@ -1,56 +1,190 @@
-"""Carries special tokens that a user typed through a chat template, so that they stay text."""
+"""Keeps the control tokens that users type as text, while a template's own become tokens.
+
+Before rendering, a typed one is escaped: a number that nobody can guess goes after its first
+character. Encoding removes the number, and reads what was around it as plain text.
+"""
 
 import re
 import secrets
-from collections.abc import Callable, Mapping
-from functools import lru_cache
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
-from anybit.errors import InputError
+import tokenizers
 
-_MAX_DEPTH = 64
+from anybit.engine.text.messages import Message
+from anybit.errors import check_unicode
+
+_WORTH_RELEASING = 2**14  # characters
+_TAG = re.compile(r"<.+>|\[.+\]")
+# The words of tags that steer a chat. Templates may build these from pieces, or never write them.
+_CONTROL_WORDS = re.compile(
+    r"(?<![a-z])(think|tools?|im|fim|turn|user|assistant|system|observation|inst)(?![a-z])", re.I
+)
+# What the assistant writes itself, to reason or to call a tool.
+_REASONING = re.compile(r"think|thought|channel>", re.I)
+_CALLING = re.compile(
+    r'tool.?(call|sep)|function_call|python_tag|arg(s|_key|_value)|call_id|"', re.I
+)
+_OWN_FIELDS = ("content", "reasoning_content", "thinking", "reasoning")
 
 
-class Disguise:
-    """Each one is replaced by a word that nobody can guess and that no template changes."""
+def secret_number() -> str:
+    """Digits pass unchanged through a template's changes of case, and through JSON."""
+    return str(10**23 + secrets.randbelow(9 * 10**23))
 
-    def __init__(self, special_tokens: Mapping[str, int]) -> None:
-        self._tokens = special_tokens
-        self._pattern = _any_of(tuple(special_tokens))
-        self._word = secrets.token_hex(8)
-        self._hidden: dict[str, int] = {}
 
-    @property
-    def was_needed(self) -> bool:
-        return bool(self._hidden)
+def encode(backend: Any, text: str, add_special_tokens: bool, offsets: bool = False) -> Any:
+    # Only the batch forms release the GIL, without which a long prompt would stall the engine.
+    if len(text) < _WORTH_RELEASING:
+        return backend.encode(text, add_special_tokens=add_special_tokens)
+    batch = backend.encode_batch if offsets else backend.encode_batch_fast
+    return batch([text], add_special_tokens=add_special_tokens)[0]
 
-    def hide(self, value: Any, depth: int = 0) -> Any:
-        if depth > _MAX_DEPTH:
-            raise InputError(f"The messages or tools are nested more than {_MAX_DEPTH} deep.")
+
+class ControlTokens:
+    """The special tokens, and those other added ones that structure a chat."""
+
+    def __init__(self, backend: Any, templates: Iterable[str], declared: Collection[str]) -> None:
+        self._backend = backend
+        self._added = backend.get_added_tokens_decoder()
+        written = "\n".join(templates).replace("</", "<")
+        self.texts = {
+            token: text
+            for token, each in self._added.items()
+            if (text := each.content).strip()
+            and (each.special or text in declared or _is_control_tag(text, written))
+        }
+        texts = set(self.texts.values())
+        reasoning = set(filter(_REASONING.search, texts))
+        # The others open and close turns, which is for the template alone to do.
+        self.framing = texts - reasoning - set(filter(_CALLING.search, texts))
+        self._any, self._any_framing = _starts_of(texts), _starts_of(self.framing)
+        self.pattern = re.compile(_any_of(texts))
+        self._escape = secret_number()
+
+    def escape(self, value: Any, pattern: re.Pattern[str] | None = None) -> Any:
+        """Of every text in JSON data."""
         if isinstance(value, str):
-            return self._pattern.sub(self._stand_in, value)
-        if isinstance(value, Mapping):
-            return {self.hide(key): self.hide(each, depth + 1) for key, each in value.items()}
-        if isinstance(value, list | tuple):
-            return [self.hide(each, depth + 1) for each in value]
+            return (pattern or self._any).sub(rf"\g<0>{self._escape}", value)
+        if isinstance(value, dict):
+            return {self.escape(key): self.escape(each, pattern) for key, each in value.items()}
+        if isinstance(value, list):
+            return [self.escape(each, pattern) for each in value]
         return value
 
-    def encode(self, rendered: str, encode_literally: Callable[[str], list[int]]) -> list[int]:
-        typed, ids = list(self._hidden), []
-        for index, piece in enumerate(self._pattern.split(rendered)):
-            if index % 2:
-                ids.append(self._tokens[piece])
-            elif piece:
-                ids += encode_literally(
-                    re.sub(rf"{self._word}(\d+)x", lambda found: typed[int(found[1])], piece)
-                )
-        return ids
+    def escape_message(self, message: Message) -> Message:
+        own = _OWN_FIELDS if message["role"] == "assistant" else ()
+        escaped = {
+            self.escape(key): self.escape(value, self._any_framing if key in own else None)
+            for key, value in message.items()
+        }
+        # A template may trim parts and run them together, and so join two halves of a token.
+        if isinstance(parts := escaped["content"], list):
+            for part in parts[:-1]:
+                text = part["text"].rstrip()
+                if any(text[-size:] in self._beginnings for size in range(1, self._longest)):
+                    part["text"] = text + self._escape + part["text"][len(text) :]
+        return escaped
 
-    def _stand_in(self, found: re.Match[str]) -> str:
-        return f"{self._word}{self._hidden.setdefault(found[0], len(self._hidden))}x"
+    def unescape(self, rendered: str) -> str:
+        return rendered.replace(self._escape, "")
+
+    def encode(self, rendered: str) -> list[int]:
+        if self._escape in rendered:
+            return self.encode_with_offsets(rendered)[0]
+        check_unicode(rendered)
+        return list(encode(self._backend, rendered, False).ids)
+
+    def encode_with_offsets(self, rendered: str) -> tuple[list[int], list[tuple[int, int]]]:
+        """Also each token's range of characters in `rendered`."""
+        check_unicode(rendered)
+        found = encode(self._backend, rendered, False, offsets=True)
+        if self._escape not in rendered:
+            return list(found.ids), list(found.offsets)
+        # The text is encoded whole, so that spaces beside a token fare as they always do.
+        edits = [(at.start(), at.end(), "") for at in re.finditer(self._escape, rendered)]
+        for token, (start, end) in zip(found.ids, found.offsets, strict=True):
+            at = rendered.find(self.texts[token], start, end) if token in self.texts else -1
+            if at >= 0 and not rendered.startswith(self._escape, at + 1):
+                edits.append((at, at + len(self.texts[token]), self._alias(token)))
+        text, origins = _edited(rendered, sorted(edits))
+        backend, own_ids = self._aliased
+        found = encode(backend, text, False, offsets=True)
+        ids, offsets = [], []
+        for token, (start, end) in zip(found.ids, found.offsets, strict=True):
+            tokens = [own_ids.get(token, token)]
+            # A vocabulary may hold a control token as an ordinary piece too.
+            typed = None if token in own_ids else self.texts.get(token)
+            if typed and typed in text[start:end]:
+                tokens = [each.id for letter in typed for each in backend.model.tokenize(letter)]
+            ids += tokens
+            offsets += [(origins[start], origins[end])] * len(tokens)
+        return ids, offsets
+
+    def _alias(self, token: int) -> str:
+        return f"<{self._escape}.{token}>"
+
+    @cached_property
+    def _aliased(self) -> tuple[Any, dict[int, int]]:
+        """A backend that knows the control tokens only by their aliases, and its ids' meanings."""
+        backend = tokenizers.Tokenizer(self._backend.model)
+        for step in ("normalizer", "pre_tokenizer"):
+            if (value := getattr(self._backend, step)) is not None:
+                setattr(backend, step, value)
+        flags = ("single_word", "lstrip", "rstrip", "normalized")
+        added = {
+            token: tokenizers.AddedToken(
+                self._alias(token) if token in self.texts else each.content,
+                **{flag: getattr(each, flag) for flag in flags},
+            )
+            for token, each in self._added.items()
+        }
+        backend.add_tokens(list(added.values()))
+        return backend, {backend.token_to_id(each.content): token for token, each in added.items()}
+
+    @cached_property
+    def _beginnings(self) -> set[str]:
+        return {text[:size] for text in self.texts.values() for size in range(1, len(text))}
+
+    @cached_property
+    def _longest(self) -> int:
+        return max(map(len, self.texts.values()), default=0)
 
 
-@lru_cache(maxsize=8)
-def _any_of(texts: tuple[str, ...]) -> re.Pattern[str]:
-    longest_first = sorted(filter(None, texts), key=len, reverse=True)
-    return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+def _is_control_tag(text: str, templates: str) -> bool:
+    """Unlike new words, runs of spaces and HTML's tags, which are ordinary vocabulary."""
+    return bool(_TAG.fullmatch(text)) and bool(
+        text.replace("</", "<") in templates or _CONTROL_WORDS.search(text)
+    )
+
+
+def _edited(text: str, edits: Sequence[tuple[int, int, str]]) -> tuple[str, list[int]]:
+    """With ranges replaced. Also where each of its characters, and its end, was before."""
+    pieces, origins, done = [], [], 0
+    for start, end, new in edits:
+        pieces += [text[done:start], new]
+        origins += [*range(done, start), *[start] * len(new)]
+        done = end
+    return "".join([*pieces, text[done:]]), [*origins, *range(done, len(text) + 1)]
+
+
+def _starts_of(texts: Iterable[str]) -> re.Pattern[str]:
+    """Matches only the first character, so that texts that overlap are all found."""
+    return re.compile(f"(?={_any_of(texts)}).", re.S)
+
+
+def _any_of(texts: Iterable[str]) -> str:
+    """Branches as a trie, since vocabularies have up to thousands with the same beginning."""
+    trie: dict[str, Any] = {}
+    for text in texts:
+        node = trie
+        for letter in (*text, ""):
+            node = node.setdefault(letter, {})
+    return _branches(trie) if trie else "(?!)"
+
+
+def _branches(node: Mapping[str, Any]) -> str:
+    longest_first = sorted(node, reverse=True)
+    options = [re.escape(each) + _branches(node[each]) if each else "" for each in longest_first]
+    return options[0] if len(options) == 1 else f"(?:{'|'.join(options)})"

@@ -1,59 +1,74 @@
-"""A model's tokenizer and chat template, read without Transformers."""
+"""The one tokenizer: from texts and chats to ids and back, for running and for training."""
 
-import json
-from collections.abc import Callable, Collection, Mapping, Sequence
-from datetime import datetime
-from functools import cached_property, lru_cache
+import copy
+from bisect import bisect_right
+from collections.abc import Collection, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NamedTuple
 
-import tokenizers
-
-from anybit.checkpoint.config import read_json
-from anybit.engine.text.special_tokens import Disguise
-from anybit.errors import AnybitError, CheckpointError, InputError, check_unicode, first_line
+from anybit.engine.text.detokenizer import Decoder
+from anybit.engine.text.files import TokenizerParts, prepared, read_parts
+from anybit.engine.text.masks import AnswerFinder, Span
+from anybit.engine.text.messages import (
+    Message,
+    check_keys,
+    message_text,
+    normalize_messages,
+    normalize_tools,
+    plain_data,
+    tool_schemas,
+)
+from anybit.engine.text.special_tokens import ControlTokens, encode
+from anybit.engine.text.template import ChatTemplate
+from anybit.errors import InputError, check_unicode, suggestion
 
 Chat = Sequence[Mapping[str, Any]]
 
-_CUT = "anybit-continues-here"
-_WORTH_RELEASING = 2**14  # characters
-_OLDER_FILES = ("tokenizer.model", "vocab.json")
+_MOST_TEMPLATES = 16  # kept compiled
+
+
+class LabelledIds(NamedTuple):
+    ids: list[int]
+    learned: list[bool]  # for each id, and never the first
 
 
 class Tokenizer:
     """A folder without a tokenizer still runs token ids, and gives no text."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._settings: dict[str, Any] = {}
-        for name in ("special_tokens_map.json", "tokenizer_config.json"):
-            self._settings |= read_json(folder / name) if (folder / name).exists() else {}
-        try:
-            self.backend = _load_backend(folder, self._settings)
-        except Exception as error:  # `tokenizers` raises bare Exceptions
-            raise CheckpointError(
-                f"Cannot load the tokenizer of {folder}: {first_line(error)}"
-            ) from error
+    def __init__(self, folder: Path | TokenizerParts, *adapters: Path | None) -> None:
+        """An adapter's folder may hold a tokenizer or a chat template. The last one counts."""
+        if not isinstance(folder, TokenizerParts):
+            folder = read_parts([*filter(None, reversed(adapters)), folder])
+        self._parts = folder
+        self.backend = folder.backend
+        # By name: "default", and for some models others, such as "tool_use".
+        self.chat_templates = dict(folder.templates)
+        self.bos_id = folder.bos_id
+        self.eos_id = next(iter(folder.end_ids), None)
+        self._formats: dict[str, _ChatFormat] = {}
 
-    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        if self.backend is None:
-            raise InputError(f"{self._folder} has no tokenizer, so prompts must be token ids.")
-        check_unicode(text)
-        return _encode(self.backend, text, add_special_tokens)
-
-    def decode(self, ids: Sequence[int]) -> str:
-        return (
-            "" if self.backend is None else str(self.backend.decode(ids, skip_special_tokens=True))
+    @classmethod
+    def from_transformers(cls, tokenizer: Any) -> "Tokenizer":
+        """As the engine would read this Transformers tokenizer, once saved."""
+        if not getattr(tokenizer, "is_fast", False):
+            raise InputError(
+                f"Chats need a tokenizer with a tokenizer.json, and {type(tokenizer).__name__} "
+                "has none. Give plain text."
+            )
+        backend = prepared(copy.deepcopy(tokenizer.backend_tokenizer))
+        backend.encode_special_tokens = False
+        templates = tokenizer.chat_template or {}
+        parts = TokenizerParts(
+            tokenizer.name_or_path,
+            backend,
+            tokenizer.special_tokens_map,
+            {"default": templates} if isinstance(templates, str) else templates,
+            getattr(tokenizer, "chat_control_tokens", None) or (),
+            tokenizer.bos_token_id,
+            [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id],
         )
-
-    def decoder(self, shown: Collection[str]) -> Callable[[list[int]], str]:
-        """Like `decode`, but it keeps these special tokens."""
-        if not any(each in self.special_tokens for each in shown):
-            return self.decode
-        hidden = {token for text, token in self.special_tokens.items() if text not in shown}
-        return lambda ids: self.backend.decode(
-            [each for each in ids if each not in hidden], skip_special_tokens=False
-        )
+        return cls(parts)
 
     @cached_property
     def special_tokens(self) -> dict[str, int]:
@@ -61,140 +76,151 @@ class Tokenizer:
         return {each.content: token for token, each in added.items() if each.special}
 
     @cached_property
-    def chat_templates(self) -> dict[str, str]:
-        """By name: "default", and for some models "tool_use"."""
-        stored = self._settings.get("chat_template") or []
-        named = [{"name": "default", "template": stored}] if isinstance(stored, str) else stored
-        templates = {each["name"]: each["template"] for each in named}
-        for name, file in (
-            ("default", "chat_template.jinja"),
-            ("tool_use", "additional_chat_templates/tool_use.jinja"),
-        ):
-            if (path := self._folder / file).exists():
-                templates[name] = path.read_text("utf-8-sig", errors="replace")
-        return templates
+    def start_ids(self) -> list[int]:
+        """What `encode` puts before every text."""
+        found = encode(self._needed_backend(), "a", True)
+        return list(found.ids[: [*found.special_tokens_mask, 0].index(0)])
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        """In a plain text, a special token is that token."""
+        backend = self._needed_backend()
+        check_unicode(text)
+        return list(encode(backend, text, add_special_tokens).ids)
+
+    def decode(self, ids: Sequence[int], skip_special_tokens: bool = True) -> str:
+        if self.backend is None:
+            return ""
+        return str(self.backend.decode(ids, skip_special_tokens=skip_special_tokens))
+
+    def decode_continuation(self, prompt: Sequence[int], ids: Sequence[int]) -> str:
+        """The text that `ids` add to the prompt's, with any space before it."""
+        decoder = self.decoder()
+        return decoder.after(decoder.context(prompt), ids)
+
+    def decoder(self, shown: Collection[str] = ()) -> Decoder:
+        """Like `decode`, but it keeps these special tokens."""
+        kept = {self.special_tokens[each] for each in shown if each in self.special_tokens}
+        return Decoder(self.backend, self._special_ids, kept)
 
     def encode_chat(
         self, messages: Chat, continue_last: bool = False, **variables: Any
     ) -> list[int]:
         """Ends with the assistant's cue, or with `continue_last` inside the last message.
 
-        Only the template can write a special token. One that is typed into a message stays text.
+        It takes `tools`, `add_generation_prompt`, `chat_template` and the template's own variables
+        as `apply_chat_template` does. A control token that a user typed stays text.
         """
-        templates = self.chat_templates
-        template = (variables.get("tools") and templates.get("tool_use")) or templates.get(
-            "default"
-        )
-        if not template:
-            raise InputError("This model has no chat template. Give it a plain text.")
-        if not all(isinstance(each, Mapping) and "role" in each for each in messages):
-            raise InputError("Each message of a chat must be a dict with a role and a content.")
-        special = {
-            key: value.get("content") if isinstance(value, dict) else value
-            for key, value in self._settings.items()
-            if key.endswith("_token") and isinstance(value, str | dict)
+        controls, text = self._render(messages, continue_last, **variables)
+        return controls.encode(text)
+
+    def render_chat(self, messages: Chat, continue_last: bool = False, **variables: Any) -> str:
+        """The text of `encode_chat`. Encoding it would make tokens of those that were typed."""
+        controls, text = self._render(messages, continue_last, **variables)
+        return controls.unescape(text)
+
+    def encode_example(
+        self, messages: Chat, tools: Any = None, prompt_messages: int = 0, **variables: Any
+    ) -> list[LabelledIds]:
+        """A chat to train on, with the ids that serving gives it.
+
+        The assistant's messages are learned, but for those with a weight of 0 and those among the
+        first `prompt_messages`. There are several sequences where the template shortens an answer
+        once others follow. Whatever else the template drops is an InputError.
+        """
+        tools = normalize_tools(tools)
+        format = self._format(variables.pop("chat_template", None), tools)
+        chat, start = format.prepare(messages), 0
+        if prompt_messages:
+            start = len(normalize_messages(messages[:prompt_messages], format.template.has_role))
+        check_keys(chat, format.template.source)
+        learned = {
+            index
+            for index, message in enumerate(chat)
+            if index >= start and message["role"] == "assistant" and message.get("weight", 1)
         }
-        disguise = Disguise(self.special_tokens)
-        messages, variables = disguise.hide([messages, variables])
-        context = {"tools": None, "documents": None, **special, **variables}
-        if continue_last:
-            messages = [
-                *messages[:-1],
-                {**messages[-1], "content": f"{messages[-1].get('content', '')}{_CUT}"},
-            ]
-        try:
-            text: str = _compile(template).render(
-                context, messages=messages, add_generation_prompt=not continue_last
-            )
-        except AnybitError:
-            raise
-        except Exception as error:  # a template can fail in any way
-            raise InputError(
-                f"The chat template cannot render these messages: {first_line(error)}"
-            ) from error
-        if continue_last:
-            text, found, _ = text.rpartition(_CUT)
-            if not found:
+        if not learned:
+            raise InputError("There is no assistant's message to learn. Add one.")
+        for index in sorted(learned):
+            if _is_empty(chat[index]):
                 raise InputError(
-                    "The chat template drops the last message, so it cannot be continued."
+                    f"Message {index + 1} is an empty answer. Fill it in, or give it a weight of 0."
                 )
-        if not disguise.was_needed:
-            return self.encode(text, add_special_tokens=False)
-        check_unicode(text)
-        return disguise.encode(text, lambda plain: _encode(self._literal_backend, plain, False))
+        variables = format.controls.escape(plain_data(variables | {"tools": tools}))
+        return [
+            _labelled(*format.controls.encode_with_offsets(text), spans)
+            for text, spans in format.answers.find(chat, variables, learned)
+        ]
+
+    def _render(
+        self,
+        messages: Chat,
+        continue_last: bool,
+        tools: Any = None,
+        add_generation_prompt: bool = True,
+        chat_template: str | None = None,
+        **variables: Any,
+    ) -> tuple[ControlTokens, str]:
+        format = self._format(chat_template, tools)
+        chat = format.prepare(messages)
+        variables = format.controls.escape(plain_data(variables | {"tools": tool_schemas(tools)}))
+        if continue_last:
+            return format.controls, format.template.render_open(chat, variables)
+        return format.controls, format.template.render(chat, variables, add_generation_prompt)
+
+    def _format(self, chosen: str | None, tools: Any) -> "_ChatFormat":
+        templates = self.chat_templates
+        name = chosen or (
+            "tool_use" if tools is not None and "tool_use" in templates else "default"
+        )
+        if not (source := templates.get(name, name if "{" in name else None)):
+            if not templates:
+                raise InputError("This model has no chat template. Give it a plain text.")
+            hint = suggestion(name, templates) or f" It has {', '.join(sorted(templates))}."
+            raise InputError(f"This model has no chat template named {name[:60]!r}.{hint}")
+        if (format := self._formats.get(source)) is None:
+            self._needed_backend()
+            if len(self._formats) >= _MOST_TEMPLATES:
+                self._formats.clear()
+            format = self._formats[source] = _ChatFormat(source, self._parts)
+        return format
+
+    def _needed_backend(self) -> Any:
+        if self.backend is None:
+            raise InputError(
+                f"{self._parts.source} has no tokenizer, so prompts must be token ids."
+            )
+        return self.backend
 
     @cached_property
-    def _literal_backend(self) -> Any:
-        """It reads special tokens as plain text. Threads share the other, so it cannot switch."""
-        backend = tokenizers.Tokenizer.from_str(self.backend.to_str())
-        backend.encode_special_tokens = True
-        return backend
+    def _special_ids(self) -> frozenset[int]:
+        return frozenset(self.special_tokens.values())
 
 
-def _encode(backend: Any, text: str, add_special_tokens: bool) -> list[int]:
-    # Only the batch form releases the GIL, without which a long prompt would stall the engine.
-    if len(text) < _WORTH_RELEASING:
-        return list(backend.encode(text, add_special_tokens=add_special_tokens).ids)
-    return list(backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
+class _ChatFormat:
+    """A template, with the vocabulary's control tokens."""
+
+    def __init__(self, source: str, parts: TokenizerParts) -> None:
+        self.template = ChatTemplate(source, parts.named_tokens)
+        declared = {*parts.control_tokens, *parts.named_tokens.values()}
+        self.controls = ControlTokens(parts.backend, [source, *parts.templates.values()], declared)
+        self.answers = AnswerFinder(self.template, self.controls, parts.end_ids)
+
+    def prepare(self, messages: Chat) -> list[Message]:
+        if not (chat := normalize_messages(messages, self.template.has_role)):
+            raise InputError("A chat needs at least one message.")
+        return list(map(self.controls.escape_message, chat))
 
 
-@lru_cache(maxsize=8)
-def _compile(template: str) -> Any:
-    """In a sandbox, and with what Transformers gives its templates."""
-    from jinja2.ext import Extension
-    from jinja2.sandbox import ImmutableSandboxedEnvironment
-
-    class Generation(Extension):
-        """{% generation %} marks text for training, and changes nothing here."""
-
-        tags = {"generation"}  # noqa: RUF012
-
-        def parse(self, parser: Any) -> Any:
-            next(parser.stream)
-            return parser.parse_statements(("name:endgeneration",), drop_needle=True)
-
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[Generation, "jinja2.ext.loopcontrols"]
-    )
-    environment.filters["tojson"] = lambda value, **options: json.dumps(
-        value, **{"ensure_ascii": False, **options}
-    )
-    environment.globals |= {
-        "raise_exception": _refuse,
-        "strftime_now": lambda layout: datetime.now().strftime(layout),
-    }
-    return environment.from_string(template)
+def _is_empty(answer: Message) -> bool:
+    text = message_text(answer) + answer.get("reasoning_content", "")
+    return not text.strip() and "tool_calls" not in answer
 
 
-def _refuse(message: str) -> NoReturn:
-    raise InputError(f"The chat template refuses these messages: {message}")
-
-
-def _apply_settings(backend: Any, settings: Mapping[str, Any]) -> None:
-    """What tokenizer_config.json changes about tokenizer.json."""
-    added = settings.get("added_tokens_decoder") or {}
-    for index in sorted(added, key=int):
-        if backend.token_to_id(added[index]["content"]) is None:
-            backend.add_tokens([tokenizers.AddedToken(**added[index])])
-    # Llama 2's file puts a space after every special token, which only `legacy` still asks for.
-    if "Prepend" in str(backend.normalizer) and not settings.get("legacy"):
-        scheme = "never" if settings.get("add_prefix_space") is False else "first"
-        backend.normalizer = None
-        backend.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(
-            prepend_scheme=scheme, split=False
-        )
-
-
-def _load_backend(folder: Path, settings: Mapping[str, Any]) -> Any:
-    if (path := folder / "tokenizer.json").exists():
-        backend = tokenizers.Tokenizer.from_str(path.read_text("utf-8-sig"))
-        _apply_settings(backend, settings)
-    elif any((folder / name).exists() for name in _OLDER_FILES):
-        from transformers import AutoTokenizer
-
-        backend = AutoTokenizer.from_pretrained(folder, trust_remote_code=False).backend_tokenizer
-    else:
-        return None
-    backend.no_truncation()
-    backend.no_padding()
-    return backend
+def _labelled(ids: list[int], offsets: Sequence[Span], spans: Sequence[Span]) -> LabelledIds:
+    """A token is learned if it reaches into a span."""
+    ends = [end for _, end in spans]
+    learned = [
+        (at := bisect_right(ends, start)) < len(spans) and end > spans[at][0]
+        for start, end in offsets
+    ]
+    return LabelledIds(ids, [False, *learned[1:]])
