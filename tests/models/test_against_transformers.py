@@ -7,6 +7,7 @@ import torch
 import transformers as tf
 from architectures import IDS, MODELS, error_of, random_model, rope, with_quantized_experts
 from oracle import engine_logits, relative_error
+from safetensors.torch import load_file, save_file
 
 import anybit
 from anybit import Engine, EngineConfig
@@ -140,3 +141,28 @@ def test_quantized_experts(tmp_path):
     folder, model = with_quantized_experts("qwen3-moe", tmp_path)
     assert error_of(folder, model, activations="float") < 0.005
     assert error_of(folder, model, activations="int8") < 0.1
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "named"),
+    [
+        ("llama", {"num_hidden_layers": 2}, r"9 of its tensors.* model\.layers\.2\."),
+        ("llama-biases", {"mlp_bias": False}, r"9 of its tensors.*down_proj\.bias"),
+    ],
+)
+def test_tensors_that_the_config_leaves_out_are_named(name, changes, named, tmp_path):
+    with pytest.warns(UserWarning, match=named):
+        Engine.from_pretrained(edited(tmp_path, name, changes))
+
+
+@pytest.mark.filterwarnings("error:.*does not call for")
+@pytest.mark.parametrize("name", ["llama", "gpt2", "mixtral"])
+def test_ordinary_leftovers_pass_unsaid(name, tmp_path):
+    model = anybit.quantize(random_model(name, 1))
+    model.save_pretrained(tmp_path)
+    stored = load_file(tmp_path / "model.safetensors")
+    extra = ["model.layers.0.self_attn.rotary_emb.inv_freq", "h.0.attn.bias", "mtp.fc.weight"]
+    stored |= {key: torch.ones(1) for key in extra}
+    stored.setdefault("lm_head.weight", model.get_input_embeddings().weight.data + 0)
+    save_file(stored, tmp_path / "model.safetensors")
+    assert error_of(tmp_path, model, IDS[:9], (), activations="float") < 0.1

@@ -141,9 +141,15 @@ void check_experts(const Kernels& kernels, Random& random) {
     for (int e = 0; e < 2; ++e)
         both.push_back({layers.emplace_back(inner, width, random).weight,
                         layers.emplace_back(inner, width, random).weight,
-                        layers.emplace_back(width, inner, random).weight});
+                        layers.emplace_back(width, inner, random).weight,
+                        {},
+                        {},
+                        {}});
     Rows x(tokens, width, random), logits(tokens, 2, random), y(tokens, width);
-    run(kernels, experts(x.from(), logits.from(), both, 0, 1, false, Activation::kRelu, y.from()),
+    Rows choices(tokens, 1), shares(tokens, 1);
+    run(kernels, route(logits.from(), false, choices.from(), shares.from()), tokens);
+    run(kernels,
+        experts(x.from(), choices.from(), shares.from(), both, 0, Activation::kRelu, y.from()),
         tokens);
     for (int t = 0; t < tokens; ++t) {
         const Dense* expert = &layers[logits.at(t, 1) > logits.at(t, 0) ? 3 : 0];

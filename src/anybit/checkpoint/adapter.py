@@ -11,6 +11,7 @@ from torch import Tensor
 from anybit.checkpoint.config import read_json
 from anybit.checkpoint.tensors import TensorFiles
 from anybit.errors import CheckpointError, UnsupportedModelError
+from anybit.formats.state import part_key
 
 SETTINGS_FILE = "adapter_config.json"
 TENSORS_FILE = "adapter_model.safetensors"
@@ -32,6 +33,12 @@ KNOWN_SETTINGS = frozenset(_APPLIED | _IGNORED)
 # The others, such as PiSSA, OLoRA and LoftQ, rewrite the base model.
 _PLAIN_STARTS = ("true", "gaussian", "eva", "orthogonal", "nora", "mica")
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
+_CHAT_FILES = (
+    "chat_template.jinja",
+    "additional_chat_templates",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+)
 _MOST_TOKENS = 2**24
 # A tensor with an entry for each token. The group is there if the tokens are its columns.
 _BY_TOKEN = re.compile(
@@ -42,6 +49,11 @@ _BY_TOKEN = re.compile(
 
 def holds_adapter(folder: Path) -> bool:
     return os.path.isfile(folder / SETTINGS_FILE)
+
+
+def has_terms(files: TensorFiles) -> bool:
+    """Whether merging left an adapter beside any matrix's codes, as a low-rank term."""
+    return any(key.endswith(part_key("weight", "up")) for key in files)
 
 
 class Adapter:
@@ -80,6 +92,11 @@ class Adapter:
     @property
     def has_tokenizer(self) -> bool:
         return any((self.folder / name).is_file() for name in _TOKENIZER_FILES)
+
+    @property
+    def has_chat_settings(self) -> bool:
+        """A template, or a file that may hold one or name an end token."""
+        return any((self.folder / name).exists() for name in _CHAT_FILES)
 
     def vocabulary(self, model: Path, rows: int) -> int:
         """How many tokens the model in that folder had in training, where it has `rows` itself.

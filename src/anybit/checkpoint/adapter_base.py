@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from anybit.backends.dispatch import dispatch_for
-from anybit.checkpoint.adapter import SETTINGS_FILE, Adapter
+from anybit.checkpoint.adapter import SETTINGS_FILE, Adapter, has_terms
 from anybit.checkpoint.card import hub_source
 from anybit.checkpoint.config import stated_quantization
 from anybit.checkpoint.tensors import TensorFiles, weight_files
@@ -141,18 +141,20 @@ def _compare(first: Path, second: Path) -> Literal["same", "related", "unrelated
             return None
         ours, theirs = (TensorFiles(weight_files(each)) for each in (first, second))
         shared = sorted(key for key in ours if key in theirs and key.endswith("weight"))
-        matrices = [key for key in shared if len(ours.shape(key)) == 2]
+        matrices = [key for key in shared if len(ours.shape(key)) == 2 or key + SPEC_SUFFIX in ours]
         if not matrices:
             return None
         key = min(matrices, key=lambda each: math.prod(ours.shape(each)))
         is_rounded = any(key + SPEC_SUFFIX in each for each in (ours, theirs))
         pairs = [(a, b) for a in _corners(ours, key) for b in _corners(theirs, key)]
-        if max(_cosine(a, b) for a, b in pairs) < _LEAST_COSINE:
+        if not any(_is_same(a, b) or _cosine(a, b) > _LEAST_COSINE for a, b in pairs):
             return "unrelated"
         vectors = [key for key in shared if len(ours.shape(key)) == 1][-1:]
         exact = [(ours[each], theirs[each]) for each in vectors] + ([] if is_rounded else pairs[:1])
     except AnybitError:  # it is for loading to name a damaged model
         return None
+    if has_terms(ours) != has_terms(theirs):  # one has an adapter merged in
+        return "related"
     return "same" if all(_is_same(a, b) for a, b in exact) else "related"
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from anybit.backends.cpu.memory import release_freed_memory
 from anybit.backends.placement import Placement, place
-from anybit.checkpoint.adapter import Adapter, holds_adapter
+from anybit.checkpoint.adapter import Adapter, has_terms, holds_adapter
 from anybit.checkpoint.adapter_base import check_base
 from anybit.checkpoint.config import quantization_entry, read_json
 from anybit.checkpoint.tensors import TensorFiles, weight_files
@@ -47,7 +47,7 @@ class Model:
         default_adapter: Path | None = None,
     ) -> None:
         architecture = read_architecture(read_json(folder / "config.json"))
-        partition = ranks.share if ranks else Partition()
+        partition = ranks.partition if ranks else Partition()
         check_split(architecture, partition.parts, partition.stages)
         self.adapters = [None if at is None else Adapter(at) for at in (default_adapter, *adapters)]
         own, stacks = _stacks(folder, self.adapters, architecture.vocabulary)
@@ -59,7 +59,7 @@ class Model:
             device if isinstance(device, Placement) else place(device, lambda: _formats(files))
         )
         tensors = ModelTensors(files, self.placement, mapped.matrices if mapped else {})
-        groups, self._slots = _grouped(own, stacks, architecture.vocabulary, tensors.have_terms)
+        groups, self._slots = _grouped(own, stacks, architecture.vocabulary, has_terms(files))
         self._graphs: list[Graph] = []
         held: dict[object, int] = {}
         after_layer = mapped.after_layer if mapped else None
@@ -142,9 +142,12 @@ def _vocabulary(stack: Stack, stored: int) -> int:
 
 
 def _grouped(
-    own: Stack, stacks: Sequence[Stack], vocabulary: int, has_terms: bool
+    own: Stack, stacks: Sequence[Stack], vocabulary: int, is_merged: bool
 ) -> tuple[dict[Stack, list[Tuning | None]], list[Slot]]:
-    """The common adapters of each graph with its choices, and where each stack runs."""
+    """The common adapters of each graph with its choices, and where each stack runs.
+
+    A model that `is_merged` has updates of its own, which even no adapter must choose.
+    """
     groups: dict[Stack, list[Tuning | None]] = {}
     slots = []
     for stack in stacks:
@@ -155,7 +158,7 @@ def _grouped(
         )
         common = own if is_choice else stack
         choices = groups.setdefault(common, [])
-        if has_updates := bool(stack or has_terms):
+        if has_updates := bool(stack or is_merged):
             choices.append(stack[-1] if is_choice else None)
         slots.append(Slot(list(groups).index(common), len(choices) if has_updates else 0))
     return groups, slots

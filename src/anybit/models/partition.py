@@ -28,6 +28,3 @@ class Partition:
 
 def _piece(count: int, index: int, pieces: int) -> range:
     return range(count * index // pieces, count * (index + 1) // pieces)
-
-
-Share = Partition

@@ -120,7 +120,6 @@ class ModelTensors:
     ) -> None:
         self.placement = placement
         self.unread = set(files)
-        self.have_terms = any(key.endswith(part_key("weight", "up")) for key in files)
         self._files, self._packed = files, packed
         self._keys = {layer_name(key): key for key in (*files, *packed)}
         self._sources: dict[str, Source] = {}
