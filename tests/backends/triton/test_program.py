@@ -20,8 +20,10 @@ from anybit.backends.torch.program import LayerCache
 from anybit.backends.triton import attention, capture, launch
 from anybit.backends.triton.experts import Bank
 from anybit.backends.triton.program import TritonProgram
+from anybit.engine.model import Model
 from anybit.formats.spec import Spec
 from anybit.ir.batch import batch_of, flatten
+from anybit.ir.step import EMBEDDED, Capacity
 from anybit.ir.values import Matrix
 
 pytestmark = pytest.mark.gpu
@@ -134,6 +136,34 @@ def test_captured_steps_follow_each_requests_adapter(device, tmp_path, use_backe
         chances.append(torch.tensor([[each.logprobs[0][t] for t in range(101)] for each in done]))
     torch.testing.assert_close(chances[1], chances[0], atol=0.02, rtol=0)
     assert set(engine.core.program._adapted_replays) == {2}
+
+
+def test_adapters_on_experts_and_with_new_tokens_match_peft(device, tmp_path):
+    """In steps that are captured, except where experts have updates."""
+    model, folders = random_model("mixtral", 1), [tmp_path / "experts", tmp_path / "tokens"]
+    model.save_pretrained(tmp_path)
+    new = {"target_modules": ["embed_tokens"], "modules_to_save": ["lm_head"], "vocabulary": 104}
+    models = [model, random_adapter(model, folders[0]), random_adapter(model, folders[1], **new)]
+    program = Model(tmp_path, adapters=folders).capture(EngineConfig(), Capacity(8, 8, 16, 3))
+    for position, numbers in enumerate([[0, 1, 2], [2, 0]]):
+        chunks = [([IDS[position]], position, [each], 1) for each in numbers]
+        for number, ours in zip(numbers, torch.tensor(program.run(chunks, numbers)), strict=True):
+            theirs = models[number](torch.tensor([IDS[: position + 1]])).logits[0, -1]
+            assert relative_error(ours[: len(theirs)], theirs) < 0.005
+    shared, own = program._programs
+    assert (set(shared._replays), shared._adapted_replays) == ({1}, {})
+    assert set(own._adapted_replays) == {1} and own._caches is shared._caches
+
+
+def test_a_step_with_embeddings_or_hidden_states_is_not_replayed(device, tmp_path):
+    model, given = random_model("llama", 1), torch.randn(1, 72)
+    model.save_pretrained(tmp_path)
+    program = Model(tmp_path).capture(EngineConfig(), Capacity(8, 8, 16, 1))
+    theirs = model(inputs_embeds=given[None], output_hidden_states=True)
+    for hidden, wanted in enumerate([theirs.logits, theirs.hidden_states[-1]]):
+        ours = program.run([([EMBEDDED], 0, [0], 1)], (), given, bool(hidden))
+        assert relative_error(torch.tensor(ours), wanted[0]) < 0.005
+    assert not program._replays
 
 
 @pytest.mark.parametrize(
