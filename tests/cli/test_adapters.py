@@ -61,6 +61,7 @@ def test_a_folder_that_holds_both_runs_with_the_adapter(anybit, adapter, tiny_ll
 
 
 def test_another_base_is_refused_and_a_lost_one_is_asked_for(anybit, adapter, tiny_llama, tmp_path):
+    torch.manual_seed(1)
     other = shutil.copytree(tiny_llama, tmp_path / "other")
     tf.AutoModelForCausalLM.from_config(tf.AutoConfig.from_pretrained(other)).save_pretrained(other)
     error = anybit("run", other, "Hi", "--adapter", adapter, fails=True)
