@@ -11,7 +11,6 @@ from anybit.checkpoint.config import read_json, stated_quantization
 from anybit.checkpoint.side_files import CARD
 from anybit.checkpoint.text import read_utf8
 
-_MOST_CARD_BYTES = 2**24
 _START, _END = "<!-- anybit", "<!-- /anybit -->"
 _OWN_SOURCE = re.compile(rf"^{_START} (\S+@[0-9a-f]{{40}}) -->$", re.MULTILINE)
 _FRONT_MATTER = re.compile(r"---[ \t]*\n(.*?)^---[ \t]*$", re.DOTALL | re.MULTILINE)
@@ -107,6 +106,4 @@ def _parts(card: str) -> tuple[str, str]:
 
 def _read_card(folder: Path) -> str:
     path = folder / CARD
-    if not os.path.isfile(path) or path.stat().st_size > _MOST_CARD_BYTES:
-        return ""
-    return read_utf8(path, "surrogateescape").lstrip()
+    return read_utf8(path, "surrogateescape").lstrip() if os.path.isfile(path) else ""

@@ -22,7 +22,7 @@ VOCABULARIES = (
     *("sentencepiece.model", "sentencepiece.bpe.model", "prophetnet.tokenizer"),
     *("vocab-src.json", "byte_maps.json"),
 )
-_TOKENIZER = (
+TOKENIZER_FILES = (
     *VOCABULARIES,
     *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt"),
     *("tokenizer.model.v[0-9]", "tokenizer.[0-9]*.json", "target.spm", "target_vocab.json"),
@@ -38,9 +38,9 @@ _SENTENCE_TRANSFORMERS = (
     *("modules.json", "config_sentence_transformers.json", "sentence_*_config.json"),
     "router_config.json",
 )
-_LOADED = ("config.json", "generation_config.json", *_TOKENIZER, *_PROCESSOR)
+_LOADED = ("config.json", "generation_config.json", *TOKENIZER_FILES, *_PROCESSOR)
 # A processor keeps each tokenizer after its first in a folder, as in `qformer_tokenizer`.
-_IN_TOKENIZER_FOLDERS = tuple(f"*_tokenizer/{name}" for name in _TOKENIZER)
+_IN_TOKENIZER_FOLDERS = tuple(f"*_tokenizer/{name}" for name in TOKENIZER_FILES)
 USUAL_PATTERNS = (*_LOADED, *_SENTENCE_TRANSFORMERS, *_IN_TOKENIZER_FOLDERS)
 # The first is not unpickled here, and older sentence-transformers wrote nothing else.
 _MODULE_WEIGHTS = ("pytorch_model.bin", "model.safetensors")

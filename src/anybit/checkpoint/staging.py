@@ -91,7 +91,7 @@ def recover(parent: Path) -> None:
     """Puts back what killed runs left hidden in this folder, and sweeps the rest of their work."""
     try:
         names = [name for name in os.listdir(parent) if name.startswith(_PARTIAL)]
-    except OSError:
+    except (OSError, ValueError):
         return
     for partial in (parent / name for name in names):
         with suppress(OSError):  # among them the timeout on a live run's lock

@@ -106,16 +106,17 @@ def ask_hub_early(arguments: Namespace) -> None:
 def open_to_run(arguments: Namespace) -> "OpenedModel":
     from anybit.apps.open_model import open_model
 
-    return open_model(*_opening(arguments))
+    return open_model(*opening(arguments))
 
 
 def model_to_run(arguments: Namespace) -> Path:
     from anybit.apps.open_model import open_folder
 
-    return open_folder(*_opening(arguments))
+    return open_folder(*opening(arguments))
 
 
-def _opening(arguments: Namespace) -> tuple[str, QuantConfig, list[str], Callable[[Path], None]]:
+def opening(arguments: Namespace) -> tuple[str, QuantConfig, list[str], Callable[[Path], None]]:
+    """The arguments of `open_model`."""
     settings = given_settings(arguments)
     config = QuantConfig(**settings)
 

@@ -47,13 +47,14 @@ def tensors(summary: Summary) -> str:
             [
                 _printable(each.name),
                 "x".join(map(str, each.shape)),
-                each.format + "+offsets" * each.offsets,
+                each.format + "+offsets" * each.offsets + f"+rank{each.rank}" * bool(each.rank),
                 str(each.group_size or "row") if each.quantized else "",
                 f"{each.bits_per_weight:.2f}",
                 f"{each.bytes / 1e3:,.1f}",
             ]
         )
-    return f"{table(rows)}\n\n{totals(summary)}"
+    checked = "The checksums match." if summary.checksums else "It has no checksums."
+    return f"{table(rows)}\n\n{checked}\n{totals(summary)}"
 
 
 def conversion(result: Conversion) -> str:

@@ -17,7 +17,7 @@ from anybit.errors import AnybitError
 from anybit.store.hub import HubModel, locate
 from anybit.store.root import cache_root
 
-COMMIT = re.compile(r"[0-9a-f]{40}")
+_COMMIT = re.compile(r"[0-9a-f]{40}")
 _PATIENCE_SECONDS = 1.0  # which torch's import hides
 _TIMEOUT_SECONDS = 10
 _MOST_REDIRECTS = 3
@@ -117,4 +117,4 @@ def _token(path: str) -> str:
 
 
 def _is_commit(text: str | None) -> bool:
-    return bool(text and COMMIT.fullmatch(text))
+    return bool(text and _COMMIT.fullmatch(text))

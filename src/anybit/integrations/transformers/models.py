@@ -2,13 +2,15 @@
 
 import copy
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 
+from anybit.checkpoint.adapter import SETTINGS_FILE, Adapter, holds_adapter
 from anybit.checkpoint.config import quantization_entry, read_json
 from anybit.checkpoint.tensors import TensorFiles, weight_files
 from anybit.checkpoint.unused import report_unused
@@ -87,21 +89,24 @@ def load_model(
     *,
     config: Any = None,
     supplied: Callable[[str], bool] = lambda key: False,
+    without_adapter: bool = False,
 ) -> Any:
     """fp32 by default, since torch's half precision is slow on most CPUs.
 
     A `config` takes the place of the folder's. `supplied` tells which weights the caller will set,
-    so that the folder may lack them, or hold them in another shape.
+    so that the folder may lack them, or hold them in another shape. An adapter beside the weights
+    is applied, as in Transformers, unless `without_adapter` is set.
     """
     if quantization_entry(folder) and quantize:
         raise InputError(f"{folder} is already quantized. Start from the float model.")
     TensorFiles(weight_files(folder))  # names a damaged file before Transformers trips on it
     verify_once(weight_files(folder))
+    adapter = Adapter(folder) if holds_adapter(folder) and not without_adapter else None
     config = load_config(folder) if config is None else config
-    path = folder / "generation_config.json"
     _check_size(folder, config)
-    try:
+    with _explained(folder):
         # Transformers would pass over one that it cannot read, such as one with a BOM.
+        path = folder / "generation_config.json"
         generation = (
             transformers.GenerationConfig.from_dict(read_json(path)) if path.exists() else None
         )
@@ -115,11 +120,33 @@ def load_model(
             generation_config=generation,
             output_loading_info=True,
             ignore_mismatched_sizes=True,  # to name them below
+            # Where it finds no adapter, since an adapter's report would replace the model's.
+            adapter_kwargs={"subfolder": "config.json"},
         )
+        _check_report(folder, "config.json", report, supplied)
+        if adapter:
+            report = model.load_adapter(str(folder), ignore_mismatched_sizes=True).to_dict()
+            _check_report(folder, SETTINGS_FILE, report, supplied)
+    if generation is not None and model.can_generate():
+        # Transformers saves a doubtful one, such as a temperature without do_sample, only if it
+        # is as it was read. This is how its own reader records that.
+        model.generation_config._original_object_hash = hash(model.generation_config)
+    return model
+
+
+@contextmanager
+def _explained(folder: Path) -> Iterator[None]:
+    try:
+        yield
     except (AnybitError, torch.OutOfMemoryError):
         raise
     except (OSError, ValueError, RuntimeError, KeyError, TypeError) as error:
         raise CheckpointError(f"Transformers cannot load {folder}: {first_line(error)}") from error
+
+
+def _check_report(
+    folder: Path, settings: str, report: Mapping[str, Any], supplied: Callable[[str], bool]
+) -> None:
     faults = [f"{key} is missing" for key in sorted(report["missing_keys"]) if not supplied(key)]
     faults += [
         f"{key} has shape {list(found)}, not {list(needed)}"
@@ -128,15 +155,10 @@ def load_model(
     ]
     if faults:
         raise CheckpointError(
-            f"{folder} does not match its config.json: {'; '.join(faults[:3])}. "
+            f"{folder} does not match its {settings}: {'; '.join(faults[:3])}. "
             "Download or copy it again."
         )
     report_unused(folder, report["unexpected_keys"])
-    if generation is not None and model.can_generate():
-        # Transformers saves a doubtful one, such as a temperature without do_sample, only if it
-        # is as it was read. This is how its own reader records that.
-        model.generation_config._original_object_hash = hash(model.generation_config)
-    return model
 
 
 def _check_size(folder: Path, config: Any) -> None:
