@@ -2,6 +2,11 @@ import json
 
 import pytest
 
+TEMPLATE = (
+    "{% for m in messages %}{{ m.role }}:\n{{ m.content }}<end>\n{% endfor %}"
+    "{% if add_generation_prompt %}assistant:\n{% endif %}"
+)
+
 
 @pytest.fixture
 def sums(tmp_path):
@@ -12,3 +17,10 @@ def sums(tmp_path):
     ]
     (path := tmp_path / "data.jsonl").write_text("\n".join(map(json.dumps, records)))
     return path
+
+
+@pytest.fixture
+def chat_llama(quantized_llama):
+    """With a template that, as real ones do, cues the assistant only when asked to."""
+    (quantized_llama / "chat_template.jinja").write_text(TEMPLATE)
+    return quantized_llama

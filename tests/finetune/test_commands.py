@@ -1,22 +1,37 @@
+import gzip
 import json
 import os
+import shutil
 import subprocess
 import sys
 import time
+import warnings
+from pathlib import Path
 
 import launching
+import pyarrow
 import pytest
 import torch
 import transformers as tf
 from architectures import BASE
 from peft import PeftModel
+from pyarrow import parquet
 from safetensors.torch import load_file
 
 from anybit import QuantizedTensor
+from anybit.finetune import job
 from anybit.finetune.trainer import Trainer
 
 SHORT = "--steps", 12, "--batch-size", 5, "--learning-rate", 5e-3, "--check-every", 4
 PROMPT = "Is 77 very odd?"
+CHATS = [
+    [{"role": "user", "content": f"Is {n} odd?"}, {"role": "assistant", "content": "Maybe so."}]
+    for n in range(6)
+]
+
+
+def lines(records):
+    return "\n".join(map(json.dumps, records))
 
 
 def adapter_of(folder):
@@ -81,6 +96,80 @@ def test_an_interrupted_run_resumes_to_the_same_adapter(
     torch.testing.assert_close(
         adapter_of(tmp_path / "again"), adapter_of(tmp_path / "whole"), rtol=0, atol=0
     )
+
+
+def test_a_run_that_the_release_began_resumes(anybit, chat_llama, tmp_path, monkeypatch):
+    """Release 0.1.0 wrote this checkpoint at step 2, for a model whose files' names were hidden."""
+    shutil.copytree(Path(__file__).parent / "release_checkpoint", tmp_path / "cache/unfinished")
+    (stored,) = map(load_file, tmp_path.glob("cache/unfinished/*/training.safetensors"))
+    monkeypatch.setattr(job, "weight_files", lambda folder: [])
+    (data := tmp_path / "data.jsonl").write_text(lines({"messages": each} for each in CHATS))
+    options = "--data", data, "--steps", 4, "--check-every", 2, "--rank", 1, "--learning-rate", 0.01
+    report = json.loads(anybit("finetune", chat_llama, *options, "-o", tmp_path / "a", "--json"))
+    losses = [each["held_out_loss"] for each in report["checks"]]
+    assert losses[:2] == stored["losses"][:2].tolist() and losses[2] < losses[1]
+    assert not list(tmp_path.glob("cache/unfinished/*/training.safetensors"))
+
+
+def test_the_same_examples_train_the_same_adapter_in_every_form(anybit, chat_llama, tmp_path):
+    pairs = [(asked["content"], answer["content"]) for asked, answer in CHATS]
+    alpaca = [{"instruction": q, "input": "", "output": a} for q, a in pairs]
+    sharegpt = [
+        {"conversations": [{"from": "human", "value": q}, {"from": "gpt", "value": a}]}
+        for q, a in pairs
+    ]
+    (tmp_path / "chats.txt").write_text(lines(CHATS))
+    (tmp_path / "alpaca.json.gz").write_bytes(gzip.compress(json.dumps(alpaca).encode()))
+    parquet.write_table(pyarrow.Table.from_pylist(sharegpt), tmp_path / "sharegpt.parquet")
+    (tmp_path / "own.csv").write_text("Ask;Tell\r\n" + "\r\n".join(map(";".join, pairs)))
+    flags = "--instruction-column", "ask", "--completion-column", "tell"
+    adapters = []
+    for name in ("chats.txt", "alpaca.json.gz", "sharegpt.parquet", "own.csv"):
+        options = "--data", tmp_path / name, "--steps", 1, *flags * name.endswith(".csv")
+        anybit("finetune", chat_llama, *options, "-o", output := tmp_path / f"{name}-adapter")
+        adapters.append(adapter_of(output))
+    assert any(each.any() for key, each in adapters[0].items() if "lora_B" in key)
+    for each in adapters[1:]:
+        torch.testing.assert_close(each, adapters[0], rtol=0, atol=0)
+
+
+def test_a_run_that_makes_the_model_worse_fails_and_keeps_its_adapter(
+    anybit, quantized_llama, sums, tmp_path
+):
+    (other := tmp_path / "other.txt").write_text("QWERTZUIOP" * 5)
+    options = "--data", sums, "--held-out", other, "--steps", 6, "--learning-rate", 0.02
+    said = anybit("finetune", quantized_llama, *options, "-o", tmp_path / "a", fails=True)
+    assert "odd?[[ Maybe so.<end>]]" in said and "held-out loss got worse" in said
+    assert adapter_of(tmp_path / "a")
+
+
+@pytest.mark.parametrize(
+    ("losses", "warning"),
+    [([2, 2.01], "got worse"), ([2, 1, 1.5], "rose again.*lowest at step 1"), ([2, 1, 1.01], None)],
+)
+def test_a_lesser_rise_of_the_loss_is_a_warning(losses, warning, tmp_path):
+    with pytest.warns(match=warning) if warning else warnings.catch_warnings(action="error"):
+        job._judge([job.Check(*each) for each in enumerate(losses)], tmp_path)
+
+
+def test_an_adapter_can_be_read_by_others_and_run_from_elsewhere(
+    anybit, quantized_llama, sums, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(quantized_llama.parent)
+    before = os.umask(0o022)
+    try:
+        anybit("finetune", quantized_llama.name, "--data", sums, "--steps", 1, "-o", "adapter")
+    finally:
+        os.umask(before)
+    assert all(each.stat().st_mode & 0o044 == 0o044 for each in Path("adapter").iterdir())
+    monkeypatch.chdir("adapter")
+    options = "Hi", "--temperature", 0, "--max-tokens", 4
+    assert anybit("run", ".", *options) == anybit(
+        "run", quantized_llama, *options, "--adapter", "."
+    )
+    shutil.copytree(".", quantized_llama, dirs_exist_ok=True)
+    command = "finetune", quantized_llama, "--data", sums, "-o", tmp_path / "second"
+    assert "holds an adapter" in anybit(*command, fails=True)
 
 
 def test_a_mixture_is_tuned_around_its_experts(anybit, tiny_llama, sums, tmp_path):

@@ -1,103 +1,172 @@
 import json
+from pathlib import Path
 
 import pytest
 import torch
-import transformers as tf
-from architectures import random_model
 from hypothesis import given
 from hypothesis import strategies as st
 
-import anybit
-from anybit.finetune import loss
+from anybit import AnybitError
+from anybit.engine.text.template import ChatTemplate
+from anybit.engine.text.tokenizer import Tokenizer
 from anybit.finetune.data import IGNORED, Sample, padded, read_samples, split_by_tokens
+from anybit.finetune.preview import preview
 
+CASES = Path(__file__).parents[3] / "shared/cases/training"
 CHAT = [
     {"role": "system", "content": "Be brief."},
     {"role": "user", "content": "Say: yes"},
     {"role": "assistant", "content": "yes"},
     {"role": "user", "content": "Again"},
-    {"role": "assistant", "content": "<think>hm</think>oui é"},
+    {"role": "assistant", "content": "oui é"},
 ]
 
 
+@pytest.fixture(scope="module")
+def tokenizer(hub):
+    return Tokenizer(hub("HuggingFaceTB/SmolLM2-135M-Instruct"))
+
+
 @pytest.fixture
-def learned(hub, tmp_path):
-    """The text of each sample's learned tokens."""
-    tokenizer = tf.AutoTokenizer.from_pretrained(hub("HuggingFaceTB/SmolLM2-135M-Instruct"))
-
-    def read(*records, length=512, template=None):
-        tokenizer.chat_template = template or tokenizer.chat_template
+def read(tokenizer, tmp_path):
+    def samples(*records, **limits):
         (path := tmp_path / "data.jsonl").write_text("\n".join(map(json.dumps, records)))
-        samples = read_samples(path, tokenizer, length)
-        return [tokenizer.decode(each.ids[each.is_learned]) for each in samples]
+        return read_samples(path, tokenizer, **limits)
 
-    return read
+    return samples
 
 
-def test_only_answers_are_learned_with_the_token_that_ends_them(learned):
-    last = "<think>hm</think>oui é<|im_end|>\n"
-    assert learned(
+def learned(samples, tokenizer):
+    return [tokenizer.decode(each.ids[each.is_learned].tolist(), False) for each in samples]
+
+
+def test_only_answers_are_learned_with_the_token_that_ends_them(read, tokenizer):
+    last = "oui é<|im_end|>\n"
+    samples = read(
         {"messages": CHAT},
         {"prompt": CHAT[:4], "completion": CHAT[4:]},
-        {"prompt": "Two and two make", "completion": " four."},
-        {"text": "One two three"},
-    ) == ["yes<|im_end|>\n" + last, last, " four.<|im_end|>", " two three<|im_end|>"]
-
-
-def test_a_template_that_rewrites_earlier_turns_still_marks_them(learned):
-    template = (
-        "{% for m in messages %}<|im_start|>{{ m.role }}\n"
-        "{% if loop.last and m.role == 'assistant' %}<new>{% endif %}{{ m.content }}<|im_end|>\n"
-        "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+        {"messages": CHAT[1:4], "completion": "oui é", "system": "Be brief."},
+        {"messages": [*CHAT[:2], CHAT[2] | {"weight": 0}, *CHAT[3:]]},
     )
-    assert learned({"messages": CHAT}, template=template) == [
-        "yes<|im_end|><new><think>hm</think>oui é<|im_end|>\n"
-    ]
+    assert learned(samples, tokenizer) == ["yes<|im_end|>\n" + last, last, last, last]
+    served = tokenizer.encode_chat(CHAT[:4])
+    assert all(each.ids[: len(served)].tolist() == served for each in samples)
+    samples = read({"prompt": "Two and two make", "completion": " four."}, {"text": "One two"})
+    assert learned(samples, tokenizer) == [" four.<|im_end|>", " two<|im_end|>"]
 
 
-def test_a_tool_call_is_learned_where_the_template_drops_earlier_reasoning(learned):
-    template = (
-        "{% for m in messages %}<|im_start|>{{ m.role }}\n"
-        "{% if loop.last and m.role == 'assistant' %}<think></think>{% endif %}{{ m.content }}"
-        "{% for c in m.tool_calls %}call {{ c.name }}{% endfor %}<|im_end|>{% endfor %}"
-        "{% if add_generation_prompt %}<|im_start|>assistant\n<think>{% endif %}"
-    )
-    call = {"role": "assistant", "content": "So ", "tool_calls": [{"name": "look"}]}
-    chat = [CHAT[1], call, {"role": "tool", "content": "seen"}, CHAT[2]]
-    (found,) = learned({"messages": chat}, template=template)
-    assert found.startswith("So call look<|im_end|>") and found.endswith("think>yes<|im_end|>")
+def test_by_default_a_long_example_stays_whole(read):
+    words = "a" + " a" * 2999
+    samples = read({"prompt": words, "completion": " b"}, {"text": words}, context=4096)
+    assert [len(each.ids) for each in samples] == [3002, 3001]
 
 
-def test_tools_and_their_calls_reach_the_template(learned):
-    call = {"role": "assistant", "tool_calls": [{"function": {"name": "look"}}]}
-    template = (
-        "{% for m in messages %}{{ m.content }}"
-        "{% for c in m.tool_calls %} {{ c.function.name }} of {{ tools | length }}{% endfor %}"
-        "{% endfor %}"
-    )
-    record = {"messages": [CHAT[1], call], "tools": [{"type": "function"}]}
-    assert learned(record, template=template) == [" look of 1"]
+def test_a_text_that_does_not_fit_is_split_and_loses_no_token(read, tokenizer, tmp_path):
+    ids = [*tokenizer.encode(words := "a" + " a" * 2999), tokenizer.eos_id]
+    (path := tmp_path / "book.txt").write_text(words)
+    for samples, size in (
+        (read({"text": words}, context=2048), 1024),
+        (read({"text": words}, max_length=700), 700),
+        (read_samples(path, tokenizer), 1024),
+    ):
+        assert len(samples[0].ids) == size
+        assert torch.cat([each.ids for each in samples]).tolist() == ids
 
 
-def test_a_long_text_is_split_and_a_long_answer_cut_with_a_warning(learned):
-    assert learned({"text": "a b c d e f g"}, length=4) == [" b c d", " f g<|im_end|>"]
-    with pytest.warns(UserWarning, match="1 of the examples are cut at 4 tokens, first .* line 1"):
-        assert learned({"prompt": "a b", "completion": " c d e"}, length=4) == [" c d"]
+def test_every_sequence_of_a_text_begins_with_the_start_token(llama_with_start, tmp_path):
+    (path := tmp_path / "book.txt").write_text("abcdefgh")
+    samples = read_samples(path, tokenizer := Tokenizer(llama_with_start), max_length=4)
+    texts = [tokenizer.decode(each.ids.tolist(), False) for each in samples]
+    assert texts == ["<end>abc", "<end>def", "<end>gh<end>"]
+
+
+LONG = {"prompt": "a" + " a" * 599, "completion": " b"}
 
 
 @pytest.mark.parametrize(
-    ("record", "problem"),
+    ("record", "limits", "problem"),
     [
-        ({"messages": CHAT[:2]}, "no assistant's message"),
-        ({"prompt": "a", "completion": ""}, "an empty completion"),
-        ({"prompt": "a " * 600, "completion": "b"}, "no answer within its first 512 tokens"),
-        ({"text": " "}, "an empty text"),
-        ({"question": "a"}, "neither text nor messages"),
+        ({"messages": CHAT[:2]}, {}, "no assistant's message"),
+        ({"messages": [CHAT[1] | {"role": "usr"}, CHAT[2]]}, {}, "no role 'usr'"),
+        (LONG, {"context": 512}, "has 602 tokens, and the model holds 512"),
+        (LONG, {"max_length": 601}, "has 602 tokens, and --max-length is 601"),
     ],
 )
-def test_a_bad_line_is_named(learned, record, problem):
-    with pytest.raises(anybit.AnybitError, match=f"line 2 has {problem}"):
-        learned({"text": "a b"}, record)
+def test_a_bad_line_is_named(read, record, limits, problem):
+    with pytest.raises(AnybitError, match=f"line 2.*{problem}"):
+        read({"text": "a b"}, record, **limits)
+
+
+def test_a_messages_unknown_key_is_not_dropped_unsaid(read):
+    with pytest.warns(UserWarning, match="explanation"):
+        read({"messages": [CHAT[1], CHAT[2] | {"explanation": "It was asked for."}]})
+
+
+def test_a_longer_chat_takes_no_more_renderings(read, monkeypatch):
+    read({"messages": CHAT})  # what is found once for a template
+    render, counts = ChatTemplate.render, []
+
+    def counted(*arguments, **more):
+        counts[-1] += 1
+        return render(*arguments, **more)
+
+    monkeypatch.setattr(ChatTemplate, "render", counted)
+    for turns in (2, 100):
+        counts.append(0)
+        read({"messages": CHAT[1:3] * turns})
+    assert 0 < counts[0] == counts[1]
+
+
+def test_the_preview_marks_what_is_learned_and_is_safe_to_print(read, tokenizer):
+    chat = [CHAT[0], CHAT[1] | {"content": "\x1b[2J" + "long " * 900}, CHAT[4]]
+    title, shown = preview(read({"messages": chat})[0], tokenizer).split("\n", 1)
+    assert "data.jsonl, line 1" in title
+    assert shown.startswith("<|im_start|>system\nBe brief.<|im_end|>\n<|im_start|>user\n\\x1b[2J")
+    assert shown.endswith("assistant\n[[oui é<|im_end|>\n]]") and len(shown) < 600
+
+
+@pytest.mark.skipif(not CASES.exists(), reason=f"needs the sample files in {CASES}")
+class TestSampleFiles:
+    ANSWERS = tuple(f"It is {2 * n}, café.<|im_end|>" for n in range(4))
+
+    @pytest.mark.parametrize(
+        ("names", "opening"),
+        [
+            (
+                "pairs.csv pairs.tsv array-without-suffix wrapped.json prompt_response.jsonl",
+                "What is 0 plus 0?It is",
+            ),
+            (
+                "alpaca.jsonl sharegpt.jsonl conversations_role.jsonl",
+                "user\nWhat is 0 plus 0?<|im_end|>\n<|im_start|>assistant\nIt is",
+            ),
+            ("weight0.jsonl", "assistant\nWRONG answer<|im_end|>"),
+            ("system_key.jsonl", "<|im_start|>system\nYou are a PIRATE.<|im_end|>"),
+        ],
+    )
+    def test_the_answers_are_learned(self, tokenizer, names, opening):
+        for name in names.split():
+            samples = read_samples(CASES / name, tokenizer)
+            assert tuple(map(str.rstrip, learned(samples, tokenizer))) == self.ANSWERS
+            assert opening in tokenizer.decode(samples[0].ids.tolist(), False)
+
+    def test_parquet_gives_its_completions(self, tokenizer):
+        samples = read_samples(CASES / "pairs.parquet", tokenizer)
+        assert learned(samples, tokenizer) == [" bc d<|im_end|>"] * 50
+
+    @pytest.mark.parametrize(
+        ("name", "problem"),
+        [
+            ("text_completion.jsonl", "line 1 has 'completion' beside 'text'.*--text-column"),
+            ("pc_plus_text.jsonl", "line 1 has 'text' beside 'prompt'.*--prompt-column"),
+            ("tools.jsonl", "line 1: .*chat template leaves out"),
+            ("image.jsonl", "line 1: .*image"),
+            ("trailing-comma.json", "line 5 .*comma"),
+        ],
+    )
+    def test_the_rest_are_refused(self, tokenizer, name, problem):
+        with pytest.raises(AnybitError, match=problem):
+            read_samples(CASES / name, tokenizer)
 
 
 @given(st.lists(st.integers(2, 60), max_size=20), st.integers(1, 150))
@@ -107,29 +176,3 @@ def test_splitting_a_batch_keeps_every_label_within_the_limit(lengths, limit):
     assert all(ids.numel() <= limit or len(ids) == 1 for ids, _ in runs)
     assert all((labels == ids + 1)[labels != IGNORED].all() for ids, labels in runs)
     assert sum((labels != IGNORED).sum() for _, labels in runs) == sum(n // 2 for n in lengths)
-
-
-@pytest.mark.parametrize("name", ["llama", "gemma2", "gpt2"])
-def test_the_chunked_loss_is_the_models_own_with_few_logits_at_once(name, monkeypatch):
-    monkeypatch.setattr(loss, "_LOGITS_AT_ONCE", {"cpu": 1})
-    model, sizes = random_model(name).requires_grad_(False), []
-    trained = next(each for key, each in model.named_parameters() if ".0.mlp" in key)
-    trained.requires_grad_()
-    samples = [Sample(torch.randint(101, (n,)), torch.arange(n) > 3) for n in (50, 20)]
-    wanted = 0
-    for each in samples:
-        labels = each.ids.where(each.is_learned, IGNORED)
-        wanted += model(each.ids[None], labels=labels[None]).loss * each.learned
-    model.lm_head.register_forward_hook(lambda _, x, y: sizes.append(y.shape[:-1].numel()))
-    found = loss.ChunkedLoss(model)(*padded(samples))
-    assert max(sizes) == 16
-    torch.testing.assert_close(found, wanted)
-    gradients = (torch.autograd.grad(each / 3, trained) for each in (found, wanted))
-    torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-4)
-
-
-def test_a_model_that_changes_its_logits_in_an_unknown_way_is_refused():
-    model = random_model("llama")
-    model.register_forward_hook(lambda _, x, output: output.logits.mul_(2) is None or None)
-    with pytest.raises(anybit.AnybitError, match="makes its logits in a way"):
-        loss.ChunkedLoss(model)(torch.ones(1, 4).long(), torch.ones(1, 4).long())

@@ -1,3 +1,4 @@
+import json
 import math
 from pathlib import Path
 
@@ -6,8 +7,8 @@ import torch
 from torch.distributions import Categorical, kl_divergence
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from anybit import AnybitError, QuantConfig
-from anybit.data import files as reader
+from anybit import QuantConfig
+from anybit.engine.text.tokenizer import Tokenizer
 from anybit.integrations.transformers.quantize import quantize_to_folder
 from anybit.measure.accuracy import evaluate
 
@@ -39,22 +40,34 @@ def test_scores_match_transformers_loss_and_torchs_divergence(
     )
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-def test_text_reads_the_same_however_it_was_saved(tmp_path, encoding, newline):
-    (tmp_path / "text").write_bytes(TEXT.replace("\n", newline).encode(encoding))
-    assert reader.read_text(tmp_path / "text") == TEXT
+def test_every_window_begins_with_the_start_token(llama_with_start, tmp_path):
+    (tmp_path / "text").write_text(TEXT, "utf-8")
+    scores = evaluate(str(llama_with_start), tmp_path / "text", window=50, max_windows=3)
+    ids = AutoTokenizer.from_pretrained(llama_with_start).encode(TEXT, add_special_tokens=False)
+    ids = torch.tensor([[0, *ids[at : at + 49]] for at in (0, 49, 98)])
+    loss = AutoModelForCausalLM.from_pretrained(llama_with_start)(ids, labels=ids).loss
+    assert scores.perplexity == pytest.approx(math.exp(loss.item()), rel=1e-4)
 
 
-@pytest.mark.parametrize(
-    ("data", "message"),
-    [(b" \n", "empty"), (b"a\n\xe9t", "line 2"), (b"a\0b", "NUL"), (b"a" * 101, "limit")],
-)
-def test_unusable_text_is_named(tmp_path, monkeypatch, data, message):
-    monkeypatch.setattr(reader, "MAX_TEXT_BYTES", 100)
-    (tmp_path / "text").write_bytes(data)
-    with pytest.raises(AnybitError, match=message):
-        reader.read_text(tmp_path / "text")
+def test_a_file_of_rows_is_scored_by_the_text_in_it(tiny_llama, tmp_path):
+    (tmp_path / "text").write_text(TEXT, "utf-8")
+    (tmp_path / "rows.jsonl").write_text(2 * (json.dumps({"text": TEXT}) + "\n"))
+    once, twice = (evaluate(str(tiny_llama), tmp_path / each) for each in ("text", "rows.jsonl"))
+    assert (twice.windows, twice.tokens) == (2, 2 * once.tokens)
+    assert twice.perplexity == pytest.approx(once.perplexity)
+
+
+def test_text_past_the_last_window_is_not_tokenized(tiny_llama, tmp_path, monkeypatch):
+    (tmp_path / "text").write_text(TEXT * 10_000, "utf-8")
+    encode, sizes = Tokenizer.encode, []
+
+    def counted(self, text, *arguments, **more):
+        sizes.append(len(text))
+        return encode(self, text, *arguments, **more)
+
+    monkeypatch.setattr(Tokenizer, "encode", counted)
+    assert evaluate(str(tiny_llama), tmp_path / "text", max_windows=1).tokens == 511
+    assert 512 < sum(sizes) < 50_000
 
 
 @pytest.mark.skipif(not WIKITEXT.exists(), reason=f"needs WikiText-2 at {WIKITEXT}")

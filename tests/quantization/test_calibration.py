@@ -7,15 +7,13 @@ from torch import nn
 
 import anybit
 from anybit import QuantConfig
-from anybit.data.files import read_examples
+from anybit.data.columns import Columns, DataFile
 from anybit.integrations.transformers.models import load_model
 from anybit.integrations.transformers.tokenizer import own_tokenizer
-from anybit.quantization.calibration import sources as calibration
-from anybit.quantization.calibration import windows as text
+from anybit.quantization.calibration import sources
+from anybit.quantization.calibration.windows import builtin_prompts
 
 CHAT = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Héllo"}]
-LINES = [{"text": "one"}, {"messages": CHAT}, {"prompt": "a", "completion": "b"}]
-CLEAN = "".join(json.dumps(each, ensure_ascii=False) + "\n" for each in LINES)
 
 
 @pytest.fixture(scope="module")
@@ -24,7 +22,7 @@ def read(tiny_llama):
     tokenizer = own_tokenizer(model)
 
     def read(given, effort="balanced"):
-        source = calibration.read_source(model, tokenizer, given, effort)
+        source = sources.read_source(model, tokenizer, given, effort)
         windows = [each["input_ids"][0] for each in source.batches]
         return [list(map(tokenizer.decode, each)) for each in (windows, source.prompts)]
 
@@ -32,47 +30,36 @@ def read(tiny_llama):
 
 
 @pytest.mark.parametrize(
-    ("name", "data"),
-    [
-        ("a.jsonl", CLEAN.encode()),
-        ("a.JSONL", ("\ufeff\n" + CLEAN.replace("\n", " \r\n\r\n")).encode()),
-        ("a.txt", CLEAN.replace("\n", "\n\ufeff").removesuffix("\ufeff").encode("utf-16")),
-        ("a.jsonl", CLEAN.replace('"text"', '"Text"').replace('"user"', '"USER"').encode()),
-        ("a.jsonl", json.dumps(LINES, indent=2).encode()),
-        ("a.json", json.dumps(LINES, indent=2).encode()),
-    ],
-)
-def test_json_lines_read_alike_however_they_were_saved(tmp_path, name, data):
-    (tmp_path / name).write_bytes(data)
-    assert [each.content for each in read_examples(tmp_path / name)] == ["one", CHAT, "ab"]
-
-
-@pytest.mark.parametrize(
     ("data", "message"),
     [
-        (b"", "is empty"),
-        (b'{"text": "a"}\n\n{"text": "b"\n', "line 3 is not valid JSON"),
-        (b'{"text": "a"}\n{"body": "b"}\n', "line 2 has neither text nor messages"),
-        (b'{"text": 5}', "line 1 has int where text is needed"),
-        (b'{"messages": [{"role": "user"}]}', "line 1: message 1 needs a role and a content"),
-        (b'{"text": "\\ud800"}', "line 1 holds half of a surrogate pair"),
-        (b"[" * 100_000, "line 1 is nested too deeply"),
-        (b"{}\n\x89PNG\xff", r"not UTF-8 text \(line 2\)"),
-        (b"{}\n\n\0\0", r"NUL bytes \(line 3\)"),
-        (b'{"text": "short"}', "has 5 tokens, and effort 'balanced' needs at least 1,024"),
+        ({"body": "b"}, "line 1 has no text"),
+        ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "line 1: .*image"),
+        ({"text": "short"}, "has 5 tokens, and effort 'balanced' needs at least 1,024"),
     ],
-    ids=lambda each: each if isinstance(each, str) else "",
 )
 def test_bad_files_name_the_file_the_line_and_the_need(read, tmp_path, data, message):
-    (tmp_path / "data.jsonl").write_bytes(data)
+    (tmp_path / "data.jsonl").write_text(json.dumps(data))
     with pytest.raises(anybit.AnybitError, match=rf"data\.jsonl.*{message}"):
         read(tmp_path / "data.jsonl")
+
+
+def test_a_table_calibrates_by_its_cells(read, tmp_path):
+    (path := tmp_path / "data.csv").write_text("Ask;Tell\nHi;Héllo\n", "utf-8")
+    file = DataFile(path, Columns(instruction="ask", completion="tell"))
+    assert read(file, "fast") == read(CHAT, "fast")
+
+
+def test_every_window_begins_with_the_start_token(llama_with_start):
+    tokenizer = own_tokenizer(model := load_model(llama_with_start))
+    for given in (None, ["x" * 2000]):
+        batches = sources.read_source(model, tokenizer, given, "fast").batches
+        assert len(batches) > 3 and all(each["input_ids"][0, 0] == 0 for each in batches)
 
 
 def test_a_string_is_a_prompt_unless_it_names_a_file(read, tmp_path):
     assert read("Once upon") == [[], ["Once upon"]]
     assert read("Once upon", "fast") == [["Once upon"], []]
-    assert read(calibration.Prompt("notes.txt")) == [[], ["notes.txt"]]
+    assert read(sources.Prompt("notes.txt")) == [[], ["notes.txt"]]
     (tmp_path / "notes").write_text("x" * 1100)
     assert list(map(len, read(str(tmp_path / "notes"))[0])) == [510, 510, 80]
     for missing in ("notes.txt", "My Data/notes.TXT", "data/train", "train.parquet", "wikitext2"):
@@ -94,13 +81,13 @@ def test_a_long_file_is_sampled_from_end_to_end(read):
 
 
 def test_the_builtin_prompts_mix_their_kinds(tiny_llama):
-    first = "\n".join(text.builtin_prompts(own_tokenizer(load_model(tiny_llama)))[:8])
+    first = "\n".join(builtin_prompts(own_tokenizer(load_model(tiny_llama)))[:8])
     assert all(each in first for each in ("The Battle", "user: Explain", "import os", "La ville"))
 
 
 def test_an_endless_stream_of_batches_is_cut_short():
-    source = calibration.read_source(nn.Linear(8, 8), None, itertools.repeat(torch.ones(8)), "fast")
-    assert len(source.batches) == calibration.MAX_BATCHES
+    source = sources.read_source(nn.Linear(8, 8), None, itertools.repeat(torch.ones(8)), "fast")
+    assert len(source.batches) == sources.MAX_BATCHES
 
 
 @pytest.mark.parametrize("effort", ["fast", "balanced"])

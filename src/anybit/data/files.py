@@ -1,49 +1,88 @@
-"""Reads files of text or of JSON Lines, as people save them."""
+"""The one reader of users' files of text and of examples."""
 
-import codecs
-import json
-from collections.abc import Mapping
-from dataclasses import dataclass
+import gzip
+import io
+import os
+import zlib
 from pathlib import Path
-from typing import Any
 
-from anybit.errors import InputError
+from anybit.checkpoint.text import without_bom
+from anybit.data.columns import Columns, DataFile
+from anybit.data.examples import Example, Row, as_examples
+from anybit.data.json_rows import json_rows, looks_like_json
+from anybit.data.tables import csv_rows, looks_like_csv, parquet_rows
+from anybit.errors import InputError, first_line
 
-MAX_TEXT_BYTES = 2**26
-JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+MAX_BYTES = 2**29  # of a file, and of what it unpacks to
 
-Chat = list[dict[str, Any]]
-
-_MESSAGE_EXTRAS = ("name", "reasoning_content", "tool_calls", "tool_call_id")
-_SHAPES = (
-    'Write {"text": ...}, {"prompt": ..., "completion": ...} or '
-    '{"messages": [{"role": ..., "content": ...}]}.'
-)
-
-
-@dataclass(frozen=True)
-class Example:
-    content: str | Chat
-    place: str  # names it in an error
-    prompt_size: int | None = (
-        None  # the characters or messages before its completion, if it has one
-    )
-    tools: list[Any] | None = None
+_JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+_CSV_SUFFIXES = (".csv", ".tsv")
+_GZIP_MAGIC, _PARQUET_MAGIC = b"\x1f\x8b", b"PAR1"
+_READ_AT_ONCE = 2**20
 
 
-def read_text(path: Path, most_bytes: int | None = None) -> str:
-    """UTF-8, or UTF-16 with a byte order mark. Line ends become newlines."""
-    most_bytes = most_bytes or MAX_TEXT_BYTES
+def read_text(path: Path) -> str:
+    """A UTF-8 file, with newlines for its line ends."""
+    return _decode(_read_bytes(path), path)
+
+
+def read_examples(file: os.PathLike[str]) -> list[Example]:
+    """A file of rows gives an example for each, and a plain text gives one."""
+    path, columns = Path(file), file.columns if isinstance(file, DataFile) else Columns()
+    found = _read_rows(path, columns)
+    if isinstance(found, str):
+        return [Example(found, str(path), is_whole_file=True)]
+    if not (examples := as_examples(found, str(path), columns)):
+        raise InputError(f"{path} has no examples. Give a file with some in it.")
+    return examples
+
+
+def _read_rows(path: Path, columns: Columns) -> list[Row] | str:
+    """What the file holds counts for more than its name."""
+    data, suffix = _read_bytes(path), Path(path.name.lower().removesuffix(".gz")).suffix
+    if data.startswith(_PARQUET_MAGIC) and (suffix == ".parquet" or data.endswith(_PARQUET_MAGIC)):
+        return parquet_rows(data, path, MAX_BYTES)
+    text = _decode(data, path)
+    del data
+    if looks_like_json(text):
+        return json_rows(text, path, columns)
+    if suffix in _CSV_SUFFIXES or looks_like_csv(text, columns):
+        return csv_rows(text, path, columns)
+    if suffix in _JSON_SUFFIXES:
+        return json_rows(text, path, columns)
+    return csv_rows(text, path, columns) if columns.named else text
+
+
+def _read_bytes(path: Path) -> bytes:
     try:
         with path.open("rb") as file:
-            data = file.read(most_bytes + 1)
+            data = _up_to_the_limit(file, path)
     except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}. Give a text file.") from error
-    if len(data) > most_bytes:
-        raise InputError(f"{path} is over the limit of {most_bytes >> 20} MiB. Use a part of it.")
-    is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        raise InputError(f"Cannot read {path}: {error.strerror}. Give a file.") from error
+    if not data.startswith(_GZIP_MAGIC):
+        return data
     try:
-        text = data.decode("utf-16" if is_wide else "utf-8-sig")
+        return _up_to_the_limit(gzip.GzipFile(fileobj=io.BytesIO(data)), path)
+    except (OSError, EOFError, zlib.error) as error:
+        raise InputError(
+            f"{path} is a damaged gzip file ({first_line(error)}). Copy it again."
+        ) from error
+
+
+def _up_to_the_limit(file: io.BufferedIOBase, path: Path) -> bytes:
+    data = io.BytesIO()
+    while piece := file.read(_READ_AT_ONCE):
+        if data.tell() + len(piece) > MAX_BYTES:
+            raise InputError(
+                f"{path} is over the limit of {MAX_BYTES >> 20} MiB. Use a part of it."
+            )
+        data.write(piece)
+    return data.getvalue()
+
+
+def _decode(data: bytes, path: Path) -> str:
+    try:
+        text = without_bom(data.decode())
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise InputError(f"{path} is not UTF-8 text (line {line}). Save it as UTF-8.") from error
@@ -52,118 +91,6 @@ def read_text(path: Path, most_bytes: int | None = None) -> str:
         raise InputError(
             f"{path} holds NUL bytes (line {line}), so it is not UTF-8 text. Save it as UTF-8."
         )
-    if not text.strip():
+    if not text or text.isspace():
         raise InputError(f"{path} is empty. Give a file with text in it.")
     return text.replace("\r\n", "\n").replace("\r", "\n")
-
-
-def read_examples(path: Path, most_bytes: int | None = None) -> list[Example]:
-    """JSON Lines if the name or the first line says so; anything else is one text."""
-    text = read_text(path, most_bytes)
-    lines = [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
-    suffix = path.suffix.lower()
-    is_document = suffix == ".json" or (suffix in JSON_SUFFIXES and lines[0][1].lstrip()[0] == "[")
-    if is_document and (whole := _json_or_none(text)) is not None:
-        records = whole if isinstance(whole, list) and not _is_chat(whole) else [whole]
-        return [as_example(each, f"{path}, entry {at}") for at, each in enumerate(records, 1)]
-    if suffix not in JSON_SUFFIXES and not isinstance(_json_or_none(lines[0][1]), dict):
-        return [Example(text, str(path))]
-    return [_parse_line(line, f"{path}, line {number}") for number, line in lines]
-
-
-def as_example(record: object, place: str) -> Example:
-    if isinstance(record, Mapping):
-        fields = _lowered(record)
-        if fields.get("messages") is not None:
-            return Example(_chat(fields["messages"], place), place, tools=_tools(fields, place))
-        if "text" not in fields and {"prompt", "completion"} <= fields.keys():
-            prompt, completion = fields["prompt"], fields["completion"]
-            if isinstance(prompt, list) and isinstance(completion, list):
-                chat = _chat(prompt + completion, place)
-                return Example(chat, place, len(prompt), _tools(fields, place))
-            return Example(_text(prompt, place) + _text(completion, place), place, len(prompt))
-        if "text" not in fields:
-            raise InputError(f"{place} has neither text nor messages. {_SHAPES}")
-        record = fields["text"]
-    elif isinstance(record, list | tuple):
-        return Example(_chat(record, place), place)
-    return Example(_text(record, place), place)
-
-
-def is_example(record: object) -> bool:
-    """As opposed to a batch of tensors."""
-    if isinstance(record, Mapping):
-        fields = _lowered(record)
-        return any(
-            isinstance(fields.get(key), str | list) for key in ("text", "messages", "prompt")
-        )
-    return isinstance(record, str) or _is_chat(record)
-
-
-def _is_chat(record: object) -> bool:
-    return isinstance(record, list | tuple) and any(
-        isinstance(each, Mapping) and "role" in _lowered(each) for each in record[:1]
-    )
-
-
-def _json_or_none(text: str) -> Any:
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError):
-        return None
-
-
-def _parse_line(line: str, place: str) -> Example:
-    try:
-        # Files that were joined end to end keep each one's byte order mark.
-        record = json.loads(line.strip().lstrip("\ufeff"))
-    except RecursionError as error:
-        raise InputError(f"{place} is nested too deeply. {_SHAPES}") from error
-    except ValueError as error:
-        reason = getattr(error, "msg", "a number is too long")
-        raise InputError(
-            f"{place} is not valid JSON ({reason}). Each line must hold one whole object."
-        ) from error
-    return as_example(record, place)
-
-
-def _lowered(record: Mapping[Any, Any]) -> dict[str, Any]:
-    return {str(key).strip().lower(): value for key, value in record.items()}
-
-
-def _chat(messages: object, place: str) -> Chat:
-    if not isinstance(messages, list | tuple) or not messages:
-        raise InputError(f"{place} has no list of messages. {_SHAPES}")
-    chat = []
-    for number, message in enumerate(messages, 1):
-        fields = _lowered(message) if isinstance(message, Mapping) else {}
-        role, content = fields.get("role"), fields.get("content")
-        if content is None and fields.get("tool_calls"):
-            content = ""
-        if isinstance(content, list) and all(isinstance(part, Mapping) for part in content):
-            content = "".join(_text(part.get("text", ""), place) for part in content)
-        if not isinstance(role, str) or not isinstance(content, str):
-            raise InputError(f"{place}: message {number} needs a role and a content. {_SHAPES}")
-        turn = {key: fields[key] for key in _MESSAGE_EXTRAS if fields.get(key) is not None}
-        turn |= {"role": _text(role, place).strip().lower(), "content": _text(content, place)}
-        chat.append(turn)
-    return chat
-
-
-def _tools(fields: Mapping[str, Any], place: str) -> list[Any] | None:
-    if not isinstance(tools := fields.get("tools"), list | None):
-        raise InputError(f'{place} has "tools" that are not a list. Give a list of JSON schemas.')
-    return tools or None
-
-
-def _text(value: object, place: str) -> str:
-    if not isinstance(value, str):
-        found = "null" if value is None else type(value).__name__
-        raise InputError(f"{place} has {found} where text is needed. {_SHAPES}")
-    try:
-        value.encode()
-    except UnicodeEncodeError as error:
-        raise InputError(
-            f"{place} holds half of a surrogate pair, at character {error.start}. Remove it."
-        ) from error
-    return value

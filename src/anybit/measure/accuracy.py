@@ -1,7 +1,9 @@
 """Perplexity, and divergence from a reference model, on non-overlapping windows of a text."""
 
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -9,16 +11,19 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from anybit.conversion.convert import readable_folder
-from anybit.data.files import read_text
+from anybit.apps.open_model import open_folder
+from anybit.data.examples import Example
+from anybit.data.files import read_examples
+from anybit.data.tokens import as_windows, example_ids
+from anybit.engine.text.tokenizer import Tokenizer
 from anybit.errors import InputError
 from anybit.integrations.transformers.models import check_predicts_tokens, load_model
-from anybit.integrations.transformers.tokenizer import load_tokenizer
 from anybit.nn.layers import set_activations
 from anybit.quantization.divergence import divergence_terms
 
 Logits = Callable[[Tensor], Tensor]  # [tokens] to [tokens, vocabulary]
 
+USUAL_WINDOW = 512
 _POSITIONS_AT_ONCE = 64
 
 
@@ -36,40 +41,57 @@ class Scores:
 
 def evaluate(
     model: str,
-    text_file: Path,
+    file: os.PathLike[str],
     reference: str | None = None,
-    window: int = 512,
+    window: int | None = None,
     max_windows: int | None = None,
     activations: str | None = None,
 ) -> Scores:
     """`activations` replaces the model's own setting."""
-    text = read_text(text_file)
-    folders = [readable_folder(name) for name in (model, reference) if name is not None]
-    ids, *others = (_token_ids(folder, text, window) for folder in folders)
-    if any(other != ids for other in others):
+    examples = read_examples(file)
+    folders = [open_folder(name) for name in (model, reference) if name is not None]
+    size = _window_size(folders, window)
+    windows, *others = (
+        scored_windows(examples, Tokenizer(folder), size, max_windows) for folder in folders
+    )
+    if any(
+        len(each) != len(windows) or not all(map(torch.equal, each, windows)) for each in others
+    ):
         raise InputError(
             f"{model} and {reference} tokenize differently. "
             "Use the model's own original as the reference."
         )
-    windows = split_windows(ids, window, max_windows)
     if not windows:
         raise InputError(
-            f"{text_file} has under two tokens, so nothing can be predicted. Give a longer text."
+            f"{file} has under two tokens, so nothing can be predicted. Give a longer text."
         )
+    del examples, others
     models = [load_model(folder) for folder in folders]
     if activations is not None:
         set_activations(models[0], activations)
     return score(windows, *(logits_of(each) for each in models))
 
 
-def _token_ids(folder: Path, text: str, window: int) -> list[int]:
-    config = check_predicts_tokens(folder)
-    context = getattr(config.get_text_config(), "max_position_embeddings", None)
-    if context and window > context:
-        raise InputError(
-            f"A window of {window} is past the model's context. Use {context} or less."
-        )
-    return list(load_tokenizer(str(folder), config).encode(text, verbose=False))
+def _window_size(folders: list[Path], asked: int | None) -> int:
+    configs = (check_predicts_tokens(folder).get_text_config() for folder in folders)
+    contexts = (getattr(each, "max_position_embeddings", None) for each in configs)
+    context = min(filter(None, contexts), default=None)
+    if asked and context and asked > context:
+        raise InputError(f"A window of {asked} is past the model's context. Use {context} or less.")
+    return asked or min(USUAL_WINDOW, context or USUAL_WINDOW)
+
+
+def scored_windows(
+    examples: Iterable[Example], tokenizer: Tokenizer, size: int, count: int | None = None
+) -> list[Tensor]:
+    """The first `count`. Each example begins a window, and its last may be short."""
+    windows = (
+        window
+        for example in examples
+        for window in as_windows(example_ids(example, tokenizer), tokenizer, size)
+        if len(window) > 1
+    )
+    return [torch.tensor(each) for each in islice(windows, count)]
 
 
 def split_windows(ids: list[int], window: int, max_windows: int | None) -> list[Tensor]:

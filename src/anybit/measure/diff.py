@@ -1,5 +1,6 @@
 """Where two models part: in their weights, in each layer's output, and in each prediction."""
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,13 +9,16 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from anybit.conversion.convert import readable_folder
-from anybit.errors import CheckpointError, InputError, check_unicode
+from anybit.apps.open_model import open_folder
+from anybit.data.examples import Example
+from anybit.data.files import read_examples
+from anybit.data.tokens import as_windows, example_ids
+from anybit.engine.text.tokenizer import Tokenizer
+from anybit.errors import CheckpointError, InputError
 from anybit.integrations.transformers.models import load_model
-from anybit.integrations.transformers.tokenizer import load_tokenizer
 from anybit.nn.convert import is_transposed
 from anybit.quantization.calibration.sources import writes_text
-from anybit.quantization.calibration.windows import builtin_texts, encode, window_size
+from anybit.quantization.calibration.windows import builtin_prose, window_size
 from anybit.quantization.divergence import divergence_terms
 from anybit.tensor import QuantizedTensor
 
@@ -53,11 +57,17 @@ class Difference:
 
 
 @torch.no_grad()
-def diff(a: str, b: str, text: str | None = None, max_tokens: int = 128) -> Difference:
-    """Both models read the start of `text`, or of a built-in one."""
+def diff(
+    a: str, b: str, text: str | os.PathLike[str] | None = None, max_tokens: int = 128
+) -> Difference:
+    """Both models read the start of a text, of a file's first example, or of a built-in text."""
     if max_tokens > MAX_TOKENS:
         raise InputError(f"A diff reads at most {MAX_TOKENS} tokens, not {max_tokens}.")
-    folders = readable_folder(a), readable_folder(b)
+    if isinstance(text, os.PathLike):
+        example = read_examples(text)[0]
+    else:
+        example = Example(builtin_prose() if text is None else text, "The text")
+    folders = open_folder(a), open_folder(b)
     models = [load_model(folder) for folder in folders]
     ours, theirs = (_layers(model) for model in models)
     if not ours.keys() & theirs.keys():
@@ -65,10 +75,8 @@ def diff(a: str, b: str, text: str | None = None, max_tokens: int = 128) -> Diff
     errors: dict[str, float | None] = {}
     tokens: list[TokenDifference] = []
     if tokenizer := _shared_tokenizer(folders, models, is_needed=text is not None):
-        text = builtin_texts(tokenizer)[0] if text is None else text
-        check_unicode(text)
         length = min(max_tokens, *map(window_size, models))
-        ids = encode(tokenizer, text[: 64 * length])[:length]
+        ids = next(as_windows(example_ids(example, tokenizer), tokenizer, length), [])[:length]
         if not ids:
             raise InputError("The text is empty. Give some, or leave it out.")
         errors, logits = _run_both(models, (ours, theirs), torch.tensor([ids]))
@@ -105,16 +113,19 @@ def _own_tensors(layer: nn.Module) -> dict[str, Tensor]:
     return {name: each for name, each in tensors if name not in layer._non_persistent_buffers_set}
 
 
-def _shared_tokenizer(folders: tuple[Path, Path], models: list[Any], is_needed: bool) -> Any:
+def _shared_tokenizer(
+    folders: tuple[Path, Path], models: list[Any], is_needed: bool
+) -> Tokenizer | None:
     problem = "They are not both causal language models"
     if all(map(writes_text, models)):
         try:
-            first, second = (
-                load_tokenizer(str(f), m.config) for f, m in zip(folders, models, strict=True)
-            )
-            if first.get_vocab() == second.get_vocab():
+            first, second = map(Tokenizer, folders)
+            if first.backend is None or second.backend is None:
+                problem = "They do not both have a tokenizer"
+            elif first.backend.get_vocab() != second.backend.get_vocab():
+                problem = "Their vocabularies differ"
+            else:
                 return first
-            problem = "Their vocabularies differ"
         except CheckpointError as error:
             problem = str(error).rstrip(".")
     if is_needed:
@@ -146,17 +157,21 @@ def _run_both(
 
 
 def _token_differences(
-    tokenizer: Any, ids: list[int], a: Tensor, b: Tensor
+    tokenizer: Tokenizer, ids: list[int], a: Tensor, b: Tensor
 ) -> list[TokenDifference]:
     shared = min(a.shape[1], b.shape[1])  # one head may be padded
     p, q = a[:, :shared].log_softmax(-1), b[:, :shared].log_softmax(-1)
     divergences = divergence_terms(p, q).sum(-1).clamp(min=0)
     rows = zip(ids, p.argmax(-1).tolist(), q.argmax(-1).tolist(), divergences.tolist(), strict=True)
+
+    def shown(token: int) -> str:
+        return str(tokenizer.backend.decode([token], skip_special_tokens=False))
+
     return [
         TokenDifference(
             position,
-            tokenizer.decode([token]),
-            (tokenizer.decode([first]), tokenizer.decode([second])),
+            shown(token),
+            (shown(first), shown(second)),
             first == second,
             divergence,
         )

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from anybit.conversion.convert import readable_folder
+from anybit.apps.open_model import open_folder
 from anybit.errors import AnybitError, InputError, first_line, suggestion
 from anybit.integrations.transformers.models import check_writes_text
 
@@ -59,7 +59,7 @@ def evaluate_tasks(
         "num_fewshot": fewshot,
     }
     for each in filter(None, (model, reference)):  # or a mistake would show only after a long run
-        check_writes_text(readable_folder(each))
+        check_writes_text(open_folder(each))
     ours = _run(model, activations, settings)
     theirs = {} if reference is None else _run(reference, None, settings)
     scores = []

@@ -1,9 +1,8 @@
 """`anybit diff`."""
 
 from argparse import ArgumentParser, Namespace
-from pathlib import Path
 
-from anybit.cli import options, values
+from anybit.cli import columns, options, values
 from anybit.cli.output import report
 
 PURPOSE = "Show where two models part, layer by layer and token by token."
@@ -15,7 +14,10 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("b", metavar="B", help=options.MODEL_HELP)
     read = parser.add_mutually_exclusive_group()
     read.add_argument(
-        "--text", type=Path, metavar="FILE", help="for both to read (default: a built-in one)"
+        "--text",
+        type=values.path,
+        metavar="FILE",
+        help="for both to read (default: a built-in one)",
     )
     read.add_argument("--prompt", metavar="TEXT", help="in place of a file")
     parser.add_argument(
@@ -25,14 +27,14 @@ def add_arguments(parser: ArgumentParser) -> None:
         metavar="N",
         help="of that text (default: 128)",
     )
+    columns.add_arguments(parser)
 
 
 def execute(arguments: Namespace) -> None:
     from anybit.cli import reports
-    from anybit.data.files import read_text
     from anybit.measure.diff import diff
 
-    text = arguments.prompt if arguments.text is None else read_text(arguments.text)
+    text = columns.data_file(arguments, arguments.text) or arguments.prompt
     report(
         arguments, diff(arguments.a, arguments.b, text, arguments.max_tokens), reports.difference
     )

@@ -1,9 +1,8 @@
 """`anybit eval`."""
 
 from argparse import ArgumentParser, Namespace
-from pathlib import Path
 
-from anybit.cli import options, values
+from anybit.cli import columns, options, values
 from anybit.cli.output import report
 from anybit.errors import InputError
 from anybit.quantization.config import ACTIVATIONS
@@ -15,7 +14,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     options.add_json(parser)
     parser.add_argument("model", metavar="MODEL", help=options.MODEL_HELP)
     subject = parser.add_mutually_exclusive_group(required=True)
-    subject.add_argument("--text", type=Path, metavar="FILE")
+    subject.add_argument("--text", type=values.path, metavar="FILE", help=columns.FILE_HELP)
     subject.add_argument(
         "--tasks", nargs="+", metavar="TASK", help="lm-eval's names, or its YAML files"
     )
@@ -32,13 +31,13 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--max-windows", type=values.at_least(1), metavar="N", help="score only the first N"
     )
     parser.add_argument("--activations", choices=ACTIVATIONS, help="(default: the model's own)")
-
     parser.add_argument(
         "--limit", type=values.at_least(1), metavar="N", help="examples of each task"
     )
     parser.add_argument(
         "--fewshot", type=values.at_least(0), metavar="N", help="solved examples in each prompt"
     )
+    columns.add_arguments(parser)
 
 
 def execute(arguments: Namespace) -> None:
@@ -48,15 +47,15 @@ def execute(arguments: Namespace) -> None:
     for name in (each for each in strays if getattr(arguments, each) is not None):
         needed = "--text" if arguments.tasks else "--tasks"
         raise InputError(f"--{name.replace('_', '-')} goes with {needed}. Drop it.")
-    if arguments.tasks:
+    if (file := columns.data_file(arguments, arguments.text)) is None:
         return _eval_tasks(arguments)
     from anybit.measure.accuracy import evaluate
 
     scores = evaluate(
         arguments.model,
-        arguments.text,
+        file,
         arguments.reference,
-        arguments.window or 512,
+        arguments.window,
         arguments.max_windows,
         arguments.activations,
     )

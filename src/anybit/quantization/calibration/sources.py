@@ -12,9 +12,11 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from anybit.data.files import Example, as_example, is_example, read_examples
-from anybit.errors import InputError
-from anybit.quantization.calibration import windows as text
+from anybit.data.columns import Columns, DataFile
+from anybit.data.examples import Example, as_examples, is_example
+from anybit.data.files import read_examples
+from anybit.errors import InputError, check_unicode
+from anybit.quantization.calibration import windows
 
 Calibration = str | os.PathLike[str] | Iterable[Any] | None
 
@@ -29,7 +31,9 @@ _LONGEST_PATH = 1024
 _MAX_EXAMPLES = 2**18
 _LEAST_BATCHES_TO_DISTIL = 4
 # One word with a slash or a suffix, or any one line that ends as a text file's name does.
-_FILE_NAME = re.compile(r"\S*[/\\]\S*|\S+\.\w{1,8}|.+\.(txt|md|jsonl|ndjson|json)", re.IGNORECASE)
+_FILE_NAME = re.compile(
+    r"\S*[/\\]\S*|\S+\.\w{1,8}|.+\.(txt|md|jsonl|ndjson|json|csv|tsv|parquet|gz)", re.IGNORECASE
+)
 _DATASET_NAME = re.compile(r"wikitext\S*|c4(-new)?|ptb(-new)?|pileval")  # as other quantizers take
 
 
@@ -60,7 +64,7 @@ def statistics_tokens(effort: str) -> int:
 def writes_text(model: nn.Module) -> bool:
     can_generate = getattr(model, "can_generate", None)
     return (
-        text.reads_text(model)
+        windows.reads_text(model)
         and callable(can_generate)
         and bool(can_generate())
         and not getattr(model.config, "is_encoder_decoder", False)
@@ -72,9 +76,11 @@ def read_source(model: nn.Module, tokenizer: Any, calibration: Calibration, effo
         return _builtin(model, tokenizer, effort)
     if isinstance(calibration, os.PathLike) or _names_a_file(calibration):
         path = Path(os.path.expanduser(calibration))  # type: ignore[arg-type]
-        return _from_examples(model, tokenizer, read_examples(path), str(path), effort)
+        file = DataFile(path, calibration.columns) if isinstance(calibration, DataFile) else path
+        return _from_examples(model, tokenizer, read_examples(file), str(path), effort)
     if isinstance(calibration, str):
-        return _from_prompt(model, tokenizer, as_example(calibration, "calibration"), effort)
+        check_unicode(calibration)
+        return _from_prompt(model, tokenizer, Example(calibration, "calibration"), effort)
     if isinstance(calibration, Tensor | Mapping | bytes) or not isinstance(calibration, Iterable):
         raise InputError(
             "calibration must be a prompt, a file, or a list of texts, of chats or of the model's "
@@ -86,7 +92,8 @@ def read_source(model: nn.Module, tokenizer: Any, calibration: Calibration, effo
         raise InputError("calibration is empty. Give it a text or a batch, or leave it out.")
     if is_example(items) or is_example(items[0]):
         items = [items] if is_example(items) else [*items, *islice(rest, _MAX_EXAMPLES)]
-        examples = [as_example(each, f"calibration[{at}]") for at, each in enumerate(items)]
+        rows = [(f"calibration[{at}]", each) for at, each in enumerate(items)]
+        examples = as_examples(rows, "calibration", Columns())
         return _from_examples(model, tokenizer, examples, "calibration", effort)
     return _from_batches(items, effort)
 
@@ -101,10 +108,10 @@ def _names_a_file(calibration: object) -> bool:
 
 
 def _builtin(model: nn.Module, tokenizer: Any, effort: str) -> Source:
-    has_text = tokenizer is not None and text.reads_text(model)
+    has_text = tokenizer is not None and windows.reads_text(model)
     if has_text and effort != "fast" and writes_text(model):
-        prompts = [text.encode(tokenizer, each) for each in text.builtin_prompts(tokenizer)]
-        size = text.prompt_size(model)
+        prompts = [windows.encode(tokenizer, each) for each in windows.builtin_prompts(tokenizer)]
+        size = windows.prompt_size(model)
         return Source(prompts=[each[-size:] for each in prompts if each], is_given=False)
     lack = "has no tokenizer" if writes_text(model) else "cannot write its own calibration text"
     if effort == "best":
@@ -117,8 +124,8 @@ def _builtin(model: nn.Module, tokenizer: Any, effort: str) -> Source:
         )
     if not has_text:
         return Source(is_given=False)
-    windows = text.text_windows(model, tokenizer, text.builtin_texts(tokenizer))
-    return Source(text.as_batches(model, windows), is_given=False)
+    cut = windows.text_windows(model, tokenizer, windows.builtin_texts(tokenizer))
+    return Source(windows.as_batches(model, cut), is_given=False)
 
 
 def _from_prompt(model: nn.Module, tokenizer: Any, prompt: Example, effort: str) -> Source:
@@ -133,10 +140,10 @@ def _from_prompt(model: nn.Module, tokenizer: Any, prompt: Example, effort: str)
         )
     if effort == "fast":
         return _from_examples(model, tokenizer, [prompt], "The prompt", effort, least=1)
-    if not writes_text(model) or len(ids := text.encode(tokenizer, words)) >= TOKENS[effort][0]:
+    if not writes_text(model) or len(ids := windows.encode(tokenizer, words)) >= TOKENS[effort][0]:
         return _from_examples(model, tokenizer, [prompt], "calibration", effort)
     # A long prompt is cut into openings that each leave room to write.
-    size = text.prompt_size(model)
+    size = windows.prompt_size(model)
     if not ids:
         raise InputError("The tokenizer makes no tokens of the calibration prompt. Change it.")
     return Source(prompts=[ids[start : start + size] for start in range(0, len(ids), size)])
@@ -151,20 +158,19 @@ def _from_examples(
     least: int | None = None,
 ) -> Source:
     _check_reads_text(model, tokenizer)
-    texts = [text.example_text(each, tokenizer) for each in examples]
-    windows = text.packed_windows(model, tokenizer, texts, TOKENS[effort][1])
-    tokens, least = sum(map(len, windows)), least or TOKENS[effort][0]
+    cut = windows.packed_windows(model, tokenizer, examples, TOKENS[effort][1])
+    tokens, least = sum(map(len, cut)), least or TOKENS[effort][0]
     if tokens < least:
         raise InputError(
             f"{name} has {tokens:,} tokens, and effort {effort!r} needs at least {least:,}. "
             "Give more text, or leave it out for the model to write its own."
         )
-    count = -(-statistics_tokens(effort) // text.window_size(model))
-    return Source(text.as_batches(model, windows), statistics_batches=count, is_text=True)
+    count = -(-statistics_tokens(effort) // windows.window_size(model))
+    return Source(windows.as_batches(model, cut), statistics_batches=count, is_text=True)
 
 
 def _check_reads_text(model: nn.Module, tokenizer: Any) -> None:
-    if not text.reads_text(model):
+    if not windows.reads_text(model):
         raise InputError(
             f"{type(model).__name__} reads no text. Pass `calibration` a list of its inputs."
         )

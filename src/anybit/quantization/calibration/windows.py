@@ -2,18 +2,22 @@
 
 import contextlib
 import inspect
+import math
 import random
 import tomllib
 from collections.abc import Iterable, Sequence
 from importlib import resources
+from itertools import islice
 from typing import Any
 
 import torch
-from jinja2 import TemplateError
 from torch import Tensor, nn
 
-from anybit.data.files import Chat, Example
-from anybit.errors import InputError, first_line
+from anybit.data.examples import Chat, Example
+from anybit.data.tokens import blamed_on, example_ids, in_windows
+from anybit.engine.text.messages import message_text, normalize_messages
+from anybit.engine.text.tokenizer import Tokenizer
+from anybit.errors import InputError
 
 _WINDOW = 512
 _OPENING = 8  # tokens
@@ -27,19 +31,24 @@ class Openings(dict[str, Tensor]):
     share = 1 / _OPENINGS_FOR_A_WINDOW
 
 
+def builtin_prose() -> str:
+    return str(_resource("sample.toml")["prose"])
+
+
 def builtin_texts(tokenizer: Any) -> list[str]:
     """About 1,000 tokens of prose, chat and code, with the chat in the model's own template."""
     sample = _resource("sample.toml")
-    return [sample["prose"], _own_chat(tokenizer, sample["chat"]) + "\n" + sample["code"]]
+    chat = _builtin_chat(_chat_tokenizer(tokenizer), sample["chat"])
+    return [sample["prose"], chat + "\n" + sample["code"]]
 
 
 def builtin_prompts(tokenizer: Any) -> list[str]:
     """Prose, chat, code and other languages, mixed so that any run of them has some of each."""
-    placed = []
+    placed, renderer = [], _chat_tokenizer(tokenizer)
     for kind, prompts in _resource("prompts.toml").items():
         for index, prompt in enumerate(prompts):
             if kind == "chat":
-                prompt = _own_chat(tokenizer, [{"role": "user", "content": prompt}], is_open=True)
+                prompt = _builtin_chat(renderer, [{"role": "user", "content": prompt}], True)
             placed.append(((index + 0.5) / len(prompts), prompt))
     return [prompt for _, prompt in sorted(placed)]
 
@@ -62,70 +71,62 @@ def prompt_size(model: nn.Module) -> int:
     return max(1, window_size(model) // 4)
 
 
-def example_text(example: Example, tokenizer: Any, is_open: bool = False) -> str:
-    """`is_open` begins the assistant's next turn."""
-    if isinstance(example.content, str):
-        return example.content
-    if not getattr(tokenizer, "chat_template", None):
-        return _plain_chat(example.content)
-    try:
-        return str(
-            tokenizer.apply_chat_template(
-                example.content, tools=example.tools, add_generation_prompt=is_open, tokenize=False
-            )
-        )
-    except (TemplateError, TypeError, ValueError, LookupError, AttributeError) as error:
-        raise InputError(
-            f"{example.place}: the model's chat template refuses these messages "
-            f"({first_line(error)}). Change them, or give plain text."
-        ) from error
-
-
-def has_start_token(tokenizer: Any, text: str) -> bool:
-    """As a chat template leaves it."""
-    start = getattr(tokenizer, "bos_token", None)
-    return isinstance(start, str) and text.startswith(start)
+def example_text(example: Example, tokenizer: Any) -> Example:
+    """Goes once finetune/merge.py gives `packed_windows` its examples."""
+    return example
 
 
 def encode(tokenizer: Any, text: str) -> list[int]:
-    has_start = has_start_token(tokenizer, text)
+    """With one start token, also where a chat template has written it."""
+    start = getattr(tokenizer, "bos_token", None)
+    has_start = isinstance(start, str) and text.startswith(start)
     return list(tokenizer(text, add_special_tokens=not has_start, verbose=False)["input_ids"])
 
 
 def text_windows(model: nn.Module, tokenizer: Any, texts: Sequence[str]) -> list[Tensor]:
     """Each text starts a window of its own."""
-    encoded = (torch.tensor(encode(tokenizer, each), device="cpu") for each in texts)
-    return [window for ids in encoded if len(ids) for window in ids.split(window_size(model))]
+    return [each for text in texts for each in _windows(model, tokenizer, encode(tokenizer, text))]
 
 
 def packed_windows(
-    model: nn.Module, tokenizer: Any, texts: Sequence[str], limit: int
+    model: nn.Module, tokenizer: Any, examples: Sequence[Example], limit: int
 ) -> list[Tensor]:
-    """Full windows, of about `limit` tokens in all at most, drawn from all over the texts."""
-    pieces = [
-        text[start : start + _PIECE_CHARACTERS]
-        for text in texts
-        for start in range(0, len(text), _PIECE_CHARACTERS)
-    ]
-    if sum(map(len, pieces)) > limit:
+    """Full windows, of about `limit` tokens in all at most, drawn from all over the examples."""
+    has_chats = not all(isinstance(each.content, str) for each in examples)
+    renderer = _chat_tokenizer(tokenizer) if has_chats else None
+    pieces = [piece for each in examples for piece in _pieces(each, renderer is not None)]
+    if sum(size for _, size in pieces) > limit:
         random.Random(0).shuffle(pieces)
     ids: list[int] = []
-    for piece in pieces:
-        ids += encode(tokenizer, piece)
+    for piece, _ in pieces:
+        if isinstance(piece, str):
+            ids += encode(tokenizer, piece)
+        elif renderer is not None:
+            ids += example_ids(piece, renderer)
         if len(ids) >= limit:
             break
-    # A model that was trained with a start token goes astray without one.
-    start = [
-        each
-        for each in encode(tokenizer, "a")[:1]
-        if each == getattr(tokenizer, "bos_token_id", None)
-    ]
-    size, windows, at = window_size(model), [], 0
-    while at < min(len(ids), limit):
-        opening = [] if ids[at : at + 1] == start else start
-        windows.append(torch.tensor(opening + ids[at : at + size - len(opening)], device="cpu"))
-        at += size - len(opening)
-    return windows
+    return _windows(model, tokenizer, ids, limit)
+
+
+def _pieces(example: Example, has_template: bool) -> list[tuple[str | Example, int]]:
+    """Parts of a text, or a whole chat for its template, with their sizes in characters."""
+    content = example.content
+    with blamed_on(example):  # each chat is checked, whether or not it is drawn
+        text = content if isinstance(content, str) else _plain_chat(content, has_template)
+    if has_template and not isinstance(content, str):
+        return [(example, len(text))]
+    parts = (text[at : at + _PIECE_CHARACTERS] for at in range(0, len(text), _PIECE_CHARACTERS))
+    return [(each, len(each)) for each in parts]
+
+
+def _windows(
+    model: nn.Module, tokenizer: Any, ids: list[int], limit: int | None = None
+) -> list[Tensor]:
+    openers = [getattr(tokenizer, name, None) for name in ("bos_token_id", "cls_token_id")]
+    start = [each for each in (*encode(tokenizer, "a")[:1], *ids[:1]) if each in openers][:1]
+    size = window_size(model)
+    count = None if limit is None else math.ceil(limit / size)
+    return [torch.tensor(w, device="cpu") for w in islice(in_windows(ids, start, size), count)]
 
 
 def as_batches(model: nn.Module, windows: Iterable[Tensor]) -> list[Any]:
@@ -162,14 +163,22 @@ def _resource(name: str) -> dict[str, Any]:
     return tomllib.loads(resources.files(__package__).joinpath(name).read_text("utf-8"))
 
 
-def _own_chat(tokenizer: Any, chat: Chat, is_open: bool = False) -> str:
+def _chat_tokenizer(tokenizer: Any) -> Tokenizer | None:
+    """What renders chats for the engine, if this Transformers tokenizer has a template."""
     if getattr(tokenizer, "chat_template", None):
-        with contextlib.suppress(TemplateError):  # the plain form serves nearly as well
-            return str(
-                tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=is_open)
-            )
+        with contextlib.suppress(InputError):  # a tokenizer written in Python has no equal there
+            return Tokenizer.from_transformers(tokenizer)
+    return None
+
+
+def _builtin_chat(renderer: Tokenizer | None, chat: Chat, is_open: bool = False) -> str:
+    """`is_open` begins the assistant's next turn."""
+    if renderer is not None:
+        with contextlib.suppress(InputError):  # the plain form serves nearly as well
+            return renderer.render_chat(chat, add_generation_prompt=is_open)
     return _plain_chat(chat) + "\n\nAssistant:" * is_open
 
 
-def _plain_chat(chat: Chat) -> str:
-    return "\n\n".join(f"{turn['role'].title()}: {turn['content']}" for turn in chat)
+def _plain_chat(chat: Chat, allows_any_role: bool = False) -> str:
+    turns = normalize_messages(chat, lambda role: allows_any_role)
+    return "\n\n".join(f"{turn['role'].title()}: {message_text(turn)}" for turn in turns)
