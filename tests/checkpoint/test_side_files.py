@@ -48,6 +48,12 @@ def test_only_what_a_model_is_loaded_from_and_its_licence_are_copied(tmp_path):
     assert copied(tmp_path, needed | others) == needed
 
 
+@pytest.mark.parametrize("text", [b'{"key": "private"}', b'[{"path": "1_Pooling"},]'])
+def test_a_modules_file_that_lists_no_modules_is_named_and_left(tmp_path, text):
+    with pytest.warns(UserWarning, match=r"modules\.json is no JSON list"):
+        assert not copied(tmp_path, {"modules.json": text, "1_Pooling/config.json": b"{}"})
+
+
 def test_every_file_that_a_tokenizer_of_transformers_reads_is_copied(tmp_path):
     names = set()
     for path in Path(transformers.__file__).parent.rglob("tokenization_*.py"):

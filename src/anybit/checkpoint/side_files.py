@@ -6,6 +6,7 @@ They are listed by name, since a model's folder often holds keys, logs and train
 import os
 import re
 import shutil
+import warnings
 from fnmatch import fnmatchcase
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from anybit.checkpoint.text import without_bom
 from anybit.errors import CheckpointError
 
 CARD = "README.md"
+_MODULES = "modules.json"
 # All that Transformers' tokenizers read a vocabulary from.
 VOCABULARIES = (
     *("tokenizer.json", "tokenizer.model", "tekken.json", "tiktoken.model"),
@@ -35,7 +37,7 @@ _PROCESSOR = (
     "audio_tokenizer_config.json",
 )
 _SENTENCE_TRANSFORMERS = (
-    *("modules.json", "config_sentence_transformers.json", "sentence_*_config.json"),
+    *(_MODULES, "config_sentence_transformers.json", "sentence_*_config.json"),
     "router_config.json",
 )
 _LOADED = ("config.json", "generation_config.json", *TOKENIZER_FILES, *_PROCESSOR)
@@ -63,7 +65,7 @@ def side_file_patterns(folder: Path) -> list[str]:
     if os.path.isfile(folder / "sentencepiece.bpe.model"):
         patterns.append("dict.txt")  # BARTpho's, and too common a name to take from any other
     inside = (*_LOADED, *_SENTENCE_TRANSFORMERS, *_MODULE_WEIGHTS)
-    return patterns + [f"{module}/{name}" for module in _modules(folder) for name in inside]
+    return patterns + [f"{module}/{name}" for module in _modules(folder) or () for name in inside]
 
 
 def side_files(folder: Path) -> list[Path]:
@@ -80,6 +82,8 @@ def side_files(folder: Path) -> list[Path]:
     }
     if any(os.path.isdir(folder / name) for name in names):
         found |= {path for each in patterns if "/" in each for path in folder.glob(each)}
+    if _MODULES in names and _modules(folder) is None:
+        found.remove(folder / _MODULES)  # some other program's
     pickles = {
         path.with_name(_MODULE_WEIGHTS[0]) for path in found if path.suffix == ".safetensors"
     }
@@ -97,6 +101,12 @@ def has_tokenizer(folder: Path) -> bool:
 
 def copy_side_files(source: Path, target: Path) -> None:
     """Those that the target lacks, and the licence. `write_card` brings the card."""
+    if os.path.isfile(source / _MODULES) and _modules(source) is None:
+        warnings.warn(
+            f"{source / _MODULES} is no JSON list of sentence-transformers' modules, so it and "
+            "their folders are left out. If the model needs them, repair it.",
+            stacklevel=2,
+        )
     for path in side_files(source) + licence_files(source):
         copy = target / path.relative_to(source)
         if copy.exists():
@@ -117,12 +127,12 @@ def copy_adapter(source: Path, target: Path) -> None:
             shutil.copyfile(source / name, target / name)
 
 
-def _modules(folder: Path) -> list[str]:
-    """The folders of sentence-transformers' modules, such as `1_Pooling`."""
-    if not os.path.isfile(folder / "modules.json"):
-        return []
+def _modules(folder: Path) -> list[str] | None:
+    """The folders of sentence-transformers' modules, such as `1_Pooling`, if it lists any."""
+    if not os.path.isfile(folder / _MODULES):
+        return None
     try:
-        paths = [each["path"] for each in read_json_list(folder / "modules.json")]
+        paths = [each["path"] for each in read_json_list(folder / _MODULES)]
     except (CheckpointError, KeyError, TypeError):
-        return []  # some other program's file of that name
+        return None
     return [each for each in paths if isinstance(each, str) and re.fullmatch(r"\w[\w.-]*", each)]
