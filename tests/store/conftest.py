@@ -18,6 +18,7 @@ class Hub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.commits = {}  # (repository, revision) -> (commit, files)
         self.tokens = {}  # of gated repositories
+        self.refusal = "GatedRepo"
         self.renamed = {}
         self.requests = []
         self.last_modified = "2020-01-01T00:00:00.000Z"
@@ -53,7 +54,7 @@ class Handler(BaseHTTPRequestHandler):
         if (name, "main") not in hub.commits:
             return self.answer(404, X_Error_Code="RepoNotFound")
         if name in hub.tokens and self.headers["Authorization"] != f"Bearer {hub.tokens[name]}":
-            return self.answer(403, X_Error_Code="GatedRepo")
+            return self.answer(403, X_Error_Code=hub.refusal)
         if not (found := hub.commits.get((name, unquote(revision or "main")))):
             return self.answer(404, X_Error_Code="RevisionNotFound")
         commit, files = found

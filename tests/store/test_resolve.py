@@ -109,7 +109,9 @@ def test_autogptqs_default_name_is_read(own_hub, tiny_llama, tmp_path):
         assert (open_folder(model) / "model.safetensors").read_bytes() == expected
 
 
-def test_a_gated_model_says_where_to_ask_for_access(own_hub):
+@pytest.mark.parametrize("code", ["GatedRepo", ""])
+def test_a_gated_model_says_where_to_ask_for_access(own_hub, code):
+    own_hub.refusal = code
     own_hub.push(NAME, files={"config.json": b"{}"})
     own_hub.tokens[NAME] = "secret"
     with pytest.raises(AnybitError, match=f"Ask for access at {own_hub.url}/{NAME}.*hf auth login"):

@@ -187,17 +187,20 @@ def _explained(model: HubModel) -> Iterator[None]:
         yield
     except AnybitError:
         raise
-    except errors.GatedRepoError as error:
-        raise CheckpointError(
-            f"{model.repository} is gated. Ask for access at "
-            f"{constants.ENDPOINT}/{model.repository}, and log in with `hf auth login`."
-        ) from error
     except errors.RevisionNotFoundError as error:
         raise CheckpointError(
             f"{model.repository} has no revision {model.revision or 'main'!r}. "
             "Name one of its branches, tags or commits."
         ) from error
     except Exception as error:  # the Hub's client passes on its transport's errors, of many types
+        # A token that may not read gated models gets a plain 403, which the client wraps.
+        response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
+        if isinstance(error, errors.GatedRepoError) or getattr(response, "status_code", 0) == 403:
+            raise CheckpointError(
+                f"{model.repository} is gated. Ask for access at "
+                f"{constants.ENDPOINT}/{model.repository}, and give `hf auth login` a token that "
+                "may read gated models."
+            ) from error
         raise CheckpointError(
             f"There is no {'file' if model.gguf else 'folder'} {model.name!r}, and the Hub did "
             f"not give a model of that name ({first_line(error)}). "
