@@ -1,4 +1,5 @@
 import io
+import json
 import os
 import subprocess
 import sys
@@ -74,3 +75,25 @@ def test_running_a_quantized_folder_does_not_import_transformers(python, quantiz
     reason, _, rest = done.stderr.partition("\n")
     assert reason.startswith("Running on ") and " kernels. " in reason
     assert rest.strip() in ("", "[cut off at the limit on tokens]")
+
+
+def test_an_adapter_brings_its_base_template_and_end_token(anybit, quantized_llama, tmp_path):
+    from architectures import random_adapter
+    from transformers import AutoModelForCausalLM
+
+    from anybit import Engine, EngineConfig, SamplingParams, pipeline
+
+    random_adapter(AutoModelForCausalLM.from_pretrained(quantized_llama), lora := tmp_path / "lora")
+    engine = Engine.from_pretrained(quantized_llama, EngineConfig(adapters={"it": lora}))
+    (whole,) = engine.generate("Q: Hi A:", SamplingParams(max_tokens=20, adapter="it"))
+    end = whole.token_ids[-1]
+    (lora / "chat_template.jinja").write_text("Q: {{ messages[0].content }} A:")
+    (lora / "generation_config.json").write_text(json.dumps({"eos_token_id": end}))
+    expected = engine.tokenizer.decode(whole.token_ids[: whole.token_ids.index(end)])
+    assert anybit("run", lora, "Hi") == expected + "\n"
+    assert anybit("run", quantized_llama, "Hi", "--adapter", lora) == expected + "\n"
+    assert "Drop --adapter" in anybit("run", lora, "Hi", "--adapter", lora, fails=True)
+    chat = [{"role": "user", "content": "Hi"}]
+    assert Engine.from_pretrained(lora).generate(chat)[0].text == expected
+    (found,) = pipeline(model=lora, do_sample=False)(chat, return_tensors=True)
+    assert found["generated_token_ids"][8:] == whole.token_ids[: whole.token_ids.index(end) + 1]

@@ -48,6 +48,7 @@ def piped(data):
 )
 def test_piped_text_joins_the_prompt(ask, data, prompt, message):
     assert ask(piped(data.encode()), prompt)[0] == [message]
+    assert ask(io.StringIO(data), prompt)[0] == [message]
 
 
 def test_a_file_joins_too_unless_a_loop_is_reading_it(ask, tmp_path):

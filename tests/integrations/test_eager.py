@@ -93,6 +93,21 @@ def test_run_answers_and_typed_control_tokens_stay_text(anybit, save, kind, monk
     assert out == tokenizer.decode(answer, skip_special_tokens=True) + "\n"
 
 
+def test_a_tokenizer_that_transformers_has_only_in_python_works(save):
+    folder = save("t5")
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        (folder / name).unlink()
+    tokenizer = tf.ByT5Tokenizer(extra_ids=0, chat_template="{{ messages[0].content }}</s>")
+    tokenizer.save_pretrained(folder)
+    engine = any_engine(OpenedModel(folder), EngineConfig())
+    params = SamplingParams(max_tokens=40, temperature=50, seed=0, ignore_eos=True)
+    text, chat = engine.generate(["Grüße", [{"role": "user", "content": "Grüße"}]], params)
+    assert [text] == [chat] == engine.generate(tokenizer.encode("Grüße"), params)
+    assert text.text == tokenizer.decode(text.token_ids, skip_special_tokens=True) != ""
+    with pytest.raises(AnybitError, match="cannot keep as text"):
+        engine.generate([{"role": "user", "content": "a</s>"}])
+
+
 def test_pipeline_keeps_what_only_transformers_can_do(save):
     folder = save("gpt_neox")
     with pytest.warns(UserWarning, match="Transformers.*gpt_neox") as said:

@@ -32,6 +32,7 @@ def adapters(tiny_llama, tmp_path_factory):
     folders = {name: tmp_path_factory.mktemp("lora") for name in ("poet", "our/clerk")}
     for folder in folders.values():
         random_adapter(AutoModelForCausalLM.from_pretrained(tiny_llama), folder)
+    (folders["poet"] / "chat_template.jinja").write_text("Verse on {{ messages[0].content }}:")
     return folders
 
 
@@ -69,6 +70,7 @@ def test_the_models_name_chooses_the_adapter(server, engine, adapters):
         found = list(pool.map(lambda name: chat(server, model=name), ["tiny", *adapters]))
     assert [each.choices[0].message.content for each in found] == expected
     assert len(set(expected)) == 3 and found[1].model == "poet"
+    assert found[1].usage.prompt_tokens == len("Verse on Hello:") != found[0].usage.prompt_tokens
     completion = server.client.completions.create(model="poet", prompt="a", max_tokens=40)
     assert completion.choices[0].text == engine.generate("a", params[1])[0].text
 
@@ -178,6 +180,17 @@ def test_a_required_call_follows_its_schema_and_can_be_sent_back(server):
     history = [*HELLO, choice.message, {"role": "tool", "tool_call_id": call.id, "content": "Done"}]
     rendered = f"user: Hello_assistant: {call.function.arguments}_tool: Done_assistant: "
     assert chat(server, history).usage.prompt_tokens == len(rendered)
+
+
+def test_a_strict_tool_leaves_text_free_and_needs_a_schema_that_can_be_held(server):
+    def tool(strict, parameters=SCHEMA):
+        function = {"name": "order", "parameters": parameters, "strict": strict}
+        return {"tools": [{"type": "function", "function": function}]}
+
+    strict, lax = (chat(server, **tool(each)).choices[0].message for each in (True, False))
+    assert strict == lax and strict.content
+    with pytest.raises(openai.BadRequestError, match="cannot be enforced"):
+        chat(server, **tool(True, {"properties": {"a": {"type": "array", "uniqueItems": True}}}))
 
 
 def test_a_long_prompt_has_openais_code(server):

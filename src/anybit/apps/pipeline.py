@@ -14,7 +14,6 @@ from anybit.apps.open_model import OpenedModel, open_model
 from anybit.checkpoint.adapter import Adapter
 from anybit.engine.config import EngineConfig
 from anybit.engine.params import SamplingParams
-from anybit.engine.text.detokenizer import Detokenizer
 from anybit.errors import AnybitError, InputError
 from anybit.quantization.config import QuantConfig
 from anybit.store.hub import with_revision
@@ -206,9 +205,10 @@ class _TextGeneration:
         """As in Transformers, it keeps a stop string, which `Completion.text` leaves out."""
         tokenizer = self._inputs.tokenizer
         continues = isinstance(prompt, str) or _continues(prompt, options)
-        shown = () if options.get("skip_special_tokens", True) else tokenizer.special_tokens
-        text = Detokenizer(tokenizer.decoder(shown), ids if continues else [], ())
-        whole = "".join(text.push(each, last=False) for each in answer) + text.push(None, last=True)
+        decoder = tokenizer.decoder(
+            () if options.get("skip_special_tokens", True) else tokenizer.special_tokens
+        )
+        whole = decoder.after(decoder.context(ids) if continues else [], answer)
         if options.get("clean_up_tokenization_spaces"):
             whole = self.tokenizer.clean_up_tokenization(whole)
         if not options.get("return_full_text", True):

@@ -8,6 +8,7 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
+from functools import partial
 from typing import Any, TextIO
 
 from anybit.checkpoint.text import without_bom
@@ -108,9 +109,16 @@ def _is_partly_read() -> bool:
     return False
 
 
+def _stdin_reader() -> Callable[[], bytes]:
+    """It reads below Python's buffer, whose lock a waiting thread would still hold at exit."""
+    try:
+        return partial(os.read, sys.stdin.fileno(), 2**16)
+    except io.UnsupportedOperation:  # a program that calls `main` has put text in its place
+        return lambda: sys.stdin.read().encode(errors="surrogateescape")
+
+
 class _Reader(threading.Thread):
-    """A thread, since Windows cannot poll a pipe. It reads below Python's buffer, whose lock it
-    would otherwise hold at exit."""
+    """A thread, since Windows cannot poll a pipe."""
 
     def __init__(self) -> None:
         super().__init__(name="anybit-stdin", daemon=True)
@@ -121,13 +129,13 @@ class _Reader(threading.Thread):
 
     def run(self) -> None:
         try:
-            descriptor = sys.stdin.fileno()
-            while len(self._data) <= MAX_PIPED_BYTES and (more := os.read(descriptor, 2**16)):
+            read = _stdin_reader()
+            while len(self._data) <= MAX_PIPED_BYTES and (more := read()):
                 self._data += more
                 self.has_begun.set()
         except OSError as error:
             # With nothing read, it is no input: nohup leaves stdin open for writing only.
-            self._error = error if self._data or isinstance(error, IsADirectoryError) else None
+            self._error = error if self._data else None
         finally:
             self.has_begun.set()
 

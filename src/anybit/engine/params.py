@@ -70,7 +70,7 @@ class SamplingParams:
             "stop_token_ids": _checked_stop_ids(self.stop_token_ids),
             "logit_bias": _checked_bias(self.logit_bias or {}),
             "ignore_eos": self.ignore_eos is not None and flag("ignore_eos", self.ignore_eos),
-            "json_schema": None if self.json_schema is None else _checked_schema(self.json_schema),
+            "json_schema": None if self.json_schema is None else checked_schema(self.json_schema),
             "adapter": None if is_unset(self.adapter) else self.adapter,
         }
         if not isinstance(read["adapter"], str | None):
@@ -112,8 +112,8 @@ def _checked_bias(bias: object) -> dict[int, float]:
     }
 
 
-def _checked_schema(schema: object) -> dict[str, Any]:
-    """A copy, in JSON's types."""
+def checked_schema(schema: object) -> dict[str, Any]:
+    """A copy, in JSON's types and within the limits."""
     if not isinstance(schema, Mapping):
         raise InputError(
             f"json_schema must be a dict, not {type(schema).__name__}. "

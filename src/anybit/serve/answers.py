@@ -15,6 +15,7 @@ from anybit.serve.bodies import Body, ChatBody, CompletionBody
 from anybit.serve.errors import ApiError
 from anybit.serve.reader import END_THINK, THINK, AnswerReader
 from anybit.serve.settings import MAX_LOGPROBS
+from anybit.serve.strict import LazyConstraint, strict_schema
 
 _COMPLETION_TOKENS = 16  # OpenAI's default; a chat runs to the end of the context
 _LEAST_LOGPROB = -9999.0  # JSON has no infinity
@@ -214,10 +215,7 @@ class Answers:
         if body.top_logprobs and not body.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs to be true.", "top_logprobs")
         tool_format, schema = self._tool_use(body)
-        offered = (
-            [each.model_dump(exclude_none=True) for each in body.tools] if tool_format else None
-        )
-        messages = [each.for_template() for each in body.messages]
+        offered, messages = body.offered_tools() if tool_format else None, body.conversation()
         self._inputs.check_length(len(json.dumps([messages, offered], ensure_ascii=False)))
         variables: dict[str, Any] = {
             "tools": offered,
@@ -233,10 +231,19 @@ class Answers:
         limit = self._token_limit(body.max_completion_tokens or body.max_tokens, body.n, top)
         choices: list[Choice] = []
         params = body.sampling(limit, top, schema, self._adapter)
-        for request in self._inputs.requests(ids, params, shown):
+        is_thinking, constraint = may_think and cue.rstrip().endswith(THINK), None
+        if tool_format and schema is None and any(each.function.strict for each in body.tools):
+            call = self._inputs.grammars.compile(
+                strict_schema(each.function for each in body.tools)
+            )
+            encode = self._vocabulary.tokenize_bytes
+            constraint = LazyConstraint(
+                call, tool_format, self._spell, encode, may_think, is_thinking
+            )
+        for request in self._inputs.requests(ids, params, shown, constraint):
             reader = AnswerReader(
                 may_think=may_think,
-                is_thinking=may_think and cue.rstrip().endswith(THINK),
+                is_thinking=is_thinking,
                 tools=tool_format,
                 names={each.function.name for each in body.tools},
                 max_calls=None if body.parallel_tool_calls else 1,

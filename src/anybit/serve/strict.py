@@ -3,13 +3,22 @@
 import copy
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from typing import Self
+from typing import Any, Self
 
 from anybit.engine.decoding.sampler import Logits
+from anybit.engine.params import checked_schema
 from anybit.engine.scheduling.request import Constraint
 from anybit.errors import AnybitError
+from anybit.serve.bodies import Function
 from anybit.serve.reader import END_THINK, THINK
-from anybit.serve.tools import ToolFormat
+from anybit.serve.tools import ToolFormat, call_schema
+
+
+def strict_schema(functions: Iterable[Function]) -> dict[str, Any]:
+    """Of one call. A function that is not strict takes any arguments."""
+    anything = {"parameters": {"type": "object"}}
+    held = [each if each.strict else each.model_copy(update=anything) for each in functions]
+    return checked_schema(call_schema(held))
 
 
 class LazyConstraint:

@@ -65,7 +65,8 @@ def execute(arguments: Namespace) -> None:
     if model.adapter and adapter is not None:
         raise InputError(f"{arguments.model} is an adapter already. Drop --adapter.")
     with any_engine(model, config) as engine:
-        print(engine.device_reason, file=sys.stderr)
+        if engine.route == "native":  # the other has warned
+            print(engine.device_reason, file=sys.stderr)
         if engine.is_follower:
             return engine.follow()
         _converse(Chat(engine, params, arguments.system), arguments.prompt)

@@ -27,8 +27,8 @@ from anybit.engine.route import Route
 from anybit.engine.scheduling.blocks import BlockAllocator
 from anybit.engine.scheduling.request import Request
 from anybit.engine.scheduling.scheduler import Scheduler
-from anybit.engine.text.tokenizer import Tokenizer
 from anybit.errors import AnybitError, first_line
+from anybit.integrations.transformers.eager_tokenizer import eager_tokenizer
 from anybit.integrations.transformers.models import check_writes_text, load_model
 from anybit.ir.step import PAGE_TOKENS, Chunk
 
@@ -60,7 +60,8 @@ def load_eager(
 ) -> Route:
     """On the CPU, a request at a time, so that no padding touches a result."""
     check_writes_text(folder)
-    model, tokenizer = load_model(folder, dtype), Tokenizer(folder)
+    model = load_model(folder, dtype)
+    tokenizer = eager_tokenizer(folder, model.config)
     text_config = model.config.get_text_config(decoder=True)
     context = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 0
     context = context if context > 1 else _OPEN_CONTEXT
