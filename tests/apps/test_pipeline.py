@@ -121,7 +121,7 @@ def test_a_dtype_or_remote_code_that_it_cannot_give_is_refused(tiny_llama, quant
 
 
 def test_a_sentencepiece_continuation_keeps_its_space(quantized_llama):
-    words = Tokenizer(models.WordLevel({f"▁w{n}": n for n in range(257)}, "▁w0"))
+    words = Tokenizer(models.WordLevel({"<end>": 0} | {f"▁w{n}": n for n in range(1, 257)}, "▁w1"))
     words.pre_tokenizer, words.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
     words.save(str(quantized_llama / "tokenizer.json"))
     generate = anybit.pipeline(model=quantized_llama, do_sample=False, max_new_tokens=2)

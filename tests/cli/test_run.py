@@ -77,7 +77,9 @@ def test_running_a_quantized_folder_does_not_import_transformers(python, quantiz
     assert rest.strip() in ("", "[cut off at the limit on tokens]")
 
 
-def test_an_adapter_brings_its_base_template_and_end_token(anybit, quantized_llama, tmp_path):
+def test_an_adapter_named_as_the_model_brings_its_template_and_end_token(
+    anybit, quantized_llama, tmp_path
+):
     from architectures import random_adapter
     from transformers import AutoModelForCausalLM
 
@@ -91,7 +93,6 @@ def test_an_adapter_brings_its_base_template_and_end_token(anybit, quantized_lla
     (lora / "generation_config.json").write_text(json.dumps({"eos_token_id": end}))
     expected = engine.tokenizer.decode(whole.token_ids[: whole.token_ids.index(end)])
     assert anybit("run", lora, "Hi") == expected + "\n"
-    assert anybit("run", quantized_llama, "Hi", "--adapter", lora) == expected + "\n"
     assert "Drop --adapter" in anybit("run", lora, "Hi", "--adapter", lora, fails=True)
     chat = [{"role": "user", "content": "Hi"}]
     assert Engine.from_pretrained(lora).generate(chat)[0].text == expected

@@ -93,7 +93,6 @@ def private_names(tree):
     return [{each for each in names if each[0] == "_" != each[-1]} for names in (defined, used)]
 
 
-@pytest.mark.xfail
 def test_no_other_package_uses_the_engines_or_the_servers_private_members():
     root = Path(anybit.__file__).parent
     names = {path: private_names(ast.parse(path.read_bytes())) for path in root.rglob("*.py")}

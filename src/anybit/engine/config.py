@@ -81,8 +81,6 @@ class EngineConfig:
         """How many processes share the model."""
         return self.tensor_parallel * self.pipeline_parallel
 
-    _ranks = world_size
-
     def to_json(self) -> str:
         return json.dumps(asdict(self), indent=2)
 

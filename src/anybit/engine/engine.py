@@ -100,8 +100,6 @@ class Engine:
             raise UnsupportedModelError(self.route_reason)
         return model
 
-    _batcher, _model, _tokenizer = core, model, tokenizer
-
     @property
     def is_follower(self) -> bool:
         """Of a split model's ranks, all but the first only repeat its steps."""

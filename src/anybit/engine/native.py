@@ -8,11 +8,10 @@ from typing import Any
 import torch
 
 from anybit.checkpoint.config import read_json
+from anybit.engine.adapters import input_processors
 from anybit.engine.config import EngineConfig
 from anybit.engine.core import Core
-from anybit.engine.decoding.grammar import Grammars
 from anybit.engine.decoding.speculation import Speculator
-from anybit.engine.inputs import InputProcessor
 from anybit.engine.model import Model, check_split
 from anybit.engine.parallel.lockstep import Lockstep
 from anybit.engine.parallel.ranks import Ranks, checksum, launched
@@ -58,7 +57,7 @@ class _Loader:
         models = [model, self._draft] if self._draft else [model]
         pages = min(self._on_all_ranks(lambda: count_pages(asked, models, neighbours)))
         config, capacity = fit_limits(asked, model.context, pages)
-        self._on_all_ranks(lambda: self._capture(capacity))
+        self._on_all_ranks(lambda: self._prepare(config, capacity))
         allocator = BlockAllocator(pages, idle_pages(config, model, pages))
         scheduler = Scheduler(allocator, PAGE_TOKENS, config.max_batch_size, config.max_num_tokens)
         lockstep, place = None, str(model.placement)
@@ -75,7 +74,7 @@ class _Loader:
             device=model.placement.device,
             device_reason=place,
             core=core,
-            inputs=self._inputs(config),
+            inputs=self._inputs,
             model=model,
             lockstep=lockstep,
         )
@@ -96,9 +95,8 @@ class _Loader:
     def _read(self, open_draft: Callable[[str], Path], read_model: Callable[..., Model]) -> int:
         """Returns a checksum of what ranks must agree on. Their paths and cards may differ."""
         folder, config, ranks = self._folder, self._config, self._ranks
-        self._defaults = ModelDefaults.read(folder)
+        ModelDefaults.read(folder)  # which may refuse the model before its weights are read
         self._model = read_model(folder, config.device, config.adapters.values(), ranks)
-        self._tokenizer = Tokenizer(folder)
         self._draft = None
         if config.draft_model and not (ranks and ranks.rank):
             self._draft = self._load_draft(open_draft(config.draft_model))
@@ -107,7 +105,7 @@ class _Loader:
 
     def _load_draft(self, folder: Path) -> Model:
         draft = Model(folder, self._model.placement)
-        ours, theirs = self._tokenizer.backend, Tokenizer(folder).backend
+        ours, theirs = Tokenizer(self._folder).backend, Tokenizer(folder).backend
         if ours and theirs and ours.get_vocab(False) != theirs.get_vocab(False):
             raise InputError(
                 f"The draft model {self._config.draft_model} has another vocabulary. Choose one "
@@ -115,8 +113,9 @@ class _Loader:
             )
         return draft
 
-    def _capture(self, capacity: Capacity) -> None:
-        config, drafting = self._config, None
+    def _prepare(self, config: EngineConfig, capacity: Capacity) -> None:
+        self._inputs = input_processors(self._folder, self._model, config)
+        drafting = None
         if draft := self._draft:
             shared = min(draft.vocabulary, *self._model.vocabularies)
             drafting = draft.capture(config, capacity), config.max_num_tokens, shared, draft.context
@@ -124,14 +123,6 @@ class _Loader:
             Speculator(config.max_draft_tokens, drafting) if config.speculation else None
         )
         self._program = self._model.capture(config, capacity)
-
-    def _inputs(self, config: EngineConfig) -> dict[str | None, InputProcessor]:
-        tokenizer, size = self._tokenizer, self._model.vocabulary
-        grammars = Grammars(tokenizer, size)
-        return {
-            name: InputProcessor(tokenizer, grammars, self._defaults, config, size, number)
-            for number, name in enumerate([None, *config.adapters])
-        }
 
 
 def _join(folder: Path, config: EngineConfig) -> Ranks:

@@ -170,6 +170,3 @@ class Lockstep:
 
     def _at_exit(self) -> None:
         self.close(has_crashed=hasattr(sys, "last_value"))
-
-
-Team = Lockstep

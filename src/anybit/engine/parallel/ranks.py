@@ -57,7 +57,7 @@ class Ranks:
             raise InputError("This build of torch has no torch.distributed. Install one that has.")
         self.rank, self.size = launched()
         self.parts = parts = config.tensor_parallel
-        self.partition = self.share = Partition(
+        self.partition = Partition(
             self.rank % parts, parts, self.rank // parts, config.pipeline_parallel
         )
         self.backend = "gloo"
