@@ -39,11 +39,11 @@ _CHAT_FILES = (
     "tokenizer_config.json",
     "special_tokens_map.json",
 )
-_MOST_TOKENS = 2**24
+_MOST_NEW_TOKENS = 2**17  # or as many as the model has
 # A tensor with an entry for each token. The group is there if the tokens are its columns.
 _BY_TOKEN = re.compile(
     r"(?:^|\.)(?:embed_tokens|wte|word_embeddings|embed_in|embed_out|lm_head)\."
-    r"(?:(?:\w+\.)?(?:base_layer\.)?(?<!lora_A\.)(?<!vector\.)weight|(lora_embedding_A))$"
+    r"(?:(?:\w+\.){0,2}(?<!lora_A\.)(?<!vector\.)weight|(lora_embedding_A))$"
 )
 
 
@@ -106,22 +106,14 @@ class Adapter:
         sizes = set()
         for key in self.tensors:
             found = _BY_TOKEN.search(key)
-            if found and len(shape := self.tensors.shape(key)) == 2:
+            if found and len(shape := self.tensors.shape(key)) >= 2:
                 sizes.add(shape[1 if found[1] else 0])
         if len(sizes) > 1:
             raise self.invalid(f"has layers for {min(sizes):,} and for {max(sizes):,} tokens")
-        if sizes:
-            rows = sizes.pop()
-        elif (added := _end_of_added_tokens(self.folder)) > rows and added > _end_of_added_tokens(
-            model  # some tokenizers have always had tokens that their model lacks
-        ):
-            rows = added
-        else:
-            trained = [index for each in self.token_indices.values() for index in each]
-            rows = max(rows, max(trained, default=0) + 1)
-        if not 0 < rows <= _MOST_TOKENS:
-            raise self.invalid(f"has a vocabulary of {rows:,} tokens")
-        return rows
+        size = sizes.pop() if sizes else max(rows, self._end_of_new_tokens(model, rows))
+        if not 0 < size <= (most := rows + max(rows, _MOST_NEW_TOKENS)):
+            raise self.invalid(f"has {size:,} tokens, where this model may have 1 to {most:,}")
+        return size
 
     def is_copy_of(self, folder: Path) -> bool:
         """Of the adapter in that folder."""
@@ -137,6 +129,14 @@ class Adapter:
 
     def invalid(self, problem: str) -> CheckpointError:
         return CheckpointError(f"The adapter {self.folder} {problem}. Copy or train it again.")
+
+    def _end_of_new_tokens(self, model: Path, rows: int) -> int:
+        ends = [index + 1 for each in self.token_indices.values() for index in each]
+        added = _end_of_added_tokens(self.folder)
+        # Some tokenizers have always had tokens that their model lacks.
+        if added > rows and added > _end_of_added_tokens(model):
+            ends.append(added)
+        return max(ends, default=0)
 
     def _check_settings(self) -> None:
         settings = self.settings
@@ -167,7 +167,7 @@ class Adapter:
         layers: dict[str, Any] = given if isinstance(given, dict) else {"": given}
         for indices in layers.values():
             if not isinstance(indices, list) or not all(
-                type(each) is int and 0 <= each < _MOST_TOKENS for each in indices
+                type(each) is int and each >= 0 for each in indices
             ):
                 raise self.invalid("has trainable_token_indices that are no token ids")
         return layers

@@ -24,9 +24,9 @@ from anybit.ir.graph import Graph
 from anybit.ir.step import Capacity, GraphRunnable, Program, page_bytes
 from anybit.ir.values import Value
 from anybit.models import Architecture, read_architecture
-from anybit.models.adapter import Tuning
 from anybit.models.partition import Partition
 from anybit.models.sources import ModelTensors
+from anybit.models.tuning import Tuning
 from anybit.models.weights import Mapped, Weights
 from anybit.store.verified import verify_once
 
@@ -69,7 +69,7 @@ class Model:
             held |= weights.held
         is_elsewhere = partial(_is_elsewhere, partition, architecture.layers)
         for tuning in dict.fromkeys(each for stack in stacks for each in stack):
-            tuning.check_all_read(is_elsewhere)
+            tuning.tensors.check_all_read(is_elsewhere)
         report_unused(folder, [key for key in tensors.unread if not is_elsewhere(key)])
         self._activations = entry.get("activations") if entry else None
         self.vocabularies = [_vocabulary(each, architecture.vocabulary) for each in stacks]

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from anybit.ir.ops import Expert
 from anybit.ir.values import Matrix, Table, Update
-from anybit.models.adapter import HEAD, Tuning
 from anybit.models.edits import Edited
 from anybit.models.partition import Partition
 from anybit.models.sources import EXPERT_LAYERS, ModelTensors, Source
+from anybit.models.tuning import HEAD, Tuning
 
 _Edit = Callable[[Tuning, Edited], Edited]
 
@@ -92,7 +92,7 @@ class Weights:
             if index in own:
                 return self._matrix(source, lambda t, old: t.expert(name, count, index, layer, old))
             for tuning in tunings:
-                tuning.skip(f"{name}.{index}.{layer}")
+                tuning.tensors.skip(f"{name}.{index}.{layer}")
             return None
 
         found = [[matrix(index, layer) for layer in EXPERT_LAYERS] for index in range(count)]
