@@ -14,6 +14,7 @@ import transformers as tf
 from architectures import random_adapter
 
 from anybit import Engine, EngineConfig, SamplingParams
+from anybit.cli import main
 
 TEMPLATE = "{% for m in messages %}<ask>{{ m.content }}{% endfor %}<answer>"
 CHAT = [{"role": "user", "content": "Hi"}]
@@ -47,7 +48,6 @@ def adapter(tiny_llama, tmp_path_factory):
     return folder
 
 
-@pytest.mark.filterwarnings("error:The adapter")
 def test_run_uses_its_tokens_template_and_end(anybit, adapter, tiny_llama, quantized_llama):
     assert anybit("run", quantized_llama, "Hi", "--adapter", adapter) == "ahoy<wave>\n"
     assert anybit("run", adapter, "Hi") == "ahoy<wave>\n"  # which finds and quantizes its base
@@ -60,7 +60,9 @@ def test_a_folder_that_holds_both_runs_with_the_adapter(anybit, adapter, tiny_ll
     assert anybit("run", both, "Hi") == "ahoy<wave>\n"
 
 
-def test_another_base_is_refused_and_a_lost_one_is_asked_for(anybit, adapter, tiny_llama, tmp_path):
+def test_another_base_is_refused_and_a_lost_one_is_asked_for(
+    anybit, adapter, tiny_llama, tmp_path, capsys
+):
     torch.manual_seed(1)
     other = shutil.copytree(tiny_llama, tmp_path / "other")
     tf.AutoModelForCausalLM.from_config(tf.AutoConfig.from_pretrained(other)).save_pretrained(other)
@@ -71,8 +73,9 @@ def test_another_base_is_refused_and_a_lost_one_is_asked_for(anybit, adapter, ti
     lost = {"base_model_name_or_path": "/content/drive/checkpoint"}
     path.write_text(json.dumps(json.loads(path.read_text()) | lost))
     assert "--adapter" in anybit("run", path.parent, "Hi", fails=True)
-    with pytest.warns(UserWarning, match="cannot tell"):
-        assert anybit("run", tiny_llama, "Hi", "--adapter", path.parent) == "ahoy<wave>\n"
+    assert main(["run", str(tiny_llama), "Hi", "--adapter", str(path.parent)]) == 0
+    out, err = capsys.readouterr()
+    assert out == "ahoy<wave>\n" and "cannot tell whether" in err
 
 
 def test_only_the_adapter_has_its_new_tokens(adapter, quantized_llama):

@@ -124,7 +124,11 @@ Q = "base_model.model.model.layers.0.self_attn.q_proj"
         ({}, {f"{Q}.lora_B.weight": torch.full((72, 17), torch.nan)}, "no finite floats"),
         ({}, {"model.embed_tokens.lora_embedding_A": torch.ones(1)}, "lora_embedding_A"),
         ({}, {"model.embed_tokens.weight": torch.ones(103, 72)}, "for 101 and for 103 tokens"),
-        ({}, {"lm_head.lora_B.weight": torch.ones(10**6, 1)}, "may have 1 to 131,173"),
+        (
+            {},
+            {"base_model.model.lm_head.lora_B.weight": torch.ones(10**6, 1)},
+            "may have 1 to 131,173",
+        ),
         ({}, {"score.weight": torch.ones(2, 72)}, "changes score, which this model lacks"),
         ({}, {"model.norm.weight": torch.ones(71)}, r"has shape \[71\]"),
         ({}, {"lm_head.base_layer.weight": torch.ones(1)}, r"has shape \[1\]"),
