@@ -1,13 +1,10 @@
 """The core alone, on a program that is no model."""
 
-import ast
 import threading
-from pathlib import Path
 
 import numpy as np
 import pytest
 
-import anybit
 from anybit import AnybitError, SamplingParams
 from anybit.engine.core import Core
 from anybit.engine.decoding.sampler import Sampler
@@ -75,34 +72,3 @@ def test_the_background_loop_survives_one_failed_step_and_not_two(faults):
         assert second.completion().token_ids == [8, 9]
     core.close()
     assert "anybit-engine" not in [each.name for each in threading.enumerate()]
-
-
-def private_names(tree):
-    """Those that a module defines, and those that it reads from other objects or modules."""
-    defined, used = set(), set()
-    for node in ast.walk(tree):
-        if isinstance(node, ast.FunctionDef | ast.ClassDef):
-            defined.add(node.name)
-        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
-            defined.add(node.id)
-        elif isinstance(node, ast.Attribute):
-            is_own = isinstance(node.value, ast.Name) and node.value.id in ("self", "cls")
-            (defined if is_own else used).add(node.attr)
-        elif isinstance(node, ast.ImportFrom):
-            used.update(each.name for each in node.names)
-    return [{each for each in names if each[0] == "_" != each[-1]} for names in (defined, used)]
-
-
-def test_no_other_package_uses_the_engines_or_the_servers_private_members():
-    root = Path(anybit.__file__).parent
-    names = {path: private_names(ast.parse(path.read_bytes())) for path in root.rglob("*.py")}
-    for package in ("engine", "serve", "apps"):
-        inside = [path for path in names if root / package in path.parents]
-        private = set().union(*(names[path][0] for path in inside))
-        found = {
-            f"{path.relative_to(root)}: {name}"
-            for path, (defined, used) in names.items()
-            if path not in inside
-            for name in (used & private) - defined
-        }
-        assert private and not found

@@ -28,6 +28,17 @@ def load(quantized_llama):
     return lambda **settings: Engine.from_pretrained(quantized_llama, EngineConfig(**settings))
 
 
+@pytest.fixture(scope="module")
+def alone(_quantized_llama):
+    def fresh():
+        return Engine.from_pretrained(_quantized_llama, EngineConfig(device="cpu"))
+
+    return {
+        params: [fresh().generate(prompt, params)[0] for prompt in PROMPTS]
+        for params in (GREEDY, RANDOM)
+    }
+
+
 def is_idle(engine):
     scheduler = engine.core.scheduler
     return engine.core.is_idle and not (
@@ -75,10 +86,9 @@ def test_greedy_tokens_text_and_logprobs_match_transformers(tiny_llama):
     ],
     ids=str,
 )
-def test_output_does_not_depend_on_the_batch(load, params, settings):
-    alone = [load().generate(prompt, params)[0] for prompt in PROMPTS]
+def test_output_does_not_depend_on_the_batch(load, alone, params, settings):
     engine = load(**settings)
-    assert engine.generate(PROMPTS, params) == alone and is_idle(engine)
+    assert engine.generate(PROMPTS, params) == alone[params] and is_idle(engine)
     assert "kv_cache_bytes" not in settings or engine.core.scheduler.preemptions
 
 
