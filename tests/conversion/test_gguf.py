@@ -1,5 +1,4 @@
 import json
-import shutil
 
 import gguf
 import numpy as np
@@ -12,6 +11,7 @@ from gguf import GGMLQuantizationType as Type
 from oracle import relative_error
 
 import anybit
+from anybit.engine.params import ModelDefaults
 from anybit.engine.text.tokenizer import Tokenizer
 
 FLOATS = {"token_embd.weight": np.ones((8, 64), np.float32)}
@@ -181,6 +181,10 @@ BYTE_LEVEL = {"tokenizer.ggml.model": "gpt2", "tokenizer.ggml.tokens": ["a"]}
         ("llama", {"general.type": "adapter"}, {}, "adapter"),
         ("llama", {"{}.attention.head_count_kv": [1, 2]}, {}, "head_count_kv"),
         ("llama", {"{}.rope.scaling.type": "ntk"}, {}, "ntk"),
+        ("llama", {"{}.rope.freq_scale": 0.5}, {}, "llama.rope.freq_scale"),
+        ("qwen2", {"{}.rope.freq_base_swa": 5.0}, {}, "freq_base_swa"),
+        ("llama", {"{}.rope.scaling.alpha": 1000.0}, {}, "alpha"),
+        ("llama", {"{}.rope.scaling.attn_factor": 1.5}, {}, "attn_factor"),
         ("llama", {"tokenizer.ggml.model": "rwkv"}, {}, "rwkv"),
         ("llama", BYTE_LEVEL | {"tokenizer.ggml.pre": "viking"}, {}, "viking"),
         ("llama", {}, {"blk.0.attn_sinks.weight": np.ones(4, np.float32)}, "attn_sinks"),
@@ -193,13 +197,77 @@ def test_an_unsupported_variant_is_refused_by_name(tmp_path, architecture, value
         imported(path)
 
 
-def test_a_file_is_found_on_the_hub_or_without_its_suffix(tmp_path, monkeypatch):
-    from anybit.conversion.convert import readable_folder
+def written(tmp_path, name, architecture="llama", **values):
+    path = write_gguf(tmp_path / "a.gguf", architecture, GGUF_SETTINGS | values, FLOATS)
+    imported(path)
+    return json.loads((tmp_path / "out" / name).read_text())
 
-    path, asked = write_gguf(tmp_path / "a.gguf", "llama", GGUF_SETTINGS, FLOATS), []
-    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *a: asked.append(a) or str(path))
-    for name in ["owner/model/q4/a.gguf"] * 2 + [str(shutil.copy(path, tmp_path / "sha256-00"))]:
-        assert (readable_folder(name) / "model.safetensors").exists()
-    assert asked == [("owner/model", "q4/a.gguf")]
-    with pytest.raises(anybit.AnybitError, match="There is no file"):
-        readable_folder(str(tmp_path / "b.gguf"))
+
+@pytest.mark.parametrize(
+    ("architecture", "values", "key", "wanted"),
+    [
+        ("gemma2", {}, "attn_logit_softcapping", 50),
+        ("gemma2", {}, "final_logit_softcapping", 30),
+        ("gemma3", {}, "final_logit_softcapping", None),
+        (
+            "llama",
+            {"{}.rope.scale_linear": 4.0, "{}.rope.scaling.finetuned": True},
+            "rope_parameters",
+            {"rope_theta": 1e4, "rope_type": "linear", "factor": 4},
+        ),
+        (
+            "gemma3",
+            {"{}.rope.global.freq_base": 5e5, "{}.rope.local.freq_base": 2e4},
+            "rope_parameters",
+            {
+                "full_attention": {"rope_theta": 5e5, "rope_type": "default"},
+                "sliding_attention": {"rope_theta": 2e4, "rope_type": "default"},
+            },
+        ),
+    ],
+)
+def test_older_files_settings_are_read(tmp_path, architecture, values, key, wanted):
+    assert written(tmp_path, "config.json", architecture, **values)[key] == wanted
+
+
+@pytest.mark.parametrize(
+    ("stated", "wanted"),
+    [
+        ({}, (0, 0, 1, 0, 1)),
+        (
+            {"temp": 0.6, "top_k": 20, "top_p": 0.95, "min_p": 0.05, "penalty_repeat": 1.1},
+            (0.6, 20, 0.95, 0.05, 1.1),
+        ),
+        ({"temp": 0.0, "top_k": 20, "penalty_repeat": 1.1, "penalty_last_n": 0}, (0, 0, 1, 0, 1)),
+    ],
+)
+def test_the_files_sampling_is_the_default(tmp_path, stated, wanted):
+    written(tmp_path, "config.json", **{f"general.sampling.{k}": v for k, v in stated.items()})
+    params = ModelDefaults.read(tmp_path / "out").params
+    names = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+    assert tuple(getattr(params, name) for name in names) == wanted
+    tf.GenerationConfig.from_pretrained(tmp_path / "out").validate(strict=True)
+
+
+@pytest.mark.parametrize(
+    ("adds_bos", "opening", "start"),
+    [(True, "", ["<s>"]), (True, "{{ bos_token }}", ["<s>"]), (False, "", [])],
+)
+def test_a_chat_has_one_bos_and_its_markers_whatever_their_type(tmp_path, adds_bos, opening, start):
+    tokens = ["<unk>", "<s>", "</s>", "<|user|>", "<|end|>", "▁", "a", "▁a"]
+    values = {
+        "tokenizer.ggml.model": "llama",
+        "tokenizer.ggml.tokens": tokens,
+        "tokenizer.ggml.token_type": [2, 3, 3, 1, 1, 1, 1, 1],
+        "tokenizer.ggml.bos_token_id": 1,
+        "tokenizer.ggml.eos_token_id": 2,
+        "tokenizer.ggml.add_bos_token": adds_bos,
+        "tokenizer.chat_template": f"  {{% if true %}}{opening}<|user|>"
+        "{{ messages[0].content }}<|end|>{% endif %}",
+    }
+    assert written(tmp_path, "generation_config.json", **values)["eos_token_id"] == [2, 4]
+    ours, theirs = Tokenizer(tmp_path / "out"), tf.AutoTokenizer.from_pretrained(tmp_path / "out")
+    chat = [{"role": "user", "content": "a"}]
+    ids = ours.encode_chat(chat)
+    assert [tokens[each] for each in ids] == [*start, "<|user|>", "▁a", "<|end|>"]
+    assert theirs.apply_chat_template(chat, return_dict=False) == ids and ours.decode(ids) == "a"

@@ -166,6 +166,13 @@ def test_the_assistant_writes_reasoning_and_calls_but_no_turns(chatml):
     assert chatml.decode(ids).endswith(answer)
 
 
+def test_a_templates_markup_is_text_from_a_user_and_a_token_from_the_assistant(tmp_path):
+    template = "Answer in <code>.{% for m in messages %}{{ m.content }}{% endfor %}"
+    tokenizer = saved(tmp_path, bytewise(words=["<code>", "</code>"]), template)
+    for role, count in (("user", 1), ("assistant", 3)):
+        assert len(added(tokenizer, tokenizer.encode_chat([said(role, "<code></code>")]))) == count
+
+
 def test_a_control_token_that_is_also_a_piece_of_the_vocabulary_stays_text(tmp_path):
     pieces = [(each, -1.0) for each in ("<unk>", "<s>", "</s>", *"</s>a")]
     backend = tokenizers.Tokenizer(tokenizers.models.Unigram(pieces, unk_id=0))

@@ -43,6 +43,10 @@ class Decoder:
 class Detokenizer:
     """It holds back half a character, and anything that may turn out to begin a stop string."""
 
+    _stream: DecodeStream
+    _context: list[int]  # the last tokens that gave text
+    _pending: list[int]  # those after them
+
     def __init__(self, decoder: Decoder, prompt: Sequence[int], stops: Sequence[str]) -> None:
         self._decoder, self._stops = decoder, stops
         self._restart(prompt)
@@ -83,7 +87,7 @@ class Detokenizer:
 
     def _restart(self, earlier: Sequence[int]) -> None:
         self._context = self._decoder.context(earlier)
-        self._pending: list[int] = []
+        self._pending = []
         self._stream = DecodeStream(self._context, skip_special_tokens=False)
 
     def _first_possible_stop(self) -> int:

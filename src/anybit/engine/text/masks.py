@@ -11,7 +11,7 @@ from functools import cached_property
 from itertools import groupby
 from typing import Any
 
-from anybit.engine.text.messages import Message, message_text
+from anybit.engine.text.messages import REASONING_KEYS, Message, message_text
 from anybit.engine.text.special_tokens import ControlTokens, secret_number
 from anybit.engine.text.template import ChatTemplate, example_call
 from anybit.errors import InputError
@@ -58,7 +58,7 @@ class _Marked:
         marked = message | {"content": content}
         if is_own and "reasoning_content" in message:
             reasoning = self._text(index, message["reasoning_content"], "reasoning", is_own)
-            marked |= dict.fromkeys(("reasoning_content", "thinking", "reasoning"), reasoning)
+            marked |= dict.fromkeys(message.keys() & REASONING_KEYS, reasoning)
         if "tool_calls" in message:
             marked["tool_calls"] = self.functions(index, message["tool_calls"], "call to a tool")
         return marked
@@ -180,13 +180,13 @@ class AnswerFinder:
                 continue
             before, _, floor = runs[number - 1] if number else (_TOOLS, 0, 0)
             after, ceiling, _ = runs[number + 1] if number + 1 < len(runs) else (0, len(text), 0)
-            role = "user" if before == _TOOLS or chat[before]["role"] != "tool" else "tool"
+            role = "assistant" if before == _TOOLS else chat[before]["role"]
+            is_prompted = role != "assistant"
             if role not in cues:
-                prompt = chat[: before + 1] if role == "tool" else [_said("user")]
+                prompt = chat[: before + 1] if is_prompted else [_said("user")]
                 cues[role] = self._after_last(prompt, variables, cue=True)
             start = self._start(text, cues[role], floor, first)
             if start is None:
-                is_prompted = before != _TOOLS and chat[before]["role"] != "assistant"
                 size = len(message_text(chat[index]).strip())
                 start = self._follow(text, floor, cues[role]) if is_prompted else first - size
             end = self._end(text, last, ceiling)

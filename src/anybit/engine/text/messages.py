@@ -28,16 +28,20 @@ _ROLES = {
     "function_response": "tool",
 }
 _CALLING_ROLES = ("function_call", "tool_call")  # ShareGPT's, whose text is the call as JSON
-_REASONING = ("reasoning_content", "thinking", "reasoning")
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 _MEDIA = ("image", "images", "audio", "audios", "video", "videos")
-_KEYS = ("role", "content", "tool_calls", "function_call", "weight", *_REASONING)
+_KEYS = ("role", "content", "tool_calls", "function_call", "weight", *REASONING_KEYS)
 _BOOKKEEPING = ("id", "name", "tool_call_id", "refusal", "type", "cache_control")
 _FUNCTION_KEYS = ("name", "description", "parameters")
 
 
+def _no_role(role: str) -> bool:
+    return False
+
+
 def normalize_messages(
-    messages: Any, is_own_role: Callable[[str], bool] = lambda role: False
+    messages: Any, is_own_role: Callable[[str], bool] = _no_role
 ) -> list[Message]:
     """Raises InputError for whatever a text model cannot be shown. Other keys pass through.
 
@@ -64,7 +68,7 @@ def check_keys(chat: Sequence[Message], template: str) -> None:
     """For training. A key that the template never names is a slip, or else a data set's note."""
     for number, message in enumerate(chat, 1):
         for key in map(str, message.keys() - {*_KEYS, *_BOOKKEEPING}):
-            if message.get(key) in ("", [], {}):
+            if not message.get(key):
                 continue
             if nearest := difflib.get_close_matches(key.lower(), _KEYS, n=1, cutoff=0.8):
                 raise InputError(
@@ -149,7 +153,7 @@ def _messages(given: Any, is_own_role: Callable[[str], bool]) -> list[Message]:
         raise InputError("It must be a dict with a role and a content.")
     for key in filter(message.get, _MEDIA):
         _refuse_medium(key)
-    for key in ("name", "tool_call_id", *_REASONING):
+    for key in ("name", "tool_call_id", *REASONING_KEYS):
         if not isinstance(message.get(key, ""), str):
             raise InputError(f"Its {key} must be a text.")
     if message.get("weight", 1) not in (0, 1):
@@ -174,7 +178,7 @@ def _messages(given: Any, is_own_role: Callable[[str], bool]) -> list[Message]:
     if calls:
         message["tool_calls"] = list(map(_call, calls))
     # Templates read reasoning under either name.
-    if reasoning := [message[key] for key in _REASONING if key in message]:
+    if reasoning := [message[key] for key in REASONING_KEYS if key in message]:
         message |= {"reasoning_content": reasoning[0], "thinking": reasoning[0]}
     if results and not content:
         return results
@@ -224,7 +228,8 @@ def _text_parts(
             calls.append({**part, "arguments": part.get("input")})
         elif kind == "tool_result":
             result = {"role": "tool", "content": part.get("content") or ""}
-            results += _messages(result | {"tool_call_id": part.get("tool_use_id")}, bool)
+            result |= {"tool_call_id": part.get("tool_use_id"), "is_error": part.get("is_error")}
+            results += _messages(result, _no_role)
         else:
             _refuse_medium(kind)
     return texts
@@ -252,7 +257,7 @@ def _call(call: Any) -> dict[str, Any]:
         raise InputError("A call to a tool needs the function's name.")
     arguments = function.get("arguments", function.get("parameters"))
     # OpenAI's API has them as JSON text, which a template would encode a second time.
-    if isinstance(arguments, str):
+    while isinstance(arguments, str):
         arguments = _parsed(arguments.strip() or "{}", f"The arguments of a call to {name[:64]}")
     identity = {} if call.get("id") is None else {"id": str(call["id"])}
     function = {"name": name, "arguments": {} if arguments is None else arguments}

@@ -12,7 +12,7 @@ from typing import Any
 
 import tokenizers
 
-from anybit.engine.text.messages import Message
+from anybit.engine.text.messages import REASONING_KEYS, Message
 from anybit.errors import check_unicode
 
 _WORTH_RELEASING = 2**14  # characters
@@ -22,11 +22,10 @@ _CONTROL_WORDS = re.compile(
     r"(?<![a-z])(think|tools?|im|fim|turn|user|assistant|system|observation|inst)(?![a-z])", re.I
 )
 # What the assistant writes itself, to reason or to call a tool.
-_REASONING = re.compile(r"think|thought|channel>", re.I)
-_CALLING = re.compile(
-    r'tool.?(call|sep)|function_call|python_tag|arg(s|_key|_value)|call_id|"', re.I
+_OWN_MARKERS = re.compile(
+    r'think|thought|channel>|tool.?(call|sep)|function_call|python_tag|\barg(s|_)|call_id|"', re.I
 )
-_OWN_FIELDS = ("content", "reasoning_content", "thinking", "reasoning")
+_OWN_FIELDS = ("content", *REASONING_KEYS)
 
 
 def secret_number() -> str:
@@ -56,9 +55,13 @@ class ControlTokens:
             and (each.special or text in declared or _is_control_tag(text, written))
         }
         texts = set(self.texts.values())
-        reasoning = set(filter(_REASONING.search, texts))
-        # The others open and close turns, which is for the template alone to do.
-        self.framing = texts - reasoning - set(filter(_CALLING.search, texts))
+        # These open and close turns, which is for the template alone to do.
+        self.framing = {
+            text
+            for token, text in self.texts.items()
+            if not _OWN_MARKERS.search(text)
+            and (self._added[token].special or text in declared or not _is_markup(text))
+        }
         self._any, self._any_framing = _starts_of(texts), _starts_of(self.framing)
         self.pattern = re.compile(_any_of(texts))
         self._escape = secret_number()
@@ -99,15 +102,16 @@ class ControlTokens:
     def encode_with_offsets(self, rendered: str) -> tuple[list[int], list[tuple[int, int]]]:
         """Also each token's range of characters in `rendered`."""
         check_unicode(rendered)
-        found = encode(self._backend, rendered, False, offsets=True)
         if self._escape not in rendered:
+            found = encode(self._backend, rendered, False, offsets=True)
             return list(found.ids), list(found.offsets)
         # The text is encoded whole, so that spaces beside a token fare as they always do.
-        edits = [(at.start(), at.end(), "") for at in re.finditer(self._escape, rendered)]
-        for token, (start, end) in zip(found.ids, found.offsets, strict=True):
-            at = rendered.find(self.texts[token], start, end) if token in self.texts else -1
-            if at >= 0 and not rendered.startswith(self._escape, at + 1):
-                edits.append((at, at + len(self.texts[token]), self._alias(token)))
+        edits = [(*each.span(), "") for each in re.finditer(self._escape, rendered)]
+        edits += [
+            (*each.span(), self._aliases[each[0]])
+            for each in self.pattern.finditer(rendered)
+            if not rendered.startswith(self._escape, each.start() + 1)  # a token of one character
+        ]
         text, origins = _edited(rendered, sorted(edits))
         backend, own_ids = self._aliased
         found = encode(backend, text, False, offsets=True)
@@ -122,24 +126,21 @@ class ControlTokens:
             offsets += [(origins[start], origins[end])] * len(tokens)
         return ids, offsets
 
-    def _alias(self, token: int) -> str:
-        return f"<{self._escape}.{token}>"
+    @cached_property
+    def _aliases(self) -> dict[str, str]:
+        return {text: f"<{self._escape}.{token}>" for token, text in self.texts.items()}
 
     @cached_property
-    def _aliased(self) -> tuple[Any, dict[int, int]]:
+    def _aliased(self) -> tuple[Any, dict[Any, int]]:
         """A backend that knows the control tokens only by their aliases, and its ids' meanings."""
         backend = tokenizers.Tokenizer(self._backend.model)
         for step in ("normalizer", "pre_tokenizer"):
             if (value := getattr(self._backend, step)) is not None:
                 setattr(backend, step, value)
-        flags = ("single_word", "lstrip", "rstrip", "normalized")
-        added = {
-            token: tokenizers.AddedToken(
-                self._alias(token) if token in self.texts else each.content,
-                **{flag: getattr(each, flag) for flag in flags},
-            )
-            for token, each in self._added.items()
-        }
+        added = dict(self._added)
+        for token, text in self.texts.items():
+            spaces = {"lstrip": added[token].lstrip, "rstrip": added[token].rstrip}
+            added[token] = tokenizers.AddedToken(self._aliases[text], normalized=False, **spaces)
         backend.add_tokens(list(added.values()))
         return backend, {backend.token_to_id(each.content): token for token, each in added.items()}
 
@@ -157,6 +158,11 @@ def _is_control_tag(text: str, templates: str) -> bool:
     return bool(_TAG.fullmatch(text)) and bool(
         text.replace("</", "<") in templates or _CONTROL_WORDS.search(text)
     )
+
+
+def _is_markup(text: str) -> bool:
+    """As SmolLM3's <code>, in which the assistant writes Python."""
+    return bool(re.fullmatch(r"</?[a-z]+>", text)) and not _CONTROL_WORDS.search(text)
 
 
 def _edited(text: str, edits: Sequence[tuple[int, int, str]]) -> tuple[str, list[int]]:

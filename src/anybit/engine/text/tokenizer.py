@@ -118,6 +118,10 @@ class Tokenizer:
         controls, text = self._render(messages, continue_last, **variables)
         return controls.unescape(text)
 
+    def encode_transcript(self, messages: Chat, tools: Any = None) -> list[int]:
+        """A data set's chat as it stands, with no cue after it."""
+        return self.encode_chat(messages, add_generation_prompt=False, tools=normalize_tools(tools))
+
     def encode_example(
         self, messages: Chat, tools: Any = None, prompt_messages: int = 0, **variables: Any
     ) -> list[LabelledIds]:

@@ -7,13 +7,12 @@ from typing import Any
 
 from torch import Tensor
 
-from anybit.conversion.importers.gguf.architectures import (
-    ROPE_TENSORS,
-    Architecture,
-    read_architecture,
-)
+from anybit.checkpoint.shards import write_json
+from anybit.conversion.importers.gguf.architectures import Architecture, read_architecture
 from anybit.conversion.importers.gguf.blocks import FLOAT_TYPES, read_matrix, read_values
 from anybit.conversion.importers.gguf.header import Header, Place
+from anybit.conversion.importers.gguf.rope import ROPE_TENSORS
+from anybit.conversion.importers.gguf.sampling import read_sampling
 from anybit.conversion.importers.gguf.tokenizer import Vocabulary
 from anybit.conversion.source import Item, Source
 
@@ -24,6 +23,7 @@ def open_gguf(path: Path) -> Source:
     header = Header(path)
     architecture, config = read_architecture(header)
     vocabulary = Vocabulary(header)
+    generation = vocabulary.special_ids | read_sampling(header)
     places: list[tuple[str, Place]] = []
     for name, place in header.tensors.items():
         if name not in ROPE_TENSORS:
@@ -37,8 +37,12 @@ def open_gguf(path: Path) -> Source:
             done += place.bytes
             yield _item(header, architecture, config, key, place)
 
+    def write_side_files(folder: Path) -> None:
+        write_json(folder / "generation_config.json", generation)
+        vocabulary.write(folder)
+
     return Source(
-        "gguf", config | vocabulary.special_ids, items(), lambda: done / total, vocabulary.write
+        "gguf", config | vocabulary.special_ids, items(), lambda: done / total, write_side_files
     )
 
 

@@ -5,12 +5,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from anybit.conversion.importers.gguf.blocks import read_values
 from anybit.conversion.importers.gguf.header import Header
+from anybit.conversion.importers.gguf.rope import read_rope, read_sliding_rope
 from anybit.conversion.source import unsupported
 from anybit.models.settings import MAX_LAYERS
-
-ROPE_TENSORS = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight")
 
 _OUTER = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
 _LAYER = {
@@ -26,6 +24,8 @@ _GEMMA = {
     "ffn_norm": "pre_feedforward_layernorm",
     "post_ffw_norm": "post_feedforward_layernorm",
 }
+# Its first files leave them out.
+_GEMMA2_CAPS = {"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0}
 _PHI3 = {"attn_qkv": "self_attn.qkv_proj", "ffn_up": "mlp.gate_up_proj"}
 _TENSOR_NAME = re.compile(r"(?:blk\.([0-9]{1,4})\.)?(\w+)\.(weight|bias)")
 
@@ -111,7 +111,7 @@ def _shared_settings(h: Header, name: str) -> dict[str, Any]:
         "head_dim": head_dim,
         "rms_norm_eps": h.number(f"{name}.attention.layer_norm_rms_epsilon"),
         "max_position_embeddings": context,
-        "rope_parameters": _rope(h, name, head_dim, context),
+        "rope_parameters": read_rope(h, name, head_dim, context),
     }
 
 
@@ -158,56 +158,12 @@ def _gemma_settings(
         if layers == layers_of_27b
         else shared["head_dim"],
     }
-    for cap in ("attn_logit_softcapping", "final_logit_softcapping"):
-        own[cap] = h.number(f"{name}.{cap}") if h.values.get(f"{name}.{cap}") else None
+    for cap, usual in _GEMMA2_CAPS.items():
+        is_capped = h.values.get(f"{name}.{cap}", name == "gemma2")
+        own[cap] = h.number(f"{name}.{cap}", usual) if is_capped else None
     if name == "gemma3":
-        near = {"rope_type": "default", "rope_theta": h.number("gemma3.rope.freq_base_swa", 1e4)}
         own["rope_parameters"] = {
             "full_attention": shared["rope_parameters"],
-            "sliding_attention": near,
+            "sliding_attention": read_sliding_rope(h),
         }
     return own
-
-
-def _rope(h: Header, name: str, head_dim: int, context: int) -> dict[str, Any]:
-    rope: dict[str, Any] = {"rope_theta": h.number(f"{name}.rope.freq_base", 1e4)}
-    columns = h.count(f"{name}.rope.dimension_count", head_dim, most=head_dim)
-    if columns != head_dim:
-        if name != "phi3":
-            raise unsupported(f"a GGUF {name} that rotates part of each head", "that of phi3")
-        rope["partial_rotary_factor"] = columns / head_dim
-    scaling = f"{name}.rope.scaling"
-    kind = h.get(f"{scaling}.type", str, "linear" if h.values.get(f"{scaling}.factor") else "none")
-    if factors := [_factors(h, each, columns // 2) for each in ROPE_TENSORS if each in h.tensors]:
-        # Llama 3's scaling is stored as a divisor for each frequency, which is LongRoPE's form.
-        original = h.count(f"{scaling}.original_context_length", context)
-        return rope | {
-            "rope_type": "longrope",
-            "short_factor": factors[0],
-            "long_factor": factors[-1],
-            "factor": context / original,
-            "attention_factor": h.number(f"{scaling}.attn_factor", 1.0),
-            "original_max_position_embeddings": original,
-        }
-    if kind == "none":
-        return rope | {"rope_type": "default"}
-    if kind not in ("linear", "yarn"):
-        raise unsupported(f"GGUF's rope scaling {kind!r}", "linear, yarn and tables of factors")
-    rope |= {"rope_type": kind, "factor": h.number(f"{scaling}.factor")}
-    if kind == "yarn":
-        rope["original_max_position_embeddings"] = h.count(f"{scaling}.original_context_length")
-        rope["truncate"] = h.get(f"{scaling}.yarn_truncate", bool, True)
-        for theirs in ("beta_fast", "beta_slow", "attn_factor"):
-            if (key := f"{scaling}.yarn_{theirs}") in h.values:
-                rope[theirs.replace("attn", "attention")] = h.number(key)
-    return rope
-
-
-def _factors(h: Header, name: str, count: int) -> list[float]:
-    place = h.tensors[name]
-    if place.shape != (count,):
-        raise h.damaged(f"{name} does not hold {count} numbers")
-    values = read_values(place.kind, place.read())[0]
-    if not (values.isfinite() & (values > 0)).all():
-        raise h.damaged(f"{name} holds a factor that is not positive")
-    return values.tolist()

@@ -18,7 +18,7 @@ from torch import Tensor
 from anybit.conversion.source import unsupported
 from anybit.errors import CheckpointError, first_line
 from anybit.formats.spec import MAX_SIDE
-from anybit.store.locate import split_names
+from anybit.store.hub import split_names
 
 _SCALARS = {
     0: "B",

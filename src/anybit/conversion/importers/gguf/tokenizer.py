@@ -1,5 +1,6 @@
 """The tokenizer's files, from a GGUF file's vocabulary."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,7 +27,15 @@ _SPACE = "\u2581"
 _LONGEST_MERGED = 256  # characters
 # Files often name only one end, though a chat's turn has another.
 _ENDS = frozenset(("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>", "<eos>"))
-_ENDS |= {"<|endoftext|>", "<|end_of_text|>"}
+_ENDS |= {
+    "<|endoftext|>",
+    "<|end_of_text|>",
+    "<|eot|>",
+    "<EOT>",
+    "<\uff5cend\u2581of\u2581sentence\uff5c>",
+}
+_MARKER = re.compile(r"<\|\w+\|>|<start_of_turn>")
+_TEMPLATE = "tokenizer.chat_template"
 
 _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEAD, _BLANKS = r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -81,6 +90,12 @@ class Vocabulary:
         for index, token in enumerate(self._tokens):
             # Every id needs a text of its own.
             self._ids[token if token and token not in self._ids else f"{token}[{index}]"] = index
+        self._templates = {
+            key.removeprefix(_TEMPLATE).removeprefix(".") or "default": header.get(key, str)
+            for key in header.values
+            if key == _TEMPLATE or key.startswith(f"{_TEMPLATE}.")
+        }
+        self._mend_types()
         self._tokenizer = None if self._kind in ("none", "no_vocab") else self._build()
 
     @property
@@ -88,8 +103,7 @@ class Vocabulary:
         """As config.json has them."""
         named = [self._id(name) for name in ("eos", "eot", "eom")]
         found = [self._ids[each] for each in sorted(_ENDS) if each in self._ids]
-        added = [each for each in found if self._types[each] != TokenType.NORMAL]
-        ends = list(dict.fromkeys(each for each in (*named, *added) if each is not None))
+        ends = list(dict.fromkeys(each for each in (*named, *found) if each is not None))
         return {
             "bos_token_id": self._id("bos"),
             "eos_token_id": ends if len(ends) > 1 else next(iter(ends), None),
@@ -97,7 +111,6 @@ class Vocabulary:
         }
 
     def write(self, folder: Path) -> None:
-        write_json(folder / "generation_config.json", self.special_ids)
         if self._tokenizer is None:
             return
         (folder / "tokenizer.json").write_text(self._tokenizer.to_str(), "utf-8")
@@ -105,16 +118,31 @@ class Vocabulary:
         for theirs in ("bos", "eos", "unknown", "padding"):
             if (index := self._id(theirs)) is not None:
                 settings[f"{theirs[:3]}_token"] = self._tokens[index]
-        templates = [
-            {"name": name, "template": self._header.get(key, str)}
-            for name, suffix in (("default", ""), ("tool_use", ".tool_use"))
-            if (key := f"tokenizer.chat_template{suffix}") in self._header.values
-        ]
-        if templates:
-            settings["chat_template"] = (
-                templates if len(templates) > 1 else templates[0]["template"]
-            )
+        templates = {name: self._with_bos(each) for name, each in self._templates.items()}
+        if templates.keys() == {"default"}:
+            settings["chat_template"] = templates["default"]
+        elif templates:
+            settings["chat_template"] = [
+                {"name": name, "template": each} for name, each in templates.items()
+            ]
         write_json(folder / "tokenizer_config.json", settings)
+
+    def _with_bos(self, template: str) -> str:
+        """llama.cpp's tokenizer adds it to a chat, where Transformers leaves it to the template."""
+        assert self._tokenizer is not None
+        bos = self._id("bos")
+        if bos is None or self._tokenizer.post_processor is None:
+            return template
+        if "bos_token" in template or self._tokens[bos] in template:
+            return template
+        return "{{ bos_token }}{# the template starts on a line of its own #}\n" + template
+
+    def _mend_types(self) -> None:
+        """Converters often type a chat's markers as ordinary pieces."""
+        markers = _MARKER.findall("\n".join(self._templates.values()))
+        for token in self._ids.keys() & {*_ENDS, *markers}:
+            if token in _ENDS or self._types[self._ids[token]] == TokenType.NORMAL:
+                self._types[self._ids[token]] = TokenType.CONTROL.value
 
     def _id(self, name: str) -> int | None:
         index = self._header.get(f"{_PREFIX}.{name}_token_id", int, -1)
@@ -190,8 +218,9 @@ class Vocabulary:
             models.BPE(self._ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
         )
         leads = self._header.get(f"{_PREFIX}.add_space_prefix", bool, True)
+        # Text after a special token starts with a space too, as each of Phi-3's turns does.
         tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(
-            _SPACE, prepend_scheme="first" if leads else "never", split=False
+            _SPACE, prepend_scheme="always" if leads else "never", split=False
         )
         steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
         tokenizer.decoder = decoders.Sequence(steps + [decoders.Strip(" ", 1)] * leads)
