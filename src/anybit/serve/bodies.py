@@ -184,9 +184,6 @@ class _Message(_Strict):
     function_call: _Call | None = None
     tool_call_id: str | None = None
 
-    def for_template(self) -> dict[str, Any]:
-        return normalize_messages([self])[0]
-
 
 class Function(_Strict):
     model_config = ConfigDict(extra="allow")
