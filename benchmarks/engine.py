@@ -18,7 +18,7 @@ from anybit import Engine, EngineConfig, QuantConfig, SamplingParams
 from anybit.apps.open_model import open_folder
 from anybit.backends.cpu.threads import limit_torch_threads
 from anybit.cli.reports import table
-from anybit.data.files import read_text
+from anybit.data.files import read_examples
 from anybit.ir.step import PAGE_TOKENS, Capacity
 
 DRAFT_LETTER = """\
@@ -120,14 +120,14 @@ def memory(arguments: argparse.Namespace) -> None:
 
 def accuracy(arguments: argparse.Namespace) -> None:
     from anybit.integrations.transformers.models import load_model
-    from anybit.measure.accuracy import Logits, logits_of, score, split_windows
+    from anybit.measure.accuracy import Logits, logits_of, score, scored_windows
     from anybit.nn.layers import set_activations
 
     folder = quantized(arguments.model)
     engine, exact = Engine.from_pretrained(folder), load_model(folder)
     set_activations(exact, "float")
     original = logits_of(load_model(open_folder(arguments.model)))
-    windows = split_windows(engine.tokenizer.encode(read_text(arguments.text)), 512, 16)
+    windows = scored_windows(read_examples(arguments.text), engine.tokenizer, 512, 16)
 
     def on_engine(config: EngineConfig) -> Logits:
         pages = list(range(512 // PAGE_TOKENS))

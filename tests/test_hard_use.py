@@ -12,6 +12,7 @@ import torch
 import transformers as tf
 from peft import LoraConfig, get_peft_model
 
+from anybit.checkpoint.staging import recover
 from anybit.cli import main
 
 pytestmark = [
@@ -83,18 +84,20 @@ def kill_at(moment):
 @pytest.mark.parametrize("command", COMMANDS, indirect=True)
 def test_a_kill_at_any_moment_leaves_the_old_output_or_the_new(command, tmp_path):
     assert finish(start([*command, "-o", tmp_path / "whole"])) == 0
-    old = {"model.safetensors": b"an earlier result"}
+    notes = {"notes.txt": b"no part of the model"}
+    old = notes | {"model.safetensors": b"an earlier result"}
+    new = notes | contents(tmp_path / "whole")
     for moment in itertools.count():
         (output := tmp_path / str(moment) / "output").mkdir(parents=True)
-        (output / "model.safetensors").write_bytes(old["model.safetensors"])
+        for name, data in old.items():
+            (output / name).write_bytes(data)
         code = finish(start([*command, "-o", output, "--force"], lambda at=moment: kill_at(at)))
         if code == 0:
             break
         assert code == -signal.SIGKILL
-        (kept,) = [output] if output.exists() else output.parent.glob(".anybit-partial-*/old")
-        assert contents(kept) == old
-    assert moment >= 3
-    assert contents(output) == contents(tmp_path / "whole")
+        recover(output.parent)  # as the next run does
+        assert contents(output) in (old, new) and list(output.parent.iterdir()) == [output]
+    assert moment >= 3 and contents(output) == new
 
 
 @pytest.mark.parametrize("command", COMMANDS, indirect=True)
@@ -123,8 +126,9 @@ def test_of_two_runs_for_one_output_one_wins_whole(command, tmp_path, capfd):
     assert contents(tmp_path / "output") == contents(tmp_path / "whole")
 
 
-def test_two_runs_fill_one_cache_together(tiny_llama, tmp_path):
+def test_two_runs_fill_one_cache_together(tiny_llama, tmp_path, capfd):
     rivals = [start(["run", tiny_llama, "Hi", "--max-tokens", 2]) for _ in range(2)]
     assert list(map(finish, rivals)) == [0, 0]
-    (cached,) = (each for each in (tmp_path / "cache").iterdir() if each.is_dir())
-    assert json.loads((cached / "config.json").read_text())["quantization_config"]
+    (config,) = (tmp_path / "cache").glob("*/config.json")
+    assert json.loads(config.read_text())["quantization_config"]
+    assert capfd.readouterr().err.count(" to any4, into ") == 1
