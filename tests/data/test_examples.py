@@ -66,6 +66,12 @@ def test_a_prompts_answers_are_context_and_a_historys_are_learned():
     assert (example.content, example.prompt_size) == ([ASKED, ANSWER] * 2, None)
 
 
+def test_an_answer_that_is_json_stays_text():
+    answer = '[{"from": "Ada", "to": "Bob"}]'
+    (example,) = read({"question": QUESTION, "answer": answer})
+    assert example.content == [ASKED, ANSWER | {"content": answer}]
+
+
 def test_empty_rows_and_cells_are_passed_over():
     blank = {"text": None, "prompt": "", "completion": ""}
     rows = [{}, blank, {"text": " \n"}, blank | {"text": "a"}, blank | {"completion": "b"}]

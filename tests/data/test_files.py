@@ -118,6 +118,7 @@ def test_one_column_may_have_bare_commas(read):
         "{curly} prose\n",
         "Question\nWhat is text, then?\nanswer, or not\n",
         'To send it:\n{"text": "a"}\nThat is all.\n',
+        "# Notes\n| question | answer |\n|---|---|\n",
         "name,age\nAda,36\n",
     ],
 )
@@ -147,6 +148,7 @@ BAD_FILES = [
     ("a.jsonl", "[" * 100_000, "line 1 is nested too deeply"),
     ("a.jsonl", '{"text": "a", "text": "b"}', "line 1 .* 'text' twice"),
     ("a.json", json.dumps({"train": ROWS, "test": ROWS}), "several lists: 'train', 'test'"),
+    ("a.jsonl", '["Why?", "So."]\n["How?", "Thus."]', "line 1: message 1 needs a role"),
     ("a.json", "[]", "has no examples"),
     ("a.csv", "ask,tell\na,b\n", "no header .* 'ask,tell'.*--prompt-column"),
     ("a.csv", "ask,tell\na,text\nb,c\n", "no header"),

@@ -7,7 +7,7 @@ from functools import cached_property, lru_cache
 from pathlib import Path
 
 # The parts of an example, each with the usual names of its column.
-USUAL_NAMES = {
+_USUAL_NAMES = {
     "text": ("text", "content", "document"),
     "messages": ("messages", "conversations", "conversation", "chat", "dialog", "dialogue"),
     "prompt": ("prompt",),
@@ -18,7 +18,7 @@ USUAL_NAMES = {
     "history": ("history",),
     "tools": ("tools", "functions"),
 }
-_PART_OF = {name: part for part, names in USUAL_NAMES.items() for name in names}
+_PART_OF = {name: part for part, names in _USUAL_NAMES.items() for name in names}
 
 # No part of an example, but leaving one out would change what the row teaches.
 _OTHER_CONTENT = re.compile(r"role|label|chosen|rejected|reasoning|(image|audio|video)s?(_.*)?")
@@ -52,13 +52,13 @@ class Columns:
         """Each part's column."""
         return {part: name for part, name in asdict(self).items() if name is not None}
 
+    @cached_property
+    def _parts(self) -> dict[str, str]:
+        usual = {name: part for name, part in _PART_OF.items() if part not in self.named}
+        return usual | {plain_name(name): part for part, name in self.named.items()}
+
     def part_of(self, column: str) -> str | None:
-        name = plain_name(column)
-        for part, given in self.named.items():
-            if plain_name(given) == name:
-                return part
-        usual = _PART_OF.get(name)
-        return None if usual in self.named else usual
+        return self._parts.get(plain_name(column))
 
     def knows(self, column: str) -> bool:
         name = plain_name(column)

@@ -3,7 +3,7 @@
 import contextlib
 import json
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -46,11 +46,8 @@ def as_examples(rows: Sequence[Row], source: str, columns: Columns) -> list[Exam
     records = [record for _, record in rows if isinstance(record, Mapping)]
     _check_named_columns(records, source, columns)
     # Only a chat has a place for these, and a file's prompts must all be read alike.
-    has_chats = any(
-        columns.part_of(str(name)) in ("system", "history", "tools") and not _is_empty(value)
-        for record in records
-        for name, value in record.items()
-    )
+    filled = {name for record in records for name, each in record.items() if not _is_empty(each)}
+    has_chats = any(columns.part_of(str(name)) in ("system", "history", "tools") for name in filled)
     examples: list[Example] = []
     left_out: dict[str, None] = {}
     for place, record in rows:
@@ -121,9 +118,11 @@ class _Fields:
                 f"{place} has {self._used[lead]!r} and no completion. Add one, or remove the row. "
                 f"Its columns are {_listed(self._record)}. {NAME_COLUMNS}"
             )
-        if is_chat(opening) or (is_chat(_parsed(completion)) and is_chat(_parsed(opening))):
+        if is_chat(_parsed(completion)) and is_chat(_parsed(opening)):  # as a table has them
+            opening, parts["completion"] = _parsed(opening), _parsed(completion)
+        if is_chat(opening):
             self._put_back("input", "history")
-            return self._chat_example(_chat(_parsed(opening), place), parts)
+            return self._chat_example(_chat(opening, place), parts)
         pieces = (each for each in (opening, parts.get("input")) if each is not None)
         prompt = "\n\n".join(_cell(each, place) for each in pieces)
         if lead == "instruction" or has_chats or is_chat(completion):
@@ -186,8 +185,8 @@ class _Fields:
             if chat[0]["role"] == "system" and chat[0] != system:
                 raise InputError(f"{place} has two different system prompts. Remove one.")
             chat = chat if chat[0] == system else [system, *chat]
-        if is_chat(answer := _parsed(completion)):
-            prompt_size, chat = len(chat), chat + _chat(answer, place)
+        if is_chat(completion):
+            prompt_size, chat = len(chat), chat + _chat(completion, place)
         elif chat[-1]["role"] == "assistant":
             self._put_back("completion")  # it answers nothing, though it may be a copy
         elif completion is not None:
@@ -298,5 +297,5 @@ def _is_space(value: object) -> bool:
     return isinstance(value, str) and value.isspace()
 
 
-def _listed(names: Any) -> str:
+def _listed(names: Iterable[str]) -> str:
     return ", ".join(map(repr, names))

@@ -39,6 +39,8 @@ def json_rows(text: str, path: Path, columns: Columns) -> list[Row]:
     rows, line, counted = [], 1, 0
     for start, value in values:
         is_array = isinstance(value, list) and not is_chat(value)
+        if is_array and len(values) > 1:  # a line of ["question", "answer"] is not two texts
+            is_array = not any(isinstance(each, str) for each in value)
         entries = _values(text, start + 1, path, "]") if is_array else [(start, value)]
         for number, (at, record) in enumerate(entries, 1):
             line, counted = line + text.count("\n", counted, at), at

@@ -35,9 +35,10 @@ class _Header:
 
 
 def looks_like_csv(text: str, columns: Columns) -> bool:
-    """For a file whose name does not say so. Prose may have a line with one usual name in it."""
+    """For a file whose name does not say so. Prose may have a usual name, or a Markdown table."""
     return any(
-        each.known >= max(2, len(each.names) / 2) for each in _possible_headers(text, columns)
+        each.delimiter != "|" and each.known >= max(2, len(each.names) / 2)
+        for each in _possible_headers(text, columns)
     )
 
 

@@ -18,6 +18,9 @@ class Encoder(Protocol):
     """The part of the engine's `Tokenizer` that reading data needs."""
 
     @property
+    def backend(self) -> Any: ...
+
+    @property
     def start_ids(self) -> list[int]: ...
 
     @property
@@ -40,6 +43,11 @@ def blamed_on(example: Example) -> Iterator[None]:
         yield
     except InputError as error:
         raise InputError(f"{example.place}: {error}") from error
+
+
+def check_tokenizer(model: object, tokenizer: Encoder) -> None:
+    if tokenizer.backend is None:
+        raise InputError(f"{model} has no tokenizer. Save the model's tokenizer into it.")
 
 
 def check_template(chat: Example, tokenizer: Encoder) -> None:

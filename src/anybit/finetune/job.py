@@ -18,6 +18,7 @@ from anybit.checkpoint.adapter import holds_adapter
 from anybit.checkpoint.card import write_card
 from anybit.checkpoint.staging import check_not_replaced, check_output, staged_folder
 from anybit.checkpoint.tensors import weight_files
+from anybit.data.tokens import check_tokenizer
 from anybit.engine.parallel.ranks import launched
 from anybit.engine.text.tokenizer import Tokenizer
 from anybit.errors import AnybitError, InputError
@@ -85,6 +86,7 @@ def finetune(
         raise InputError("--fsdp shards over processes. Start several with torchrun.")
     context = context_of(check_predicts_tokens(source))
     training, tokenizer = job.training, Tokenizer(source)
+    check_tokenizer(job.model, tokenizer)
     seen, held_out = _read_data(job, tokenizer, context)
     if launched()[0] == 0:
         show(preview(seen[0], tokenizer))

@@ -14,7 +14,7 @@ from tqdm.auto import tqdm
 from anybit.apps.open_model import open_folder
 from anybit.data.examples import Example
 from anybit.data.files import read_examples
-from anybit.data.tokens import as_windows, example_ids
+from anybit.data.tokens import as_windows, check_tokenizer, example_ids
 from anybit.engine.text.tokenizer import Tokenizer
 from anybit.errors import InputError
 from anybit.integrations.transformers.models import check_predicts_tokens, load_model
@@ -23,7 +23,7 @@ from anybit.quantization.divergence import divergence_terms
 
 Logits = Callable[[Tensor], Tensor]  # [tokens] to [tokens, vocabulary]
 
-USUAL_WINDOW = 512
+_USUAL_WINDOW = 512
 _POSITIONS_AT_ONCE = 64
 
 
@@ -51,9 +51,10 @@ def evaluate(
     examples = read_examples(file)
     folders = [open_folder(name) for name in (model, reference) if name is not None]
     size = _window_size(folders, window)
-    windows, *others = (
-        scored_windows(examples, Tokenizer(folder), size, max_windows) for folder in folders
-    )
+    tokenizers = [Tokenizer(folder) for folder in folders]
+    for folder, tokenizer in zip(folders, tokenizers, strict=True):
+        check_tokenizer(folder, tokenizer)
+    windows, *others = (scored_windows(examples, each, size, max_windows) for each in tokenizers)
     if any(
         len(each) != len(windows) or not all(map(torch.equal, each, windows)) for each in others
     ):
@@ -78,7 +79,7 @@ def _window_size(folders: list[Path], asked: int | None) -> int:
     context = min(filter(None, contexts), default=None)
     if asked and context and asked > context:
         raise InputError(f"A window of {asked} is past the model's context. Use {context} or less.")
-    return asked or min(USUAL_WINDOW, context or USUAL_WINDOW)
+    return asked or min(_USUAL_WINDOW, context or _USUAL_WINDOW)
 
 
 def scored_windows(

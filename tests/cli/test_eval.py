@@ -1,0 +1,25 @@
+import json
+import shutil
+
+COLUMNS = "--prompt-column", "ask", "--completion-column", "tell"
+
+
+def test_eval_and_diff_read_a_table_by_its_named_columns(anybit, tiny_llama, tmp_path):
+    (table := tmp_path / "rows.csv").write_text("Ask,Tell\nOne and one, make two\n")
+    (text := tmp_path / "text").write_text("One and one make two")
+    for command in (("eval", tiny_llama), ("diff", tiny_llama, tiny_llama)):
+        expected = anybit(*command, "--text", text, "--json")
+        assert anybit(*command, "--text", table, *COLUMNS, "--json") == expected
+        assert "--prompt-column" in anybit(*command, "--text", table, fails=True)
+    assert len(json.loads(expected)["tokens"]) == 20
+
+
+def test_a_column_flag_without_a_file_is_refused(anybit, tiny_llama):
+    assert "goes with a data file" in anybit("diff", tiny_llama, tiny_llama, *COLUMNS, fails=True)
+
+
+def test_a_model_without_a_tokenizer_is_named(anybit, tiny_llama, tmp_path):
+    bare = shutil.copytree(tiny_llama, tmp_path / "bare", ignore=shutil.ignore_patterns("token*"))
+    (text := tmp_path / "text").write_text("Some words")
+    for command in (("eval", bare, "--text"), ("finetune", bare, "-o", tmp_path / "a", "--data")):
+        assert "Save the model's tokenizer" in anybit(*command, text, fails=True)
