@@ -130,10 +130,9 @@ def ids_of(tokenizer, *texts):
 
 
 def test_a_continuation_keeps_its_space_and_an_answer_has_none(spaced):
-    word = ids_of(spaced, "▁b")
-    assert spaced.decode_continuation(spaced.encode("a"), word) == " b"
-    assert spaced.decode_continuation(spaced.encode("a€€"), word) == " b"
-    assert spaced.decode_continuation(spaced.encode("a</s>"), word) == "b"
+    word, decoder = ids_of(spaced, "▁b"), spaced.decoder()
+    for prompt, wanted in (("a", " b"), ("a€€", " b"), ("a</s>", "b")):
+        assert decoder.after(decoder.context(spaced.encode(prompt)), word) == wanted
 
 
 def streamed(tokenizer, prompt, tokens, stops=(), shown=()):

@@ -65,6 +65,8 @@ class ControlTokens:
         self._any, self._any_framing = _starts_of(texts), _starts_of(self.framing)
         self.pattern = re.compile(_any_of(texts))
         self._escape = secret_number()
+        secret = secret_number()  # another, since a template's error may quote the escape
+        self._aliases = {text: f"<{secret}.{token}>" for token, text in self.texts.items()}
 
     def escape(self, value: Any, pattern: re.Pattern[str] | None = None) -> Any:
         """Of every text in JSON data."""
@@ -125,10 +127,6 @@ class ControlTokens:
             ids += tokens
             offsets += [(origins[start], origins[end])] * len(tokens)
         return ids, offsets
-
-    @cached_property
-    def _aliases(self) -> dict[str, str]:
-        return {text: f"<{self._escape}.{token}>" for token, text in self.texts.items()}
 
     @cached_property
     def _aliased(self) -> tuple[Any, dict[Any, int]]:

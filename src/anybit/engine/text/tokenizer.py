@@ -92,11 +92,6 @@ class Tokenizer:
             return ""
         return str(self.backend.decode(ids, skip_special_tokens=skip_special_tokens))
 
-    def decode_continuation(self, prompt: Sequence[int], ids: Sequence[int]) -> str:
-        """The text that `ids` add to the prompt's, with any space before it."""
-        decoder = self.decoder()
-        return decoder.after(decoder.context(prompt), ids)
-
     def decoder(self, shown: Collection[str] = ()) -> Decoder:
         """Like `decode`, but it keeps these special tokens."""
         kept = {self.special_tokens[each] for each in shown if each in self.special_tokens}
