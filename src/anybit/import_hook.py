@@ -12,16 +12,27 @@ from types import ModuleType
 
 def import_after(trigger: str, follower: str) -> None:
     if trigger in sys.modules:
-        _import_or_warn(follower)
+        _import_or_warn(follower, trigger)
     else:
         sys.meta_path.insert(0, _Watcher(trigger, follower))
 
 
-def _import_or_warn(name: str) -> None:
+def _import_or_warn(name: str, trigger: str) -> None:
     try:
         importlib.import_module(name)
-    except ImportError as error:  # must not break the import that triggered us
-        warnings.warn(f"{name} could not be imported: {error}. Reinstall anybit.", stacklevel=2)
+    except Exception as error:  # must not break the import that triggered us
+        warnings.warn(
+            f"{name} does not fit {_versions(trigger)}: {error}. Upgrade anybit, or install an "
+            "older version of the other.",
+            stacklevel=2,
+        )
+
+
+def _versions(trigger: str) -> str:
+    names = trigger.partition(".")[0], "anybit"
+    return " and ".join(
+        f"{name} {getattr(sys.modules.get(name), '__version__', '')}".strip() for name in names
+    )
 
 
 class _Watcher(MetaPathFinder, Loader):
@@ -49,4 +60,4 @@ class _Watcher(MetaPathFinder, Loader):
         if module.__spec__ is not None:
             module.__spec__.loader = self.loader
         self.loader.exec_module(module)
-        _import_or_warn(self.follower)
+        _import_or_warn(self.follower, self.trigger)

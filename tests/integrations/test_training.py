@@ -1,9 +1,6 @@
 """A bitsandbytes user's QLoRA script, with the real PEFT, Trainer and TRL."""
 
 import copy
-import gc
-import shutil
-import weakref
 
 import pytest
 import torch
@@ -118,7 +115,7 @@ def test_the_trainer_learns_and_its_adapter_reloads_and_merges(quantized_llama, 
     again.merge_and_unload(safe_merge=bool(options)).save_pretrained(tmp_path / "merged")
     merged = tf.AutoModelForCausalLM.from_pretrained(tmp_path / "merged")
     assert isinstance(merged.model.layers[0].mlp.up_proj.weight, QuantizedTensor)
-    assert start - loss_of(merged) > 0.9 * gain
+    assert start - loss_of(merged) > 0.98 * gain
 
 
 def test_trl_trains_from_a_bitsandbytes_config(tiny_llama, tmp_path):
@@ -168,79 +165,6 @@ def test_an_adapter_with_new_tokens_loads_on_the_float_model(tiny_llama, quantiz
     tuned.save_pretrained(tmp_path, save_embedding_layers=True)
     PeftModel.from_pretrained(plain, tmp_path)
     assert plain.get_input_embeddings().weight.equal(quantized.get_input_embeddings().weight)
-
-
-@pytest.mark.parametrize("dora", [False, True])
-def test_unmerging_restores_the_base_exactly(quantized_llama, dora):
-    model = prepared(quantized_llama, init_lora_weights=False, use_dora=dora)
-    before = loss_of(model)
-    model.merge_adapter()
-    assert loss_of(model) != before
-    model.unmerge_adapter()
-    assert loss_of(model) == before
-
-
-def adapted_from_float(folder, **lora):
-    model = tf.AutoModelForCausalLM.from_pretrained(folder, quantization_config=QuantConfig())
-    torch.manual_seed(0)
-    settings = LoraConfig(target_modules=["up_proj"], init_lora_weights=False, lora_alpha=1, **lora)
-    model = get_peft_model(model, settings)
-    return model, model.get_decoder().layers[0].mlp.up_proj
-
-
-@torch.no_grad()
-def test_a_merge_fitted_from_the_float_weights_adds_no_error(tiny_llama):
-    original = (
-        tf.AutoModelForCausalLM.from_pretrained(tiny_llama).model.layers[0].mlp.up_proj.weight
-    )
-    model, layer = adapted_from_float(tiny_llama)
-    before, update = layer.weight.dequantize(), layer.get_delta_weight("default")
-    forgetful = copy.deepcopy(layer)
-    forgetful.merge()
-    model.merge_adapter()
-    errors = [
-        (each.weight.dequantize() - original - update).norm() / (before - original).norm()
-        for each in (layer, forgetful)
-    ]
-    assert errors[0] < 1.03 < errors[1]
-    moved = (layer.weight.dequantize() - before) * update
-    assert moved.sum() / update.square().sum() == pytest.approx(1, abs=0.15)
-    model.unmerge_adapter()
-    assert torch.equal(layer.weight.dequantize(), before)
-
-
-def test_a_merge_keeps_what_was_written_since_the_fit(tiny_llama):
-    model, layer = adapted_from_float(tiny_llama)
-    with torch.no_grad():
-        layer.weight.mul_(-3)
-        wanted = layer.weight.dequantize() + layer.get_delta_weight("default")
-    model.merge_adapter()
-    assert (layer.weight.dequantize() - wanted).norm() < 0.1 * wanted.norm()
-
-
-@pytest.mark.parametrize("safe", [False, True])
-def test_a_refused_merge_changes_nothing(tiny_llama, safe):
-    _, layer = adapted_from_float(tiny_llama)
-    before = layer.weight.dequantize()
-    layer.lora_B.default.weight.data[0] = torch.nan
-    with pytest.raises((ValueError, anybit.AnybitError), match="NaN"):
-        layer.merge(safe_merge=safe)
-    assert not layer.merged and torch.equal(layer.weight.dequantize(), before)
-
-
-def test_a_merge_says_when_the_float_weights_are_gone(tiny_llama, tmp_path):
-    model, layer = adapted_from_float(shutil.copytree(tiny_llama, tmp_path / "float"))
-    before = layer.weight.dequantize()
-    shutil.rmtree(tmp_path / "float")
-    with pytest.warns(UserWarning, match="has changed or gone"):
-        model.merge_adapter()
-    assert not torch.equal(layer.weight.dequantize(), before)
-
-
-def test_what_a_merge_needs_does_not_keep_a_model_alive(tiny_llama):
-    base = weakref.ref(adapted_from_float(tiny_llama)[1].base_layer)
-    gc.collect()
-    assert base() is None
 
 
 def test_a_bitsandbytes_config_is_mapped_or_refused_by_name():

@@ -58,6 +58,24 @@ def to_float(model: nn.Module) -> None:
             layer.weight = floats[id(weight)][0]
 
 
+def set_weight(layer: nn.Module, weight: Tensor) -> None:
+    """Gives the layer a frozen weight of its own. Any that shared the old one keep that."""
+    layer.weight = nn.Parameter(weight, requires_grad=False)
+
+
+def convert_tied_heads(model: nn.Module) -> None:
+    """Resizing the vocabulary makes a plain head, and ties it to the quantized embedding."""
+    modes = (each.activations for each in model.modules() if isinstance(each, Linear))
+    activations = next(modes, "int8")
+    for layer in model.modules():
+        if type(layer) is nn.Linear and isinstance(layer.weight, QuantizedTensor):
+            convert(layer, layer.get_parameter("weight"), activations)
+
+
+def has_quantized_layers(model: nn.Module) -> bool:
+    return any(isinstance(each, Linear | Embedding) for each in model.modules())
+
+
 def _quantized_class(original: type) -> type:
     """A subclass keeps its own forward (Gemma scales its embeddings), and ours is its `super()`."""
     if issubclass(original, Linear | Embedding):

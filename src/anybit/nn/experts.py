@@ -1,8 +1,8 @@
 """A mixture's experts as a layer for each matrix, in place of Transformers' fused parameters."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +14,14 @@ from anybit.tensor import QuantizedTensor
 from anybit.tensor.quantized import linear_grouped
 
 
+class FusedUpdate(NamedTuple):
+    """LoRA on a fused parameter, such as "gate_up_proj": expert e gains `up[e] @ down[e]`."""
+
+    parameter: str
+    up: Tensor  # [experts, outputs, rank], with gate and up rows arranged as the model fuses them
+    down: Tensor  # [experts, rank, inputs]
+
+
 class Experts(nn.Module):
     """What quantizing makes of fused experts. Expert 3 is the child "3", with the layers
     `gate_proj` (if it is gated), `up_proj` and `down_proj`. Biases stay fused."""
@@ -21,7 +29,13 @@ class Experts(nn.Module):
     def __init__(self) -> None:
         raise InputError("Experts come from quantizing a mixture: use anybit.quantize.")
 
-    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    def forward(
+        self,
+        hidden_states: Tensor,
+        top_k_index: Tensor,
+        top_k_weights: Tensor,
+        updates: Sequence[FusedUpdate] = (),
+    ) -> Tensor:
         """hidden_states: [tokens, hidden]; the others: [tokens, experts for each token]."""
         own: Any = self  # the model's class brings the activation and the biases
         if not top_k_index.numel():
@@ -32,16 +46,21 @@ class Experts(nn.Module):
         def project(name: str, x: Tensor) -> Tensor:
             return _project([getattr(self._modules[str(each)], name) for each in chosen], x, counts)
 
+        def fused(name: str, x: Tensor, y: Tensor) -> Tensor:
+            """Adds its updates and its bias to y, the product of x and the fused parameter."""
+            for _, up, down in (each for each in updates if each.parameter == name):
+                runs = zip(x.to(up.dtype).split(counts), down[chosen], up[chosen], strict=True)
+                y = y + torch.cat([run @ first.T @ second.T for run, first, second in runs]).to(y)
+            return y + getattr(own, f"{name}_bias")[choices] if own.has_bias else y
+
         x = hidden_states[order // top_k_index.shape[-1]]
         if own.has_gate:
             halves = project("gate_proj", x), project("up_proj", x)
-            x = torch.cat(halves, -1) if own.is_concatenated else torch.stack(halves, -1).flatten(1)
-            x = own._apply_gate(x + own.gate_up_proj_bias[choices] if own.has_bias else x)
+            y = torch.cat(halves, -1) if own.is_concatenated else torch.stack(halves, -1).flatten(1)
+            x = own._apply_gate(fused("gate_up_proj", x, y))
         else:
-            x = project("up_proj", x)
-            x = own.act_fn(x + own.up_proj_bias[choices] if own.has_bias else x)
-        y = project("down_proj", x)
-        y = y + own.down_proj_bias[choices] if own.has_bias else y
+            x = own.act_fn(fused("up_proj", x, project("up_proj", x)))
+        y = fused("down_proj", x, project("down_proj", x))
         if getattr(own, "has_post_expert_norm", False):
             y = own._apply_post_expert_norm(y, choices)
         y = y[order.argsort()].view(*top_k_index.shape, -1)
@@ -72,6 +91,18 @@ def fused_names(module: nn.Module) -> tuple[str, ...]:
     names = "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
     found = (module._parameters.get(name) for name in names)
     return names if all(each is not None and each.dim() == 3 for each in found) else ()
+
+
+def fused_stand_ins(experts: Any) -> dict[str, Tensor]:
+    """Zeros that take no memory, with the names and shapes that the fused parameters had."""
+    first, stand_ins = experts.get_submodule("0"), {}
+    count = sum(name.isdigit() for name, _ in experts.named_children())
+    for name in ("gate_up_proj" if experts.has_gate else "up_proj", "down_proj"):
+        weight = getattr(first, name.removeprefix("gate_")).weight
+        shape = len(weight) * (2 if name == "gate_up_proj" else 1), weight.shape[1]
+        zero = torch.zeros((), dtype=torch.float32, device=weight.device)
+        stand_ins[name] = zero.expand(count, *(shape[::-1] if experts.is_transposed else shape))
+    return stand_ins
 
 
 def expert_matrices(module: nn.Module, name: str, fused: Tensor, index: int) -> dict[str, Tensor]:

@@ -23,6 +23,11 @@ class _QuantizedLayer(nn.Module):
 
     weight: Tensor
 
+    @property
+    def _was_transposed(self) -> bool:
+        """A float checkpoint holds the weight of what was GPT-2's Conv1D as [in, out]."""
+        return "_transposed_class" in vars(self)
+
     def extra_repr(self) -> str:
         if not isinstance(self.weight, QuantizedTensor):
             return super().extra_repr()
@@ -71,9 +76,13 @@ class _QuantizedLayer(nn.Module):
         self, destination: dict[str, Any], prefix: str, keep_vars: bool
     ) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        if keep_vars or not isinstance(self.weight, QuantizedTensor):
-            return
         key = prefix + "weight"
+        if keep_vars:
+            return
+        if not isinstance(self.weight, QuantizedTensor):
+            if self._was_transposed:
+                destination[key] = destination[key].T.contiguous()
+            return
         try:
             first = _saved_keys.setdefault(destination, {}).setdefault(id(self.weight), key)
         except TypeError:  # the caller's own plain dict
@@ -120,6 +129,9 @@ class _QuantizedLayer(nn.Module):
             used = {key + SPEC_SUFFIX, *(part_key(key, name) for name in parts)}
             state_dict = {name: each for name, each in state_dict.items() if name not in used}
             state_dict[key] = loaded
+        elif isinstance(value, Tensor) and self._was_transposed:
+            if not isinstance(value, QuantizedTensor):
+                state_dict = state_dict | {key: value.t()}
         elif value is None and strict and isinstance(weight, QuantizedTensor):
             others = [part_key(key, name) for name in weight._spec.parts if name != "codes"]
             missing_keys += [*others, key + SPEC_SUFFIX]

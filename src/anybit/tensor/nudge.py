@@ -1,4 +1,4 @@
-"""Moves a quantized matrix by less than one step of its grid, as merging an adapter must.
+"""Moves a quantized matrix by less than one step of its grid, for a write to its values.
 
 Rounding to nearest would give back the old codes, and a new fit would add as much error again as
 the first. So the grid stays, and each code moves at random, with the chance that makes it right on

@@ -5,6 +5,7 @@ has no kernel runs on a dequantized copy, and one that writes refits.
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -54,7 +55,7 @@ class QuantizedTensor(Tensor):
 
     @property
     def bits_per_weight(self) -> float:
-        """Counting codes, scales, offsets and tables."""
+        """Counting codes, scales, offsets, tables and a merged adapter's term."""
         return self._spec.bits_per_weight
 
     @property
@@ -97,11 +98,31 @@ class QuantizedTensor(Tensor):
             old = self._rows(some, torch.float32)
             differs = values[some].to(self.dtype) != old.to(self.dtype)
             if len(changed := differs.any(1).nonzero()[:, 0]):
-                new = values[some][changed].float()
-                refit_rows(spec, spec.select_rows(parts, some), changed, old[changed], new)
+                old, new = old[changed], values[some][changed].float()
+                if spec.rank:  # the term stays, and the codes take the rest
+                    term = parts["up"][some][changed].float() @ parts["down"].float()
+                    old, new = old - term, new - term
+                plain = spec.without_term
+                own = plain.select_rows({name: parts[name] for name in plain.parts}, some)
+                refit_rows(plain, own, changed, old, new)
         self._packed.copy_(self._from_parts(spec, parts, self.dtype, self.device)._packed)
 
-    def _rows(self, some: slice, dtype: torch.dtype) -> Tensor:
+    def _resized(self, values: Tensor) -> "QuantizedTensor":
+        """Fits `values`, with more or fewer rows. Those that stay as they are keep their codes."""
+        spec, parts = replace(self._spec, rows=len(values)), self._parts()
+        rows = torch.arange(spec.rows, device=self.device).clamp(max=len(self) - 1)
+        parts = spec.select_rows(parts, rows)
+        new = slice(len(self), None)
+        if len(added := values.detach()[new].to(self.device)):
+            check_values(added, "The tensor assigned to a weight")
+            fitted = fit(replace(spec.without_term, rows=len(added)), added, None, parts)
+            for name in parts.keys() - set(spec.shared_parts):
+                parts[name][new] = fitted.get(name, 0)
+        resized = self._from_parts(spec, parts, values.dtype, values.device)
+        resized._refit(torch.cat([values[: len(self)], resized._rows(new, values.dtype)]))
+        return resized
+
+    def _rows(self, some: slice | Tensor, dtype: torch.dtype) -> Tensor:
         rows = torch.arange(self.shape[0], device=self.device)[some]
         return ops.dequantize(rows, self._packed, self._spec_json, dtype)  # type: ignore[no-any-return]
 
@@ -114,7 +135,11 @@ class QuantizedTensor(Tensor):
         if not isinstance(values, QuantizedTensor):
             if (values.shape, values.dtype, values.device) == (self.shape, self.dtype, self.device):
                 return self._refit(values)
-            values = quantize_as(values, self._spec, None, "The tensor assigned to a weight")
+            is_as_wide = values.shape[1:] == self.shape[1:] and values.dtype in FLOAT_DTYPES
+            if is_as_wide and not (self.is_meta or values.is_meta):
+                values = self._resized(values)
+            else:
+                values = quantize_as(values, self._spec, None, "The tensor assigned to a weight")
         torch._C.TensorBase.data.__set__(self, values)  # type: ignore[attr-defined]
         QuantizedTensor.__init__(self, values._packed, values._spec_json, values.dtype)
 

@@ -2,45 +2,16 @@
 
 from typing import Any
 
-import torch
 from peft.tuners import lora
 from torch import Tensor, nn
 
 from anybit.integrations.peft import lora_step
-from anybit.quantization.float_source import write_update
-from anybit.tensor import QuantizedTensor
+from anybit.integrations.peft.merging import LinearMerge
+from anybit.nn import Linear as QuantizedLinear
 
 
-class Linear(lora.Linear):
+class Linear(LinearMerge, lora.Linear):
     """Adds the update into the base's output, where PEFT makes three more tensors of that size."""
-
-    _unmerged: Tensor | None = None
-
-    def merge(self, *args: Any, **kwargs: Any) -> None:
-        """PEFT merges into a float copy, so that the result is rounded once."""
-        base = self.get_base_layer()
-        if not isinstance(weight := base.weight, QuantizedTensor) or weight.is_meta:
-            return super().merge(*args, **kwargs)
-        before, old = list(self.merged_adapters), weight.dequantize(torch.float32)
-        unmerged = self._unmerged if before else weight.detach().to("cpu", copy=True)
-        base.weight = new = nn.Parameter(old.clone(), requires_grad=False)
-        try:
-            super().merge(*args, **kwargs)
-            if self.merged_adapters != before:
-                write_update(base, weight, old, new.detach())
-                self._unmerged = unmerged
-        except BaseException:
-            self.merged_adapters[:] = before  # since the weight has not changed
-            raise
-        finally:
-            base.weight = weight
-
-    def unmerge(self) -> None:
-        """Subtracting the update would add a merge's noise a second time."""
-        super().unmerge()
-        if self._unmerged is not None:
-            self.get_base_layer().get_parameter("weight").data.copy_(self._unmerged)
-            self._unmerged = None
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if args or kwargs or x.dim() < 2 or not self._is_plain():
@@ -71,6 +42,7 @@ class Linear(lora.Linear):
         up = self.lora_B[names[0]]
         return (
             names[0] not in self.lora_variant
+            and type(self.base_layer) is QuantizedLinear
             and type(up) is nn.Linear
             and up.bias is None
             and type(up.weight) is nn.Parameter

@@ -1,59 +1,84 @@
 """What PEFT must do otherwise for a quantized model, and has no hook for.
 
-Each wrapper leaves other models as they were.
+Each wrapper leaves other models as they were, and imports PEFT's classes only for a quantized one.
 """
 
 from collections.abc import Callable
-from functools import wraps
+from contextlib import nullcontext
 from typing import Any
 
 import torch
-from peft import peft_model
-from peft.tuners import lora
-from peft.utils import transformers_weight_conversion as conversion
-from peft.utils.other import ModulesToSaveWrapper
+from torch import nn
 
-from anybit.errors import InputError
 from anybit.formats.state import SPEC_SUFFIX, from_state, possible_keys
-from anybit.integrations.peft.lora import Linear as ShortLora
-from anybit.integrations.transformers.experts import MIXTRAL_LAYERS
-from anybit.nn import Experts, Linear
-from anybit.nn.convert import to_float
+from anybit.integrations.peft.wrapping import around, require, using_internals
+from anybit.nn import Experts
+from anybit.nn.convert import convert_tied_heads, has_quantized_layers, to_float
 from anybit.nn.experts import has_experts
 from anybit.tensor import QuantizedTensor
 
-_FUSED = ("gate_up_proj", "up_proj", "down_proj")
+Call = Callable[..., Any]
+
+_LAYERS = "adapt a quantized model"
+_EXPERTS = "adapt quantized experts"
+_TUNERS = "peft.tuners.tuners_utils"
+_CONVERSION = "peft.utils.transformers_weight_conversion"
 
 
-def _around(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
-    """The wrapper gets the original as its first argument."""
-    original = getattr(owner, name)
-
-    def install(wrapper: Callable[..., Any]) -> None:
-        setattr(owner, name, wraps(original)(lambda *a, **k: wrapper(original, *a, **k)))
-
-    return install
-
-
-@_around(lora.model, "dispatch_default")
-def _use_short_lora(original: Any, target: Any, *args: Any, **kwargs: Any) -> Any:
-    layer = original(target, *args, **kwargs)
-    if type(layer) is lora.Linear and type(target) is Linear:
-        layer.__class__ = ShortLora
-    return layer
+def _is_ours(model: nn.Module) -> bool:
+    """Whether it is quantized. Each wrapper asks, so that any of them reports a missing one."""
+    if not has_quantized_layers(model):
+        return False
+    require(_LAYERS)
+    if has_experts(model):
+        require(_EXPERTS)
+    return True
 
 
-@_around(ModulesToSaveWrapper, "update")
-def _train_copies_in_float(original: Any, self: Any, *args: Any, **kwargs: Any) -> None:
+@around(_LAYERS, _TUNERS, "BaseTuner.inject_adapter")
+def _use_own_layers(call: Call, self: Any, model: nn.Module, adapter_name: str) -> Any:
+    if not _is_ours(model):
+        return call()
+    with using_internals(_LAYERS):
+        from anybit.integrations.peft import experts, layers
+
+        is_fused = experts.targets_fused(self.peft_config[adapter_name], model)
+    convert_tied_heads(model)
+    with experts.shown_as_fused(model) if is_fused else nullcontext():
+        result = call()
+    with using_internals(_LAYERS):
+        layers.use_own_classes(model)
+    return result
+
+
+@around(_LAYERS, _TUNERS, "BaseTuner.merge_and_unload")
+def _merge_exactly(call: Call, self: Any) -> Any:
+    if not _is_ours(self):
+        return call()
+    with using_internals(_LAYERS):
+        from anybit.integrations.peft import layers, ties
+
+        model = self.model
+    with ties.kept_apart(model), layers.other_methods_in_float(model):
+        return call()
+
+
+@around(_LAYERS, "peft.utils.other", "ModulesToSaveWrapper.update")
+def _train_copies_in_float(call: Call, self: Any) -> Any:
     """A quantized copy would require a gradient, and never get one."""
-    original(self, *args, **kwargs)
-    to_float(self.modules_to_save)
+    result = call()
+    if _is_ours(self):
+        with using_internals(_LAYERS):
+            to_float(self.modules_to_save)
+    return result
 
 
-@_around(peft_model, "get_peft_model_state_dict")
-def _save_embeddings_in_float(original: Any, *args: Any, **kwargs: Any) -> Any:
+@around(_LAYERS, "peft.peft_model", "get_peft_model_state_dict")
+def _save_embeddings_in_float(call: Call, model: nn.Module) -> Any:
     """So that the adapter also loads on the float model."""
-    state = original(*args, **kwargs)
+    state = call()
+    if not _is_ours(model):
+        return state
     for key in [each.removesuffix(SPEC_SUFFIX) for each in state if each.endswith("weight_spec")]:
         weight = QuantizedTensor._from_parts(
             *from_state(key, state), torch.float32, state[key].device
@@ -63,44 +88,24 @@ def _save_embeddings_in_float(original: Any, *args: Any, **kwargs: Any) -> Any:
     return state
 
 
-@_around(conversion, "convert_peft_config_for_transformers")
-def _target_single_experts(
-    original: Any, peft_config: Any, model: Any, *args: Any, **kwargs: Any
-) -> None:
-    """PEFT would aim at the fused parameters, and go on without them."""
-    if not (isinstance(peft_config, lora.LoraConfig) and has_experts(model)):
-        return original(peft_config, model, *args, **kwargs)  # type: ignore[no-any-return]
-    left = [name for name, _ in model.named_parameters()]
-    for name in peft_config.target_parameters or ():
-        if name.endswith(_FUSED) and not any(each.endswith(name) for each in left):
-            raise InputError(
-                f"The adapter targets the fused experts' {name}, which quantizing has turned into "
-                "a layer for each expert. Name gate_proj, up_proj and down_proj in target_modules, "
-                "or leave the experts in float with skip=['experts']."
-            )
-    if isinstance(names := peft_config.target_modules, list | set):
-        present = {name.rpartition(".")[2] for name, _ in model.named_modules()}
-        renamed = {each if each in present else MIXTRAL_LAYERS.get(each, each) for each in names}
-        vars(peft_config)["target_modules"] = renamed
-    original(peft_config, model, *args, **kwargs)
-    if not any(each.endswith(_FUSED) for each in left):
-        kept = [each for each in peft_config.target_parameters or () if not each.endswith(_FUSED)]
-        peft_config.target_parameters = kept or None
-        for patterns in (peft_config.rank_pattern, peft_config.alpha_pattern):
-            (patterns or {}).pop(r".*\.gate_up_proj", None)
+@around(_EXPERTS, _CONVERSION, "convert_peft_config_for_transformers")
+def _target_single_experts(call: Call, peft_config: Any, model: nn.Module) -> Any:
+    """Given the experts' layers by name, PEFT would aim at fused parameters, and find none."""
+    if not (_is_ours(model) and has_experts(model)):
+        return call()
+    with using_internals(_EXPERTS):
+        from anybit.integrations.peft import experts
+
+    with experts.targeting_single_experts(peft_config, model):
+        return call()
 
 
-@_around(conversion, "convert_peft_adapter_state_dict_for_transformers")
-def _load_single_experts(
-    original: Any,
-    model: Any,
-    peft_config: Any,
-    adapter_state_dict: dict[str, Any],
-    *args: Any,
-    **kwargs: Any,
-) -> Any:
+@around(_EXPERTS, _CONVERSION, "convert_peft_adapter_state_dict_for_transformers")
+def _load_single_experts(call: Call, model: nn.Module, adapter_state_dict: dict[str, Any]) -> Any:
     """PEFT would fuse their adapters."""
+    if not _is_ours(model):
+        return call()
     owners = tuple(f"{name}." for name, each in model.named_modules() if isinstance(each, Experts))
     kept = {key: each for key, each in adapter_state_dict.items() if key.startswith(owners)}
     rest = {key: each for key, each in adapter_state_dict.items() if key not in kept}
-    return original(model, peft_config, rest, *args, **kwargs) | kept
+    return call(adapter_state_dict=rest) | kept
