@@ -1,13 +1,21 @@
 """`anybit merge`."""
 
 from argparse import ArgumentParser, Namespace
-from pathlib import Path
+from typing import TYPE_CHECKING
 
-from anybit.cli import options, values
+from anybit.cli import columns, options, values
 from anybit.cli.output import report
-from anybit.quantization.config import QuantConfig
+
+if TYPE_CHECKING:
+    from anybit.finetune.merging.job import Losses, Merged
 
 PURPOSE = "Merge a LoRA adapter into a model."
+
+_METHODS = {
+    "low-rank term": "The codes are as they were, and the update is stored beside them",
+    "refit": "The merged float weights were quantized anew",
+    "float": "The update is added to the float weights",
+}
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -21,32 +29,50 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--float", dest="as_float", action="store_true", help="write a plain float model"
     )
     parser.add_argument(
-        "--data", type=values.path, metavar="FILE", help="to measure on (default: a built-in text)"
+        "--data",
+        type=values.path,
+        metavar="FILE",
+        help="held-out examples to measure the tuning on; they may allow a smaller result",
     )
+    columns.add_arguments(parser)
     options.add_quantization(parser)
 
 
 def execute(arguments: Namespace) -> None:
-    from anybit.checkpoint.config import quantization_entry
-    from anybit.cli import reports
-    from anybit.conversion.convert import readable_folder
-    from anybit.finetune.merge import merge
+    from anybit.finetune.merging.job import Job, merge
 
-    def base() -> tuple[Path, QuantConfig | None]:
-        """Not the cached copy of a float model, since a merge can use the weights behind it."""
-        config = QuantConfig(**options.given_settings(arguments))
-        if config.effort == "fast" and not arguments.as_float:
-            source = readable_folder(arguments.model)
-            if not quantization_entry(source):
-                return source, config
-        return options.model_to_run(arguments), None
+    data = columns.data_file(arguments, arguments.data)
+    job = Job(arguments.adapter, arguments.output, arguments.force, arguments.as_float, data)
+    report(arguments, merge(job, *options.opening(arguments)), _describe)
 
-    merged = merge(
-        base,
-        arguments.adapter,
-        arguments.output,
-        arguments.force,
-        arguments.as_float,
-        arguments.data,
+
+def _describe(result: "Merged") -> str:
+    from anybit.cli.reports import totals
+
+    added = result.added_bytes
+    share = added / max(1, result.model.file_bytes - added)
+    cost = f"adds {added / 1e6:,.1f} MB ({share:.0%})" if share >= 0.001 else "adds no size"
+    lines = [totals(result.model), f"{_METHODS[result.method]}, which {cost}."]
+    if result.update_kept is not None:
+        lines.append(f"The weights keep {result.update_kept:.1%} of the adapter's update.")
+    if result.losses:
+        lines.append(_gain(result.losses, result.tokens))
+    if result.kl_divergence is not None:
+        text = "the data" if result.losses else "a built-in text"
+        lines.append(
+            f"KL divergence from the unmerged model, on {text}: {result.kl_divergence:.5f}. "
+            f"Without the adapter it is {result.kl_divergence_without_adapter:.5f}."
+        )
+    return "\n".join(lines)
+
+
+def _gain(losses: "Losses", tokens: int) -> str:
+    verdict = (
+        "The adapter gains nothing on this data."
+        if losses.gain_kept is None
+        else f"That keeps {losses.gain_kept:.1%} of the gain."
     )
-    report(arguments, merged, reports.merged)
+    return (
+        f"Loss on {tokens:,} tokens: {losses.without_adapter:.4f} without the adapter, "
+        f"{losses.with_adapter:.4f} with it, and {losses.merged:.4f} merged. {verdict}"
+    )

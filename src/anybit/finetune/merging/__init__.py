@@ -1,0 +1,1 @@
+"""Merging an adapter into a model, and measuring what is kept of the tuning."""
