@@ -31,9 +31,7 @@ class Encoder(Protocol):
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]: ...
 
-    def encode_chat(
-        self, messages: Any, *, add_generation_prompt: bool, tools: Any
-    ) -> list[int]: ...
+    def encode_transcript(self, messages: Any, tools: Any = None) -> list[int]: ...
 
 
 @contextmanager
@@ -80,9 +78,7 @@ def example_ids(example: Example, tokenizer: Encoder) -> Iterable[int]:
         return text_ids(example.content, tokenizer)
     check_template(example, tokenizer)
     with blamed_on(example):
-        return tokenizer.encode_chat(
-            example.content, add_generation_prompt=False, tools=example.tools
-        )
+        return tokenizer.encode_transcript(example.content, example.tools)
 
 
 def as_windows(ids: Iterable[int], tokenizer: Encoder, size: int) -> Iterator[list[int]]:
