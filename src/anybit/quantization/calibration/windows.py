@@ -71,11 +71,6 @@ def prompt_size(model: nn.Module) -> int:
     return max(1, window_size(model) // 4)
 
 
-def example_text(example: Example, tokenizer: Any) -> Example:
-    """Goes once finetune/merge.py gives `packed_windows` its examples."""
-    return example
-
-
 def encode(tokenizer: Any, text: str) -> list[int]:
     """With one start token, also where a chat template has written it."""
     start = getattr(tokenizer, "bos_token", None)
