@@ -66,6 +66,13 @@ def tiny_pipelines(tiny_llama):
         ("A text that is too long", {"truncation": True, "max_length": 6}),
         (CHAT, {"truncation": True, "max_length": 9}),
         ("Hi", {"prefix": "Well. "}),
+        (
+            "Hi",
+            {
+                "generation_config": transformers.GenerationConfig(repetition_penalty=9.0),
+                "do_sample": False,
+            },
+        ),
         (["a", "bb", "ccc"], {"num_workers": 0}),
     ],
 )

@@ -85,9 +85,7 @@ class _TextGeneration:
 
     def __call__(self, text_inputs: Any, **options: Any) -> list[Any]:
         # Transformers needs to be handed its own tokenizer along with stop_strings.
-        if (
-            tokenizer := options.pop("tokenizer", None)
-        ) is not None and tokenizer is not self.tokenizer:
+        if "tokenizer" in options and options.pop("tokenizer") not in (None, self.tokenizer):
             raise InputError("The engine uses the model's own tokenizer. Drop `tokenizer`.")
         options = rules.merged(self._options, options, self._engine.route)
         prompts = (
@@ -155,11 +153,11 @@ class _TextGeneration:
     ) -> list[list[int]]:
         """Only the eager route gets here."""
         program: Any = self._engine.core.program
-        own = {key: settings[key] for key in (*_SAMPLING, *rules.GENERATION) if key in settings}
+        own = {key: settings[key] for key in ("num_beams", *rules.GENERATION) if key in settings}
         own |= {"max_new_tokens": self._max_new_tokens(len(prompt), options), "max_length": None}
         if own.get("stop_strings"):
             own["tokenizer"] = self.tokenizer
-        return list(program.search(prompt, **own, **rules.lacking(options)))
+        return list(program.search(prompt, **own | rules.lacking(options)))
 
     def _max_new_tokens(self, prompt_length: int, options: dict[str, Any]) -> int:
         asked = options.get("max_new_tokens")

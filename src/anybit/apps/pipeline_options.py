@@ -28,6 +28,7 @@ _PIPELINE = (
 )
 # These values ask for what the engine does anyway.
 _NEUTRAL = {"num_beams": 1, "use_cache": True}
+_BOOKKEEPING = ("transformers_version", "_from_model_config", "bos_token_id")
 _CHOICES = {
     "padding": (True, False, "longest", "do_not_pad"),  # prompts of any lengths share a batch
     "truncation": (True, False, "longest_first", "only_first", "do_not_truncate"),
@@ -96,6 +97,9 @@ def check_remote_code(folder: Path) -> None:
 def merged(earlier: Mapping[str, Any], later: Mapping[str, Any], route: str) -> dict[str, Any]:
     """A call's options over the pipeline's. Only the eager route takes options that we lack."""
     given = {key: value for key, value in later.items() if value is not None}
+    if hasattr(given.get("generation_config"), "to_diff_dict"):
+        stated = given.pop("generation_config").to_diff_dict()
+        given = {key: value for key, value in stated.items() if key not in _BOOKKEEPING} | given
     if "stop_sequence" in given:
         given["stop_strings"] = given.pop("stop_sequence")
     for key, value in given.items():
