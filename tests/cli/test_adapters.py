@@ -13,7 +13,8 @@ import torch
 import transformers as tf
 from architectures import random_adapter
 
-from anybit import Engine, EngineConfig, SamplingParams
+from anybit import Engine, EngineConfig, QuantConfig, SamplingParams
+from anybit.apps.open_model import open_model
 from anybit.cli import main
 
 TEMPLATE = "{% for m in messages %}<ask>{{ m.content }}{% endfor %}<answer>"
@@ -116,6 +117,7 @@ def test_a_template_or_generation_settings_alone_are_used(quantized_llama, tiny_
 def test_serve_finds_the_base_and_mixes_adapters_of_two_vocabularies(adapter, tiny_llama, tmp_path):
     openai = pytest.importorskip("openai")
     random_adapter(tf.AutoModelForCausalLM.from_pretrained(tiny_llama), tmp_path / "plain")
+    open_model(str(adapter), QuantConfig())  # here, where Transformers is imported already
     command = [
         "-m",
         "anybit",

@@ -151,7 +151,8 @@ class Tuning:
 
     def _table_key(self, layer: str, tied_to: str | None) -> str | None:
         """Loading one of two tied layers loads the other, unless PEFT made it a copy to train."""
-        own, theirs = (self.tensors.saved(f"{each}.weight") for each in (layer, tied_to))
+        own = self.tensors.saved(f"{layer}.weight")
+        theirs = self.tensors.saved(f"{tied_to}.weight") if tied_to else []
         if own:  # where they are equal, the head uses the embedding's memory
             same = theirs and layer == HEAD and self._adapter.tensors.same_weight(own[0], theirs[0])
             return theirs[0] if same else own[0]
