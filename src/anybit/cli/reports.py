@@ -11,7 +11,6 @@ from anybit.measure.layers import LayerReport
 
 if TYPE_CHECKING:
     from anybit.finetune.job import Outcome
-    from anybit.finetune.merge import Merged
     from anybit.measure.accuracy import Scores
     from anybit.measure.analysis import Analysis
     from anybit.measure.diff import Difference
@@ -82,14 +81,6 @@ def training(outcome: "Outcome") -> str:
         f"{table([['step', 'held-out loss'], *rows])}\n\n{outcome.folder}: an adapter of "
         f"{outcome.trained_parameters:,} parameters, from {outcome.sequences:,} sequences, with "
         f"{outcome.held_out_sequences:,} more held out"
-    )
-
-
-def merged(result: "Merged") -> str:
-    return (
-        f"{totals(result.model)}\nKL divergence from the unmerged model, on {result.tokens:,} "
-        f"tokens: {result.kl_divergence:.4f}. Without the adapter it is "
-        f"{result.kl_divergence_without_adapter:.4f}."
     )
 
 

@@ -12,8 +12,13 @@ from anybit.store.root import cache_root
 
 def verify_once(paths: Iterable[Path]) -> None:
     """Raises if a tensor in these safetensors files does not match its checksum."""
+
+    def passes(path: Path) -> bool:
+        verify(path)  # a file without checksums is remembered too, which saves reading its header
+        return True
+
     for path in paths:
-        check_once(path, verify)
+        check_once(path, passes)
 
 
 def check_once(path: Path, check: Callable[[Path], bool], expected: str = "") -> bool:
