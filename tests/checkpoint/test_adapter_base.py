@@ -3,6 +3,7 @@
 import copy
 import json
 import shutil
+import warnings
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from safetensors.torch import save_file
 
 import anybit
 from anybit.checkpoint.adapter import Adapter
-from anybit.checkpoint.adapter_base import doubt_about_base
+from anybit.checkpoint.adapter_base import check_base
 from anybit.checkpoint.card import write_card
 
 COMMIT = "0123456789" * 4
@@ -34,7 +35,7 @@ def root(tmp_path_factory):
     anybit.quantize(copy.deepcopy(model), anybit.QuantConfig("int2")).save_pretrained(
         root / "small"
     )
-    shutil.copytree(root / "small", root / "Tiny-1B-any4-0123456789abcdef")
+    shutil.copytree(root / "small", root / "acme--Tiny-1B-any4-0123456789abcdef")
     write_card(shutil.copytree(root / "small", root / "carded"), root / snapshot("acme/Other"))
     model.model.norm.weight.data += 0.05
     model.save_pretrained(root / "tuned")
@@ -54,7 +55,9 @@ def doubt(root, tmp_path, monkeypatch):
         name = trained_on and trained_on.replace("ROOT", str(root))
         settings = {"peft_type": "LORA", "base_model_name_or_path": name}
         (tmp_path / "adapter_config.json").write_text(json.dumps(settings))
-        return doubt_about_base(Adapter(tmp_path), root / model)
+        with warnings.catch_warnings(record=True, action="always") as said:
+            check_base(Adapter(tmp_path), root / model)
+        return str(said[0].message) if said else None
 
     return doubt
 
@@ -72,7 +75,7 @@ def doubt(root, tmp_path, monkeypatch):
         ("acme/Tiny-1B", "Tiny-1B"),
         ("acme/Tiny-1B", "renamed"),  # by the weights in the Hub's cache
         ("acme/Other", "carded"),
-        ("mirror/tiny-1b", "Tiny-1B-any4-0123456789abcdef"),
+        ("mirror/tiny-1b", "acme--Tiny-1B-any4-0123456789abcdef"),
         ("unsloth/Meta-Tiny-1B-bnb-4bit", snapshot("acme/Tiny-1B")),
         ("/content/drive/tiny_1b/", snapshot("acme/Tiny-1B")),
         (r"C:\models\Tiny-1B", "Tiny-1B"),

@@ -118,7 +118,7 @@ class Adapter:
     def is_copy_of(self, folder: Path) -> bool:
         """Of the adapter in that folder."""
         names = SETTINGS_FILE, TENSORS_FILE
-        return all(filecmp.cmp(self.folder / each, folder / each, shallow=False) for each in names)
+        return len(filecmp.cmpfiles(self.folder, folder, names, shallow=False)[0]) == len(names)
 
     def floats(self, key: str) -> Tensor:
         """In the dtype that it is stored in."""
@@ -142,8 +142,8 @@ class Adapter:
         settings = self.settings
         if (kind := settings.get("peft_type")) != "LORA":
             raise UnsupportedModelError(
-                f"The adapter {self.folder} has peft_type = {kind!r}. anybit reads only LoRA and "
-                "DoRA: merge it with PEFT."
+                f"The adapter {self.folder} has peft_type = {kind!r}, and anybit reads only "
+                "'LORA', which includes DoRA. Merge it with PEFT."
             )
         for key, value in settings.items():
             if value and key not in KNOWN_SETTINGS:

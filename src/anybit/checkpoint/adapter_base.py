@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from anybit.backends.dispatch import dispatch_for
-from anybit.checkpoint.adapter import SETTINGS_FILE, Adapter, has_terms
+from anybit.checkpoint.adapter import SETTINGS_FILE, Adapter, has_terms, holds_adapter
 from anybit.checkpoint.card import hub_source
 from anybit.checkpoint.config import stated_quantization
 from anybit.checkpoint.tensors import TensorFiles, weight_files
@@ -40,13 +40,12 @@ _ROUNDING = 2**-7  # twice bfloat16's
 
 def check_base(adapter: Adapter, model: Path) -> None:
     """Refuses a model that is surely another, and warns of one that may be."""
-    if doubt := doubt_about_base(adapter, model):
+    if doubt := _doubt(adapter, model):
         warnings.warn(doubt, stacklevel=2)
 
 
-def doubt_about_base(adapter: Adapter, model: Path) -> str | None:
-    """`check_base`, with its warning returned."""
-    if os.path.samefile(adapter.folder, model):
+def _doubt(adapter: Adapter, model: Path) -> str | None:
+    if holds_adapter(model) and adapter.is_copy_of(model):
         return None
     if adapter.base is None:
         return (
@@ -107,7 +106,7 @@ def _owner(name: str) -> str | None:
 
 
 def _stem(name: str) -> str:
-    last = re.split(r"[/\\]", name.rstrip("/\\"))[-1].lower()
+    last = re.split(r"[/\\]|--", name.rstrip("/\\"))[-1].lower()  # our cache writes owner--name
     return re.sub(r"[\W_]", "", _COPY.sub("", last))
 
 

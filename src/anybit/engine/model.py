@@ -34,8 +34,8 @@ Stack = tuple[Tuning, ...]  # adapters, each applied to the result of the one be
 
 
 class Model:
-    """Adapters are numbered from 1, and 0 is `default_adapter` or none. One that lies beside the
-    model's weights is part of the model, so it is beneath all of them."""
+    """Adapters are numbered from 1. Number 0 is none, or the `default_adapter` that named this
+    model as its base. One that lies beside the weights is part of the model, and beneath all."""
 
     def __init__(
         self,
@@ -51,6 +51,8 @@ class Model:
         check_split(architecture, partition.parts, partition.stages)
         self.adapters = [None if at is None else Adapter(at) for at in (default_adapter, *adapters)]
         own, stacks = _stacks(folder, self.adapters, architecture.vocabulary)
+        for adapter in filter(None, self.adapters[1:]):
+            check_base(adapter, folder)
         entry, files = quantization_entry(folder), TensorFiles(weight_files(folder))
         verify_once(weight_files(folder))
         if entry:
@@ -133,7 +135,6 @@ def _stacks(
             stacks.append(own)
         else:
             stacks.append(stacked(own, adapter))
-            check_base(adapter, folder)
     return own, stacks
 
 
