@@ -20,6 +20,7 @@ from anybit.cli import main
 
 MODULES = "", ".nn", ".optim", ".measure", ".accelerator", ".backends"
 SOURCE = Path(anybit.__file__).parent
+MODEL = Path(__file__).with_name("stored") / "version1/model"
 
 
 def surface():
@@ -41,6 +42,8 @@ def describe(name, thing):
         members = {member for each in ours for member in vars(each)}
         if dataclasses.is_dataclass(thing):
             members |= {each.name for each in dataclasses.fields(thing)}
+        if thing is anybit.Engine:
+            members |= vars(thing.from_pretrained(MODEL)).keys()
         for member in (each for each in members if not each.startswith("_")):
             yield from describe(f"{name}.{member}", getattr(thing, member, None))
         # Nobody makes these by calling the class.
@@ -95,7 +98,6 @@ def routes():
     import tokenizers
     import uvicorn
 
-    model = Path(__file__).with_name("stored") / "version1/model"
     add = fastapi.APIRouter.add_api_route
     with (
         patch.object(fastapi.APIRouter, "add_api_route", autospec=True, side_effect=add) as added,
@@ -104,7 +106,7 @@ def routes():
         contextlib.redirect_stdout(io.StringIO()),
         contextlib.suppress(Stop),
     ):
-        shutil.copytree(model, folder, dirs_exist_ok=True)
+        shutil.copytree(MODEL, folder, dirs_exist_ok=True)
         tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({"a": 0}, []))
         tokenizer.decoder = tokenizers.decoders.ByteLevel()
         tokenizer.save(f"{folder}/tokenizer.json")
