@@ -31,7 +31,7 @@ from anybit.integrations.transformers.tokenizer import load_tokenizer
 from anybit.measure.accuracy import logits_of, score, split_windows
 from anybit.measure.chart import Series, divergence_chart
 from anybit.quantization.workspace import Workspace
-from anybit.store.locate import model_folder
+from anybit.store.resolve import resolve
 
 CODE_MODULES = (
     "argparse",
@@ -53,7 +53,7 @@ METHODS = (
 
 class Bench:
     def __init__(self, arguments: argparse.Namespace) -> None:
-        self.arguments, self.folder = arguments, model_folder(arguments.model)
+        self.arguments, self.folder = arguments, resolve(arguments.model).fetch()
         self.out = arguments.out / Path(arguments.model).name
         self.out.mkdir(parents=True, exist_ok=True)
         # A GGUF file holds the config and the vocabulary, so the others are charged for theirs.

@@ -13,7 +13,7 @@ import torch
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 import anybit
-from anybit.apps.cache import quantized_folder
+from anybit.apps.open_model import open_folder
 from anybit.cli.reports import table
 from anybit.measure.engine import random_prompt
 
@@ -22,7 +22,7 @@ Job = Callable[[], object]
 
 
 def generating(count: int, length: int, tokens: int) -> Job:
-    engine = anybit.Engine.from_pretrained(quantized_folder(MODEL, anybit.QuantConfig(), (), print))
+    engine = anybit.Engine.from_pretrained(open_folder(MODEL, anybit.QuantConfig()))
     params = anybit.SamplingParams(max_tokens=tokens, temperature=0, ignore_eos=True)
     engine.generate(random_prompt(engine, 64), params)
     prompts = [random_prompt(engine, length) for _ in range(count)]

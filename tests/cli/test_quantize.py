@@ -69,9 +69,9 @@ def test_an_interrupted_quantize_leaves_no_model(python, tiny_llama, tmp_path, n
 import os, signal, sys
 from anybit.cli import main
 signal.signal(signal.SIGINT, signal.default_int_handler)
-from anybit.integrations.transformers import quantize
+from anybit.integrations.transformers import folder
 # By now the weights are written.
-quantize.copy_side_files = lambda *paths: os.kill(os.getpid(), signal.{name})
+folder.copy_side_files = lambda *paths: os.kill(os.getpid(), signal.{name})
 sys.exit(main(["quantize", {str(tiny_llama)!r}, "-o", {str(tmp_path / "out")!r}, "--effort=fast"]))
 """
     done = python(code, check=False)

@@ -4,8 +4,10 @@ import pytest
 import torch
 import transformers as tf
 from oracle import relative_error
+from safetensors.torch import load_file
 
 import anybit
+from anybit.integrations.transformers.quantize import quantize_to_folder
 
 IDS = torch.arange(3, 27).view(2, 12)
 TEXT, PAIR = {"input_ids": IDS}, {"input_ids": IDS, "decoder_input_ids": IDS}
@@ -72,6 +74,12 @@ def test_quantizes_saves_and_reloads(name, streamed, tmp_path):
     again, report = kind.from_pretrained(tmp_path / "quantized", output_loading_info=True)
     assert not any(report.values()) and again.num_parameters() == count
     assert torch.equal(again(**inputs).logits, model(**inputs).logits)
+    if streamed:  # the command writes the same, without holding it
+        quantize_to_folder(str(tmp_path / "float"), tmp_path / "written", config)
+        written, saved = (
+            load_file(tmp_path / each / "model.safetensors") for each in ("written", "quantized")
+        )
+        torch.testing.assert_close(written, saved, rtol=0, atol=0)
 
 
 @pytest.mark.filterwarnings("error:.*unweighted")

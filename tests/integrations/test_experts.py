@@ -9,6 +9,7 @@ from peft import LoraConfig, PeftModel, get_peft_model
 
 import anybit
 from anybit import QuantConfig, QuantizedTensor
+from anybit.integrations.transformers.quantize import quantize_to_folder
 from anybit.nn.experts import expert_matrices, fused_names
 
 KINDS = {
@@ -77,6 +78,9 @@ def test_experts_are_quantized_at_load_and_match_the_fused_model(kind, tmp_path,
         )
         assert not any(report.values())
         assert again(TOKENS).logits.equal(model(TOKENS).logits)
+    quantize_to_folder(str(tmp_path / "float"), tmp_path / "written", EXACT)
+    written = tf.AutoModelForCausalLM.from_pretrained(tmp_path / "written")
+    assert written(TOKENS).logits.equal(model(TOKENS).logits)
     if kind in ("mixtral", "qwen3_moe"):
         assert error_of(tmp_path / "loaded", original) < 0.01
 
@@ -103,8 +107,10 @@ def test_skipped_experts_keep_their_values_through_a_save(kind, tmp_path):
     original.save_pretrained(tmp_path / "float")
     config = QuantConfig(skip=["layers.0.mlp.experts", "experts.1.up_proj"])
     loaded = tf.AutoModelForCausalLM.from_pretrained(tmp_path / "float", quantization_config=config)
-    for at, model in enumerate([loaded, anybit.quantize(copy.deepcopy(original), config)]):
-        model.save_pretrained(tmp_path / str(at))
+    loaded.save_pretrained(tmp_path / "0")
+    anybit.quantize(copy.deepcopy(original), config).save_pretrained(tmp_path / "1")
+    quantize_to_folder(str(tmp_path / "float"), tmp_path / "2", config)
+    for at in range(3):
         again = tf.AutoModelForCausalLM.from_pretrained(tmp_path / str(at))
         name = "model.layers.0.mlp.experts.down_proj"
         assert again.get_parameter(name).equal(original.get_parameter(name))
@@ -153,13 +159,7 @@ def test_lora_trains_each_expert_and_loads_again(kind, tmp_path):
         torch.testing.assert_close(each(TOKENS).logits, model(TOKENS).logits)
 
 
-def test_mixtrals_names_reach_its_experts_and_a_fused_adapter_is_refused(tmp_path):
-    get_peft_model(mixture("mixtral"), LoraConfig(target_modules="all-linear")).save_pretrained(
-        tmp_path
-    )
-    model = anybit.quantize(mixture("mixtral"))
-    with pytest.raises(anybit.AnybitError, match="targets the fused experts"):
-        PeftModel.from_pretrained(model, tmp_path)
+def test_mixtrals_names_reach_its_experts():
     tuned = get_peft_model(
         anybit.quantize(mixture("mixtral")), LoraConfig(target_modules=["w1", "w3"])
     )

@@ -1,8 +1,11 @@
 import copy
+import errno
 import os
+import tempfile
 import weakref
 from pathlib import Path
 
+import filelock
 import pytest
 import torch
 import transformers
@@ -64,7 +67,7 @@ def cache():
 
 
 @pytest.mark.parametrize(
-    "step", ["transposed-3", "text-1", "survey", "hessian-9", "costs-5", "rounded-7", "distilled"]
+    "step", ["proxy", "text-1", "sensitivity", "hessian-9", "costs-5", "rounded-7", "distilled"]
 )
 def test_an_interrupted_run_resumes_to_the_same_result(
     tiny_llama, monkeypatch, capsys, step, cache
@@ -88,7 +91,7 @@ def test_an_interrupted_run_resumes_to_the_same_result(
     anybit.quantize(model, config)
     assert same_weights(model, cache[config]) and "Resuming" in capsys.readouterr().err
     repeats = set(stored[:before]) & set(stored[before:])
-    assert all(each.startswith(("survey", "floats", "distilled")) for each in repeats)
+    assert all(each.startswith(("sensitivity", "distilled")) for each in repeats)
 
 
 def test_a_damaged_step_is_done_again_and_other_weights_start_afresh(monkeypatch):
@@ -99,12 +102,12 @@ def test_a_damaged_step_is_done_again_and_other_weights_start_afresh(monkeypatch
     )
     expected = anybit.quantize(copy.deepcopy(layer), config, calibration=batches)
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr("anybit.quantization.efforts.install", lambda *_: 1 / 0)
+        patch.setattr("anybit.quantization.writer.install", lambda *_: 1 / 0)
         anybit.quantize(layer, config, calibration=batches)
     other = nn.Linear(64, 16)
     weight = other.weight.data
     assert relative_error(anybit.quantize(other, config, calibration=batches).weight, weight) < 0.1
-    for path in unfinished()[0].glob("[hr]*.safetensors"):
+    for path in unfinished()[0].glob("[hrp]*.*"):
         path.write_bytes(path.read_bytes()[:-9])
     assert same_weights(anybit.quantize(layer, config, calibration=batches), expected)
 
@@ -112,7 +115,7 @@ def test_a_damaged_step_is_done_again_and_other_weights_start_afresh(monkeypatch
 def test_an_unwritable_cache_is_named(tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     monkeypatch.setenv("ANYBIT_CACHE", str(tmp_path / "file"))
-    with pytest.raises(anybit.AnybitError, match="set ANYBIT_CACHE"):
+    with pytest.raises(anybit.AnybitError, match=r"[Ss]et ANYBIT_CACHE"):
         anybit.quantize(
             nn.Linear(8, 8), QuantConfig(effort="balanced"), calibration=[torch.ones(8)]
         )
@@ -146,9 +149,9 @@ def test_only_one_blocks_weights_and_hessians_are_in_float_at_once(tiny_llama, m
 
 
 @pytest.mark.parametrize(
-    ("kind", "writer"), [("gpt2", "engine"), ("opt", "transformers"), ("falcon", "transformers")]
+    ("kind", "route"), [("gpt2", "native"), ("opt", "eager"), ("falcon", "eager")]
 )
-def test_other_architectures_write_their_own_calibration(tiny_llama, monkeypatch, kind, writer):
+def test_other_architectures_write_their_own_calibration(tiny_llama, monkeypatch, kind, route):
     sizes = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2, "vocab_size": 257}
     extra = {"ffn_dim": 96, "word_embed_proj_dim": 64, "init_std": 0.1} if kind == "opt" else {}
     config = transformers.AutoConfig.for_model(
@@ -156,15 +159,16 @@ def test_other_architectures_write_their_own_calibration(tiny_llama, monkeypatch
     )
     original = transformers.AutoModelForCausalLM.from_config(config).eval()
     tokenizer, used = transformers.AutoTokenizer.from_pretrained(tiny_llama), []
-    write = getattr(sampling, f"_write_with_{writer}")
-    monkeypatch.setattr(sampling, f"_write_with_{writer}", lambda *a: used.append(1) or write(*a))
+    eager = sampling._sample_eagerly
+    monkeypatch.setattr(sampling, "_sample_eagerly", lambda *a: used.append(1) or eager(*a))
     fast, balanced = (
         anybit.quantize(
             copy.deepcopy(original), QuantConfig("int3", effort=each), tokenizer=tokenizer
         )
         for each in ("fast", "balanced")
     )
-    assert used and divergence(balanced, original) < divergence(fast, original)
+    assert bool(used) == (route == "eager")
+    assert divergence(balanced, original) < divergence(fast, original)
 
 
 class Routed(nn.Module):
@@ -218,3 +222,42 @@ def test_a_model_that_cannot_run_the_builtin_text_is_fitted_unweighted(tiny_llam
             nn.Linear(8, 8), QuantConfig(effort="balanced"), tokenizer=tokenizer
         )
     assert "unweighted" in str(caught[-1].message) and layer.weight.format == "any4"
+
+
+def test_running_out_of_memory_is_an_error_and_never_an_unweighted_fit(tiny_llama):
+    model = load_model(tiny_llama)
+    model.model.norm.register_forward_hook(lambda *_: torch.empty(2**60, dtype=torch.uint8))
+    with pytest.raises(anybit.AnybitError, match="ran out of memory"):
+        anybit.quantize(model)
+
+
+def test_a_full_temporary_folder_is_an_error_and_leaves_no_model(tiny_llama, tmp_path, monkeypatch):
+    def full(*args, **kwargs):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(tempfile, "TemporaryDirectory", full)
+    with pytest.raises(anybit.AnybitError, match="No space left"):
+        quantize_to_folder(str(tiny_llama), tmp_path / "out", QuantConfig())
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_workspace_from_another_version_is_not_taken_for_ours(monkeypatch, capsys):
+    layer, batches = nn.Linear(64, 16), [torch.randn(99, 64)]
+    config = QuantConfig(effort="balanced")
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr("anybit.quantization.efforts._WORKSPACE_VERSION", 1)
+        patch.setattr("anybit.quantization.writer.install", lambda *_: 1 / 0)
+        anybit.quantize(layer, config, calibration=batches)
+    anybit.quantize(layer, config, calibration=batches)
+    assert "Resuming" not in capsys.readouterr().err and len(unfinished()) == 1
+
+
+def test_a_lock_that_fails_stops_the_run(monkeypatch):
+    def refuse(*args, **kwargs):
+        raise OSError(errno.ENOLCK, os.strerror(errno.ENOLCK))
+
+    monkeypatch.setattr(filelock.FileLock, "acquire", refuse)
+    with pytest.raises(anybit.AnybitError, match="cannot be locked"):
+        anybit.quantize(
+            nn.Linear(8, 8), QuantConfig(effort="balanced"), calibration=[torch.ones(8)]
+        )

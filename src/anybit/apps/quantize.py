@@ -12,6 +12,7 @@ from anybit.quantization.config import QuantConfig
 from anybit.quantization.efforts import quantize_targets
 from anybit.quantization.plan import plan
 from anybit.quantization.workspace import Workspace
+from anybit.quantization.writer import ModuleWriter
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -40,15 +41,19 @@ def quantize(
         raise InputError(f"config must be an anybit.QuantConfig, not {config!r}.")
     if "transformers.modeling_utils" not in sys.modules:
         with Workspace() as workspace:
-            quantize_targets(model, plan(model, config), config, tokenizer, calibration, workspace)
+            targets, writer = plan(model, config), ModuleWriter(model)
+            quantize_targets(model, targets, config, tokenizer, calibration, workspace, writer)
         return model
 
-    from anybit.integrations.transformers import mark_quantized, own_tokenizer
+    from anybit.integrations.transformers import mark_quantized, module_writer, own_tokenizer
+    from anybit.integrations.transformers.eager import sample_batch
 
     with separate_experts(model), Workspace() as workspace:
-        targets = plan(model, config)
+        targets, writer = plan(model, config), module_writer(model)
         if tokenizer is None:
             tokenizer = own_tokenizer(model, warn=calibration is None)
-        applied = quantize_targets(model, targets, config, tokenizer, calibration, workspace)
+        applied = quantize_targets(
+            model, targets, config, tokenizer, calibration, workspace, writer, sample_batch
+        )
     mark_quantized(model, applied)
     return model

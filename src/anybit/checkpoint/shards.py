@@ -1,23 +1,123 @@
-"""Writes safetensors files while holding only one of them in memory."""
+"""Writes safetensors files a tensor at a time, which the format's own library cannot."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from safetensors.torch import save_file
+import torch
 from torch import Tensor
 
+from anybit.checkpoint.checksums import CHECKSUM_BYTES, METADATA_KEY, checksum
+from anybit.checkpoint.safetensors_file import DTYPES
 from anybit.errors import CheckpointError
+from anybit.formats.spec import Layout
 
-SHARD_BYTES = 2**30
+SHARD_BYTES = 2**30  # where tensors must wait in memory
+LARGEST_FILE_BYTES = 50 * 10**9  # as in Transformers; the Hub takes no more
+
+_DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
 def write_json(path: Path, value: Mapping[str, Any]) -> None:
     path.write_text(json.dumps(value, indent=2) + "\n", "utf-8")
 
 
+def layout_of(tensors: Mapping[str, Tensor]) -> Layout:
+    return {key: (tuple(each.shape), each.dtype) for key, each in tensors.items()}
+
+
+class FileWriter:
+    """One file, whose tensors may arrive in any order. Until `finish`, no reader accepts it."""
+
+    def __init__(self, path: Path, layout: Layout, with_checksums: bool = True) -> None:
+        self.path, self._waiting = path, dict(layout)
+        self._checksums: list[str] | None = [] if with_checksums else None
+        self._entries: dict[str, Any] = {}
+        self.data_bytes = 0
+        # The widest come first, so that each is aligned.
+        for key in sorted(layout, key=lambda key: (-layout[key][1].itemsize, key)):
+            (shape, dtype), start = layout[key], self.data_bytes
+            self.data_bytes += _bytes(shape, dtype)
+            place = [start, self.data_bytes]
+            self._entries[key] = {
+                "dtype": _DTYPE_NAMES[dtype],
+                "shape": shape,
+                "data_offsets": place,
+            }
+        self._data_start = len(self._header("0" * CHECKSUM_BYTES * len(layout)))
+        path.write_bytes(b"")
+
+    def write(self, key: str, tensor: Tensor) -> None:
+        if self._waiting.pop(key, None) != (tuple(tensor.shape), tensor.dtype):
+            raise CheckpointError(f"{self.path} has no place for {key!r}, or none of its shape.")
+        # A contiguous tensor of one element may have any stride, and `view` needs 1.
+        flat = tensor.detach().cpu().contiguous().as_strided([tensor.numel()], [1])
+        if self._checksums is not None:
+            self._checksums.append(checksum(key, flat))
+        self._write_at(
+            self._data_start + self._entries[key]["data_offsets"][0],
+            flat.view(torch.uint8).numpy().data,
+        )
+
+    def finish(self) -> None:
+        for key in self._waiting:
+            raise CheckpointError(f"{self.path} never got its tensor {key!r}.")
+        self._write_at(0, self._header("".join(self._checksums or ())))
+
+    def _header(self, checksums: str) -> bytes:
+        metadata = {"format": "pt"} | ({} if self._checksums is None else {METADATA_KEY: checksums})
+        header = {"__metadata__": metadata, **self._entries}
+        text = json.dumps(header, separators=(",", ":")).encode()
+        text += b" " * (-len(text) % 8)
+        return len(text).to_bytes(8, "little") + text
+
+    def _write_at(self, start: int, data: bytes | memoryview) -> None:
+        with self.path.open("rb+") as file:
+            file.seek(start)
+            file.write(data)
+
+
+def write_tensors(path: Path, tensors: Mapping[str, Tensor], with_checksums: bool = False) -> None:
+    """Holds one at a time, if `tensors` reads them on demand."""
+    file = FileWriter(path, layout_of(tensors), with_checksums)
+    for key, tensor in tensors.items():
+        file.write(key, tensor)
+    file.finish()
+
+
+class StreamWriter:
+    """A model's weights, where their layout is known beforehand. Nothing waits in memory."""
+
+    def __init__(self, folder: Path, groups: Sequence[Layout]) -> None:
+        """The tensors of each group go into the same file."""
+        layouts: list[Layout] = [{}]
+        filled = 0
+        for group in groups:
+            size = sum(_bytes(*each) for each in group.values())
+            if filled and filled + size > LARGEST_FILE_BYTES:
+                layouts.append({})
+                filled = 0
+            layouts[-1] |= group
+            filled += size
+        self._folder = folder
+        self._files = [FileWriter(_unnamed(folder, at), each) for at, each in enumerate(layouts)]
+        self._shard_of = {key: at for at, layout in enumerate(layouts) for key in layout}
+
+    def add(self, tensors: Mapping[str, Tensor]) -> None:
+        for key, tensor in tensors.items():
+            self._files[self._shard_of[key]].write(key, tensor)
+
+    def finish(self) -> None:
+        for file in self._files:
+            file.finish()
+        size = sum(file.data_bytes for file in self._files)
+        _name_shards(self._folder, len(self._files), self._shard_of, size)
+
+
 class ShardWriter:
+    """A model's weights, where their layout is not known. One shard waits in memory."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._shard_of: dict[str, int] = {}
@@ -36,19 +136,30 @@ class ShardWriter:
         self._waiting_bytes += size
 
     def finish(self) -> None:
-        """Names the files as Transformers does, now that their number is known."""
         self._flush()
-        count = self._shards
-        names = [f"model-{index + 1:05}-of-{count:05}.safetensors" for index in range(count)]
-        for index, name in enumerate(names if count > 1 else ["model.safetensors"]):
-            (self._folder / f"{index}.shard").rename(self._folder / name)
-        if count > 1:
-            places = {key: names[index] for key, index in self._shard_of.items()}
-            contents = {"metadata": {"total_size": self._written_bytes}, "weight_map": places}
-            write_json(self._folder / "model.safetensors.index.json", contents)
+        _name_shards(self._folder, self._shards, self._shard_of, self._written_bytes)
 
     def _flush(self) -> None:
-        save_file(self._waiting, self._folder / f"{self._shards}.shard", {"format": "pt"})
+        write_tensors(_unnamed(self._folder, self._shards), self._waiting, with_checksums=True)
         self._shards += 1
         self._written_bytes += self._waiting_bytes
         self._waiting, self._waiting_bytes = {}, 0
+
+
+def _bytes(shape: tuple[int, ...], dtype: torch.dtype) -> int:
+    return torch.Size(shape).numel() * dtype.itemsize
+
+
+def _unnamed(folder: Path, index: int) -> Path:
+    return folder / f"{index}.shard"
+
+
+def _name_shards(folder: Path, count: int, shard_of: Mapping[str, int], size: int) -> None:
+    """As Transformers does."""
+    names = [f"model-{index + 1:05}-of-{count:05}.safetensors" for index in range(count)]
+    for index, name in enumerate(names if count > 1 else ["model.safetensors"]):
+        _unnamed(folder, index).rename(folder / name)
+    if count > 1:
+        places = {key: names[index] for key, index in shard_of.items()}
+        contents = {"metadata": {"total_size": size}, "weight_map": places}
+        write_json(folder / "model.safetensors.index.json", contents)

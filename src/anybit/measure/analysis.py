@@ -2,41 +2,47 @@
 
 import math
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from anybit.checkpoint.config import quantization_entry
 from anybit.checkpoint.summary import summarize
+from anybit.data.examples import Example
+from anybit.engine.text.tokenizer import Tokenizer
 from anybit.errors import InputError
+from anybit.integrations.transformers.eager import sample_batch
 from anybit.integrations.transformers.models import load_model
 from anybit.integrations.transformers.quantize import load_unfitted
+from anybit.integrations.transformers.quantizer import module_writer
 from anybit.integrations.transformers.tokenizer import load_tokenizer
-from anybit.measure.accuracy import logits_of, score, split_windows
+from anybit.measure.accuracy import logits_of, score, scored_windows
 from anybit.progress import progress
 from anybit.quantization.budget.allocation import Budget
-from anybit.quantization.calibration import windows as text
+from anybit.quantization.budget.costs import measure_costs
 from anybit.quantization.calibration.sampling import sample_windows
 from anybit.quantization.calibration.sources import read_source, writes_text
+from anybit.quantization.calibration.windows import as_batches, builtin_texts, encode, window_size
 from anybit.quantization.config import QuantConfig
-from anybit.quantization.efforts import measure_costs
 from anybit.quantization.plan import Target
+from anybit.quantization.rounding.grid import Grid
 from anybit.quantization.statistics.float32 import Float32Run
 from anybit.quantization.statistics.importance import measure_importance
-from anybit.quantization.statistics.proxy_model import RoughCopy
-from anybit.quantization.statistics.sensitivity import Sensitivity, survey
+from anybit.quantization.statistics.proxy_model import ProxyModel
+from anybit.quantization.statistics.sensitivity import Sensitivity, measure_sensitivity
 from anybit.quantization.workspace import Fingerprint, Workspace
 from anybit.tensor import QuantizedTensor
-from anybit.tensor.quantized import quantize_as
 
 HISTOGRAM_REACH = 5  # times the weights' root mean square, on each side
 _BINS = 50
 _TABLES_SHOWN = 12
-_CURVE_BITS = (3, 4, 5, 6)
+_CURVE_START, _CURVE_END, _CURVE_POINTS = 3, 6, 4  # in bits
 _CURVE_SPACING = 0.1  # bits above the smallest possible size, where that is larger
 
 
@@ -78,14 +84,14 @@ def analyze(
     folder: Path,
     original: Path,
     names: tuple[str, str],
-    given: tuple[str, str] | None,
+    given: tuple[str, Iterable[Example]] | None,
     windows: int,
 ) -> Analysis:
     """`folder` holds a quantized copy of `original`. `names` are what to call the two.
 
-    `given` is the name of a text to score, and the text.
+    `given` is the name of a text to score, and its examples.
     """
-    source, words = given or ("text that the model wrote", None)
+    source, examples = given or ("text that the model wrote", None)
     model = load_unfitted(original, QuantConfig())
     if not writes_text(model):
         raise InputError(
@@ -93,16 +99,19 @@ def analyze(
             "`anybit diff` compares any two."
         )
     targets, tokenizer = model.hf_quantizer.targets, load_tokenizer(str(original), model.config)
-    quantized = load_model(folder)
+    quantized = load_model(folder, without_adapter=True)
     weights = _matching_weights(quantized, targets, names)
     batches = read_source(model, tokenizer, None, "fast").batches
-    sensitivities = survey(model, targets, batches)
+    sensitivities = measure_sensitivity(model, targets, batches)
     with progress("Reading layers", len(weights)) as bar:
         layers = []
         for target in (each for each in targets if each.key in weights):
             layers.append(_layer(target, weights[target.key], sensitivities[target.key]))
             bar.update()
-    scored = _windows(model, targets, tokenizer, words, windows)
+    if examples is None:
+        scored = _sampled_windows(model, targets, tokenizer, windows)
+    else:
+        scored = scored_windows(examples, Tokenizer(original), window_size(model), windows)
     if not scored:
         raise InputError(
             f"{source} has under two tokens, so nothing can be predicted. Give a longer text."
@@ -138,7 +147,7 @@ def _matching_weights(
     weights = {
         key: each for key, each in quantized.named_parameters() if isinstance(each, QuantizedTensor)
     }
-    shapes = {target.key: target.spec().shape for target in targets}
+    shapes = {target.key: target.shape for target in targets}
     for key, weight in weights.items():
         if shapes.get(key) != weight.shape:
             raise InputError(
@@ -183,31 +192,32 @@ def _tables(weight: QuantizedTensor) -> list[list[float]]:
     return scaled.round(decimals=3).tolist()
 
 
-def _windows(
-    model: Any, targets: Sequence[Target], tokenizer: Any, given: str | None, count: int
+def _sampled_windows(
+    model: Any, targets: Sequence[Target], tokenizer: Any, count: int
 ) -> list[Tensor]:
-    length = text.window_size(model)
-    if given is not None:
-        return split_windows(text.encode(tokenizer, given[: 64 * length * count]), length, count)
+    length = window_size(model)
     # Other openings than calibration's, so that the model is not scored on what it was fitted to.
     openings = [
-        line for each in text.builtin_texts(tokenizer) for line in each.splitlines() if line.strip()
+        line for each in builtin_texts(tokenizer) for line in each.splitlines() if line.strip()
     ]
-    prompts = [text.encode(tokenizer, each)[: min(16, length // 2)] for each in openings]
+    prompts = [encode(tokenizer, each)[: min(16, length // 2)] for each in openings]
     with Workspace() as workspace:
         workspace.open(
-            Fingerprint("analyze", *(target.read() for target in targets[:2]), model.name_or_path)
+            Fingerprint(
+                "analyze",
+                version("anybit"),
+                model.name_or_path,
+                *(target.read() for target in targets[:2]),
+            )
         )
-        rough = RoughCopy(targets, workspace)
-        rough.make(with_transposes=False)
-        return sample_windows(model, rough, [each for each in prompts if each], length * count)[
-            :count
-        ]
+        proxy = ProxyModel(targets, workspace, with_transposes=False)
+        prompts = [each for each in prompts if each]
+        return sample_windows(model, proxy, prompts, length * count, sample_batch)[:count]
 
 
 def _logits(run: Float32Run, ids: Tensor) -> Tensor:
     with run.running():
-        logits: Tensor = run.forward(text.as_batches(run.model, [ids])[0]).logits[0]
+        logits: Tensor = run.forward(as_batches(run.model, [ids])[0]).logits[0]
     return logits
 
 
@@ -218,20 +228,22 @@ def _mixes(
     sensitivities: Mapping[str, Sensitivity],
 ) -> Iterator[tuple[int, Float32Run]]:
     """For each size on the curve, the file's bytes and the model."""
-    costs = measure_costs(targets, sensitivities, None)
+    writer = module_writer(model)
+    limits = Budget(model, targets, QuantConfig(bits=64), writer)
+    costs = measure_costs(targets, limits.choices, sensitivities)
     importance = measure_importance(model, targets, batches, lambda: None)
-    limits = Budget(model, targets, QuantConfig(bits=64))
     least = 8 * limits.smallest / limits.weights + _CURVE_SPACING
-    fitted: dict[str, QuantizedTensor] = {}
-    for bits in sorted({max(each, least) for each in _CURVE_BITS}):
-        budget = Budget(model, targets, QuantConfig(bits=bits))
+    fitted: dict[str, Tensor] = {}
+    grids: dict[str, Grid] = {}
+    start = max(_CURVE_START, least)
+    for bits in np.linspace(start, max(_CURVE_END, start + 1), _CURVE_POINTS).tolist():
+        budget = Budget(model, targets, QuantConfig(bits=bits), writer)
         with warnings.catch_warnings(action="ignore"):  # a point need not land on its budget
             chosen = budget.spend(costs)
         with progress(f"Fitting {bits:.1f} bits", len(chosen)) as bar:
             for target in chosen:
-                if target.key not in fitted or fitted[target.key]._spec != target.spec():
-                    fitted[target.key] = quantize_as(
-                        target.matrix(), target.scheme, importance.get(target.key), target.key
-                    )
+                if grids.get(target.key) != target.grid:
+                    parts = target.grid.fit(target.matrix(), importance.get(target.key))
+                    fitted[target.key], grids[target.key] = target.as_weight(parts), target.grid
                 bar.update()
-        yield budget.file_bytes(chosen), Float32Run(model, targets, fitted)
+        yield budget.file_bytes(chosen), Float32Run(model, targets, lambda each: fitted[each.key])

@@ -12,7 +12,7 @@ from torch import nn
 
 from anybit.accelerator import get_accelerator
 from anybit.backends.cpu.memory import release_freed_memory
-from anybit.engine.config import check_number
+from anybit.engine.values import number
 from anybit.errors import AnybitError, InputError
 
 _FLUSH_BYTES = 2**28  # more than the last-level cache that one core or GPU can use
@@ -30,8 +30,8 @@ def time_call(
     function: Callable[[], object], *, repeats: int = 10, warmup: int = 2, flush_cache: bool = True
 ) -> Timing:
     """Times `function()` on the accelerator. With `flush_cache`, each call finds caches cold."""
-    check_number("repeats", repeats, 1, whole=True)
-    check_number("warmup", warmup, 0, whole=True)
+    repeats = number("repeats", repeats, 1, whole=True)
+    warmup = number("warmup", warmup, 0, whole=True)
     accelerator = get_accelerator()
     size = _FLUSH_BYTES // 4 if flush_cache else 0
     filler = torch.zeros(size, dtype=torch.int32, device=accelerator.device)

@@ -1,12 +1,11 @@
 """What to quantize, and how."""
 
 import numbers
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
-from fractions import Fraction
 from typing import Any, ClassVar
 
+from anybit.engine.values import byte_count
 from anybit.errors import InputError, suggestion
 from anybit.formats import Scheme, get_format
 
@@ -54,8 +53,8 @@ class QuantConfig:
     )
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "format", self._scheme().format)
-        self._scheme(is_embedding=True)
+        object.__setattr__(self, "format", self.scheme_for().format)
+        self.scheme_for(is_embedding=True)
         if isinstance(self.effort, str):
             object.__setattr__(self, "effort", self.effort.strip().lower())
         if self.effort not in EFFORTS:
@@ -72,7 +71,7 @@ class QuantConfig:
         overrides = {key: _checked_override(key, value) for key, value in self.overrides.items()}
         object.__setattr__(self, "overrides", overrides)
         for pattern in overrides:
-            self._scheme(pattern=pattern)
+            self.scheme_for(pattern=pattern)
 
     @classmethod
     def from_bitsandbytes(cls, config: Any, **changes: Any) -> "QuantConfig":
@@ -95,26 +94,26 @@ class QuantConfig:
         return cls(**{"format": format, "skip": skip, **changes})
 
     @property
-    def _has_budget(self) -> bool:
+    def has_budget(self) -> bool:
         return self.bits is not None or self.size is not None
 
     def _check_budget(self) -> None:
         if self.bits is not None and self.size is not None:
             raise InputError("bits and size are two ways to give one budget. Drop one.")
-        if self._has_budget and self._scheme() != Scheme("any4", 32, False):
+        if self.has_budget and self.scheme_for() != Scheme("any4", 32, False):
             raise InputError(
                 "With bits or size, each layer's format, group size and offsets are chosen for "
                 "you. Drop them, or fix some layers with overrides."
             )
         if self.size is not None:
-            object.__setattr__(self, "size", _byte_count(self.size))
+            object.__setattr__(self, "size", byte_count("size", self.size))
         if self.bits is not None:
             is_number = isinstance(self.bits, numbers.Real) and not isinstance(self.bits, bool)
             if not is_number or not 0 < self.bits <= 64:
                 raise InputError(f"bits must be a number such as 3.5, not {self.bits!r}.")
             object.__setattr__(self, "bits", float(self.bits))
 
-    def _scheme(self, is_embedding: bool = False, pattern: str | None = None) -> Scheme:
+    def scheme_for(self, is_embedding: bool = False, pattern: str | None = None) -> Scheme:
         scheme = Scheme(self.format, self.group_size, self.offsets)
         if is_embedding:
             default = self.format if get_format(self.format).bits > 6 else "int6"
@@ -124,24 +123,13 @@ class QuantConfig:
         override = self.overrides[pattern]
         return _changed(scheme, {"format": override} if isinstance(override, str) else override)
 
+    _scheme = scheme_for
+
     def to_dict(self) -> dict[str, Any]:
         """The settings in JSON's types: `QuantConfig(**config.to_dict()) == config`."""
         overrides = {key: _checked_override(key, value) for key, value in self.overrides.items()}
         settings = {each.name: getattr(self, each.name) for each in fields(self)}
         return settings | {"skip": list(self.skip), "overrides": overrides}
-
-
-def _byte_count(size: object) -> int:
-    """MB and M are 10^6 bytes, and MiB is 2^20."""
-    pattern = r"\s*([0-9]{1,18}(?:\.[0-9]{0,18})?|\.[0-9]{1,18})\s*(?:([kmgt])(i?))?b?\s*"
-    count: Any = size
-    if isinstance(size, str) and (match := re.fullmatch(pattern, size.lower())):
-        number, prefix, is_binary = match.groups()
-        count = Fraction(number) * (1024 if is_binary else 1000) ** " kmgt".index(prefix or " ")
-    is_number = isinstance(count, numbers.Real) and not isinstance(count, bool)
-    if not is_number or not 1 <= count < 2**60:
-        raise InputError(f"size must be like '600MB' or '1.5GiB', or in bytes, not {size!r}.")
-    return int(count)
 
 
 def _changed(scheme: Scheme, changes: Mapping[str, Any]) -> Scheme:

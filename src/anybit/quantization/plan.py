@@ -1,20 +1,25 @@
 """Decides which weights of a model are quantized, and to what."""
 
+import re
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
+import torch
 from torch import Tensor, nn
 
 from anybit.errors import InputError, suggestion
-from anybit.formats import BLOCK, Scheme
-from anybit.formats.spec import Spec
+from anybit.formats import BLOCK
+from anybit.formats.spec import Parts
 from anybit.nn.convert import convert, is_convertible, is_transposed
 from anybit.quantization.config import OptionalPattern, QuantConfig
-from anybit.quantization.float_source import StoredFloat
+from anybit.quantization.rounding.grid import Grid, Shape
+from anybit.quantization.rounding.table_grid import TableGrid
 from anybit.tensor import QuantizedTensor
+from anybit.tensor.fit import check_values
+from anybit.tensor.quantized import FLOAT_DTYPES
 
 Layers = dict[str, nn.Module]  # by name
 
@@ -27,11 +32,10 @@ class Target:
     """One weight, and every layer that shares it."""
 
     layers: Layers
-    scheme: Scheme
-    is_pinned: bool = False  # the user chose its scheme, so a budget must leave it
+    grid: Grid
+    is_pinned: bool = False  # the user chose its grid, so a budget must leave it
     # Reads the weight from disk, where the layers hold only a stand-in.
     load: Callable[[], Tensor] | None = None
-    stored: StoredFloat | None = None  # the same weight, for after the load has ended
 
     @property
     def key(self) -> str:
@@ -45,6 +49,11 @@ class Target:
     def transposed(self) -> bool:
         return is_transposed(next(iter(self.layers.values())))
 
+    @property
+    def shape(self) -> Shape:
+        rows, cols = self.parameter.shape[:: -1 if self.transposed else 1]
+        return rows, cols
+
     def read(self) -> Tensor:
         return self.load() if self.load else self.parameter.detach()
 
@@ -52,14 +61,21 @@ class Target:
         """[rows, cols], whichever way the layer stores it."""
         return self.read().T if self.transposed else self.read()
 
-    def spec(self, scheme: Scheme | None = None) -> Spec:
-        scheme = scheme or self.scheme
-        rows, cols = self.parameter.shape[:: -1 if self.transposed else 1]
-        return Spec(scheme.format, scheme.group_size, scheme.offsets, rows, cols)
+    def as_weight(self, parts: Parts) -> Tensor:
+        return self.grid.as_weight(self.shape, parts, self.parameter)
+
+
+ReadParts = Callable[[Target], Parts]  # of a fitted target, from wherever they wait
 
 
 def weight_key(layer_name: str) -> str:
     return f"{layer_name}.weight".lstrip(".")
+
+
+def block_of(key: str) -> str | None:
+    """The item of the outermost list that it lies in, such as "model.layers.3"."""
+    match = re.match(r"(.*?\.)??\d+(?=\.)", key)
+    return match[0] if match else None
 
 
 def weight_of(layers: Layers) -> Tensor:
@@ -126,7 +142,7 @@ def plan(model: nn.Module, config: QuantConfig) -> list[Target]:
             isinstance(each, nn.Embedding) or each is head for each in layers.values()
         )
         is_pinned = override is not None or (is_embedding and config.embedding_format is not None)
-        target = Target(layers, config._scheme(is_embedding, override), is_pinned)
+        target = Target(layers, TableGrid(config.scheme_for(is_embedding, override)), is_pinned)
         if isinstance(target.parameter, QuantizedTensor):
             raise InputError(f"{target.key} is already quantized. Start from the float model.")
         # A table this narrow, such as T5's position biases, would lose accuracy and save nothing.
@@ -136,6 +152,24 @@ def plan(model: nn.Module, config: QuantConfig) -> list[Target]:
     if not targets:
         raise InputError("Nothing to quantize: no linear or embedding layer is left after `skip`.")
     return targets
+
+
+def check_weights(model: nn.Module, targets: Sequence[Target]) -> None:
+    """Those on disk are checked as they are read."""
+    for target in targets:
+        weight = target.parameter
+        if weight.dtype not in FLOAT_DTYPES or weight.layout != torch.strided:
+            raise InputError(
+                f"{target.key} must be a dense float matrix of 16 bits or more, not "
+                f"{weight.dtype}. Convert it first."
+            )
+        if target.grid.stored_bytes(target.shape) is None:
+            raise InputError(f"The format of {target.key} cannot hold its shape. Choose another.")
+    on_disk = {id(target.parameter) for target in targets if target.load}
+    for name, parameter in model.named_parameters():
+        is_lazy = nn.parameter.is_lazy(parameter)
+        if parameter.is_floating_point() and id(parameter) not in on_disk and not is_lazy:
+            check_values(parameter, name)
 
 
 def report_large_floats(model: nn.Module, targets: Sequence[Target], config: QuantConfig) -> None:

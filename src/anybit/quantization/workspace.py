@@ -1,24 +1,24 @@
 """Keeps each finished step of a long run on disk, so that an interrupted run can go on."""
 
-import contextlib
 import hashlib
 import os
 import shutil
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 import torch
-from filelock import FileLock, Timeout
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 
+from anybit.checkpoint.shards import write_tensors
+from anybit.checkpoint.staging import staged_file
 from anybit.checkpoint.tensors import TensorFiles
 from anybit.errors import CheckpointError, first_line
-from anybit.store.locate import cache_root
+from anybit.store.cache import locked, unfinished_folder
+from anybit.store.root import cache_root
 
 Tensors = dict[str, Tensor]
 
@@ -55,31 +55,26 @@ class Workspace:
 
     def __init__(self) -> None:
         self.folder = Path()
-        self._locks: dict[Path, FileLock] = {}
+        self._opened: set[Path] = set()
+        self._locks = ExitStack()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, failure: object, *details: object) -> None:
-        for folder, lock in self._locks.items():
-            if failure is None:
+        with self._locks:
+            for folder in self._opened if failure is None else ():
                 shutil.rmtree(folder, ignore_errors=True)
-            lock.release()
-        self._locks = {}
+            self._opened.clear()
 
     def open(self, fingerprint: Fingerprint) -> None:
-        folder = self.folder = cache_root() / "unfinished" / str(fingerprint)
-        if folder in self._locks:
+        """Waits for any other run that is using it."""
+        folder = self.folder = unfinished_folder(str(fingerprint))
+        if folder in self._opened:
             return
-        lock = FileLock(folder.with_suffix(".lock"))
-        with self._explained():
-            folder.parent.mkdir(parents=True, exist_ok=True)
-            try:
-                lock.acquire(blocking=False)
-            except Timeout:
-                print(f"Waiting for another run, which is using {folder}", file=sys.stderr)
-                lock.acquire()
-            self._locks[folder] = lock
+        self._locks.enter_context(locked(folder))
+        self._opened.add(folder)
+        with cache_errors():
             if folder.is_dir() and any(folder.iterdir()):
                 print(f"Resuming from {folder}", file=sys.stderr)
             folder.mkdir(exist_ok=True)
@@ -88,47 +83,61 @@ class Workspace:
         return self.folder / f"{step}.safetensors"
 
     def has(self, step: str) -> bool:
-        try:
-            with safe_open(self.path(step), "pt"):
-                return True
-        except (OSError, SafetensorError):
-            return False
+        """False if the step is still to do, or its file was damaged."""
+        return self._find(step) is not None
 
     def load(self, step: str) -> Tensors | None:
-        """None if the step is still to do, or its file was damaged."""
-        try:
-            return dict(TensorFiles([self.path(step)]))
-        except CheckpointError:
-            return None
+        return None if (found := self._find(step)) is None else dict(found)
 
-    def require(self, step: str) -> Tensors:
-        if (tensors := self.load(step)) is None:
+    def read(self, step: str) -> Mapping[str, Tensor]:
+        """Of a step that is done. Each tensor is read when it is looked up."""
+        if (found := self._find(step)) is None:
             raise CheckpointError(f"{self.path(step)} was removed during the run. Run it again.")
-        return tensors
+        return found
 
     def store(self, step: str, tensors: Mapping[str, Tensor]) -> None:
-        plain = {
-            name: each.detach().to("cpu", copy=True).contiguous() for name, each in tensors.items()
-        }
-        self._write(self.path(step), lambda partial: save_file(plain, partial))
+        with cache_errors(), staged_file(self.path(step)) as partial:
+            write_tensors(partial, tensors)
 
-    def store_text(self, name: str, text: str) -> None:
-        self._write(self.folder / name, lambda partial: partial.write_text(text, "utf-8"))
+    def stored_bytes(self) -> int:
+        return _bytes_in(self.folder)
 
-    def _write(self, target: Path, write: Callable[[Path], object]) -> None:
-        partial = self.folder / "partial"
-        with self._explained():
-            write(partial)
-            with partial.open("rb+") as file:
-                os.fsync(file.fileno())
-            partial.replace(target)
-
-    @contextlib.contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _find(self, step: str) -> TensorFiles | None:
         try:
-            yield
-        except (OSError, SafetensorError) as error:
-            raise CheckpointError(
-                f"Cannot keep the run's progress in {self.folder}: {first_line(error)}. Free some "
-                "space there, or set ANYBIT_CACHE to another folder."
-            ) from error
+            return TensorFiles([self.path(step)])
+        except CheckpointError as error:
+            if is_system_failure(error):
+                raise
+            return None
+
+
+def unfinished_bytes() -> int:
+    """Of all workspaces."""
+    return _bytes_in(unfinished_folder("any").parent)
+
+
+def is_system_failure(error: BaseException) -> bool:
+    """As for lack of descriptors or memory, which says nothing of a file's content."""
+    cause = error.__cause__
+    return bool(getattr(cause, "errno", None)) and not isinstance(cause, FileNotFoundError)
+
+
+@contextmanager
+def cache_errors() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        cause = error.__cause__ if isinstance(error.__cause__, OSError) else error
+        raise CheckpointError(
+            f"Cannot keep the run's progress in {cache_root()}: {first_line(cause)}. Free some "
+            "space there, or set ANYBIT_CACHE to another folder."
+        ) from cause
+
+
+def _bytes_in(folder: Path) -> int:
+    total = 0
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            with suppress(OSError):  # another run has just removed it
+                total += os.path.getsize(os.path.join(parent, name))
+    return total

@@ -4,7 +4,7 @@ import os
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from anybit.cli import options, values
+from anybit.cli import columns, options, values
 from anybit.cli.output import report
 from anybit.errors import InputError
 
@@ -34,23 +34,25 @@ def add_arguments(parser: ArgumentParser) -> None:
         metavar="N",
         help="of 512 tokens (default: 4)",
     )
+    columns.add_arguments(parser)
     options.add_quantization(parser)
 
 
 def execute(arguments: Namespace) -> None:
+    from anybit.apps.open_model import open_folder
     from anybit.checkpoint.config import quantization_entry
     from anybit.checkpoint.staging import check_output_file, write_output_file
     from anybit.cli import reports
-    from anybit.conversion.convert import readable_folder
-    from anybit.data.files import read_text
+    from anybit.data.files import read_examples
     from anybit.measure.analysis import analyze
     from anybit.measure.page import render_page
 
     output = Path(os.path.expanduser(arguments.output))
     check_output_file(output, arguments.force)
-    text = None if arguments.text is None else (arguments.text.name, read_text(arguments.text))
+    file = columns.data_file(arguments, arguments.text)
+    text = None if file is None else (file.path.name, read_examples(file))
     names = arguments.model, arguments.reference or arguments.model
-    original = readable_folder(names[1])
+    original = open_folder(names[1])
     if quantization_entry(original):
         raise InputError(f"{names[1]} is quantized. Name its float original with --reference.")
     analysis = analyze(

@@ -3,7 +3,7 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from anybit.cli import options
+from anybit.cli import columns, options
 from anybit.cli.output import report
 from anybit.quantization.config import QuantConfig
 
@@ -20,22 +20,24 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--calibration",
         type=Path,
         metavar="FILE",
-        help="text or JSON Lines (default: the model writes its own)",
+        help=f"{columns.FILE_HELP} (default: the model writes its own)",
     )
     source.add_argument(
         "--calibration-prompt", metavar="TEXT", help="an opening for the model to continue"
     )
+    columns.add_arguments(parser)
 
 
 def execute(arguments: Namespace) -> None:
     from anybit.cli import reports
 
     config = QuantConfig(**options.given_settings(arguments))
+    file = columns.data_file(arguments, arguments.calibration)
     from anybit.integrations.transformers.quantize import quantize_to_folder
     from anybit.quantization.calibration.sources import Prompt
 
     prompt = arguments.calibration_prompt
-    calibration = arguments.calibration if prompt is None else Prompt(prompt)
+    calibration = file if prompt is None else Prompt(prompt)
     summary = quantize_to_folder(
         arguments.model, arguments.output, config, arguments.force, calibration
     )

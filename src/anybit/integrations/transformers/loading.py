@@ -17,12 +17,11 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, ren
 
 from anybit.checkpoint.tensors import TensorFiles, check_shape
 from anybit.errors import CheckpointError
-from anybit.formats.state import SPEC_SUFFIX, from_state
+from anybit.formats.state import SPEC_SUFFIX, from_state, read_spec
 from anybit.integrations.transformers.experts import Source, StoredExperts
 from anybit.nn.convert import is_transposed
 from anybit.nn.experts import separate_experts
 from anybit.quantization.config import QuantConfig
-from anybit.quantization.float_source import StoredFloat
 from anybit.quantization.plan import (
     Layers,
     Target,
@@ -52,9 +51,13 @@ class Loader:
     def hide_quantized(self, expected_count: object) -> None:
         quantized = set(self.files.quantized_keys(expected_count))
         self.experts.hide_quantized()
-        self._hide([(layers, key) for layers, key in self._stored_groups() if key in quantized])
+        groups = [(layers, key) for layers, key in self._stored_groups() if key in quantized]
+        fitting = [each for each in groups if self._has_shape_of(*each)]
+        # Transformers sees the others, such as the head for another number of labels. It refuses
+        # them, or makes them anew, as it does with floats.
+        self._hide(fitting, [name for layers, _ in groups for name in layers])
         # A layer that this model lacks (a head, say) may go unused; one that it has may not.
-        taken = {weight_key(name) for layers, _ in self.hidden for name in layers}
+        taken = {weight_key(name) for layers, _ in groups for name in layers}
         for name, key in self.stored_keys.items():
             if key in quantized and name not in taken:
                 raise CheckpointError(
@@ -68,13 +71,12 @@ class Loader:
         with separate_experts(self.model):
             planned = {name for target in plan(self.model, config) for name in target.layers}
         self.experts.hide_float(planned)
-        self._hide(
-            [
-                (layers, key)
-                for layers, key in groups
-                if planned >= layers.keys() and self.files.shape(key) == weight_of(layers).shape
-            ]
-        )
+        hidden = [
+            (layers, key)
+            for layers, key in groups
+            if planned >= layers.keys() and self.files.shape(key) == weight_of(layers).shape
+        ]
+        self._hide(hidden, [name for layers, _ in hidden for name in layers])
 
     def load_quantized(self, activations: str) -> None:
         self._reveal()
@@ -98,8 +100,9 @@ class Loader:
         for name, parameter in self.model.named_parameters():
             if parameter.is_floating_point() and not isinstance(parameter, QuantizedTensor):
                 check_values(parameter, name)
-                if name in self.stored_keys:
-                    self.files.require_float(self.stored_keys[name])
+                key = self.stored_keys.get(name)
+                if key and key + SPEC_SUFFIX not in self.files:  # or else it was made anew
+                    self.files.require_float(key)
 
     def float_targets(self, config: QuantConfig) -> list[Target]:
         self._reveal()
@@ -109,7 +112,9 @@ class Loader:
         with separate_experts(self.model):  # a pattern may name those that stay fused
             wanted = plan(self.model, config)
         targets = [
-            self._from_disk(target, sources[target.key]) if target.key in sources else target
+            replace(target, load=partial(self._read_float, sources[target.key], target.parameter))
+            if target.key in sources
+            else target
             for target in wanted
             # One that the checkpoint lacks, such as a new head, is still to be trained.
             if getattr(target.parameter, "_is_hf_initialized", False)
@@ -121,11 +126,12 @@ class Loader:
                 layer.weight = nn.Parameter(weight.clone(memory_format=torch.contiguous_format))
         return targets
 
-    def _from_disk(self, target: Target, source: Source) -> Target:
-        like, key = target.parameter, source.key
-        is_whole = self.files.shape(key) == like.shape  # not one of several fused experts
-        stored = StoredFloat(self.files.path(key), key, like.dtype) if is_whole else None
-        return replace(target, load=partial(self._read_float, source, like), stored=stored)
+    def _has_shape_of(self, layers: Layers, key: str) -> bool:
+        order = -1 if is_transposed(next(iter(layers.values()))) else 1
+        if read_spec(key, self.files).shape[::order] == weight_of(layers).shape:
+            return True
+        from_state(key, self.files)  # damage must not pass for another shape
+        return False
 
     def _read_float(self, source: Source, like: Tensor) -> Tensor:
         key = source.key
@@ -178,9 +184,9 @@ class Loader:
                     ties.pop(weight_key(owner), None)
                 yield own, key
 
-    def _hide(self, hidden: list[tuple[Layers, str]]) -> None:
+    def _hide(self, hidden: list[tuple[Layers, str]], unreported: list[str]) -> None:
+        """`unreported` names the layers whose tensors in the files may go unused."""
         self.hidden = hidden
-        names = []
         for layers, _ in hidden:
             old, name = weight_of(layers), weight_key(next(iter(layers)))
             # Some layers, such as T5's `wo`, overflow in half precision and are kept wider.
@@ -194,10 +200,10 @@ class Loader:
                 torch.zeros((), dtype=dtype, device=self.device).expand(old.shape)
             )
             vars(stand_in)["_is_hf_initialized"] = True
-            for name, layer in layers.items():
+            for layer in layers.values():
                 layer.weight = stand_in
                 self.hooks.append(layer.register_state_dict_post_hook(_drop_weight))
-                names.append(name.removeprefix(f"{self.model.base_model_prefix}."))
+        names = [name.removeprefix(f"{self.model.base_model_prefix}.") for name in unreported]
         # The loader reports what it did not use, after renaming, with or without the prefix.
         unused = rf"(^|\.)({'|'.join(map(re.escape, names))})\.weight(_\w+)?$"
         of_experts = self.experts.unused_keys(f"{self.model.base_model_prefix}.")

@@ -10,19 +10,23 @@ from typing import Any
 import torch
 
 from anybit.backends.placement import place
-from anybit.checkpoint.staging import check_not_replaced, check_output, staged_folder
-from anybit.checkpoint.summary import Summary, summarize
+from anybit.checkpoint.staging import check_not_replaced, check_output
+from anybit.checkpoint.summary import Summary
+from anybit.integrations.transformers.folder import FolderWriter
 from anybit.integrations.transformers.models import load_model
 from anybit.integrations.transformers.quantizer import Postponed
 from anybit.quantization.calibration.sources import Calibration
 from anybit.quantization.config import QuantConfig
 from anybit.quantization.workspace import Workspace
-from anybit.store.locate import copy_side_files, model_folder
+from anybit.store.resolve import resolve
 
 
 def load_unfitted(folder: Path, config: QuantConfig, device: torch.device | None = None) -> Any:
-    """The weights to quantize stay on disk; `model.hf_quantizer.targets` reads them."""
-    return load_model(folder, "auto", Postponed(**config.to_dict()), device)
+    """The weights to quantize stay on disk; `model.hf_quantizer.targets` reads them.
+
+    An adapter beside them is not loaded.
+    """
+    return load_model(folder, "auto", Postponed(**config.to_dict()), device, without_adapter=True)
 
 
 def quantize_to_folder(
@@ -35,16 +39,16 @@ def quantize_to_folder(
 ) -> Summary:
     """Runs that are given one `workspace` share what does not depend on their formats."""
     check_output(output, force)
-    source = model_folder(model)
+    if (resolved := resolve(model)).adapter:
+        raise resolved.adapter_refusal()
+    source = resolved.fetch()
     check_not_replaced(output, source)
-    quantized = load_unfitted(source, config, place().device)
-    # The workspace outlives a failed save, so that a full disk does not cost the whole run.
+    unfitted = load_unfitted(source, config, place().device)
+    writer = FolderWriter(unfitted, source, output, force)
+    # The workspace outlives a failed write, so that a full disk does not cost the whole run.
     with nullcontext(workspace) if workspace else Workspace() as own:
-        quantized.hf_quantizer.fit(quantized, calibration, own)
-        with staged_folder(output, force) as folder:
-            quantized.save_pretrained(folder)
-            copy_side_files(source, folder)
-            summary = summarize(folder)  # reads it all back, before it replaces anything
+        unfitted.hf_quantizer.fit(unfitted, calibration, own, writer)
+    summary = writer.summary
     budget = config.size or (config.bits or math.inf) * summary.weights / 8
     if (excess := summary.file_bytes - float(budget)) > 0:
         warnings.warn(

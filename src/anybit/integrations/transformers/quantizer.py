@@ -12,11 +12,13 @@ from transformers.quantizers.auto import register_quantizer
 from transformers.quantizers.base import HfQuantizer
 
 from anybit.backends.placement import place
+from anybit.checkpoint.checksums import METADATA_KEY, checksum
 from anybit.checkpoint.tensors import TensorFiles
 from anybit.errors import CheckpointError, InputError
 from anybit.formats.state import SPEC_SUFFIX, possible_keys
 from anybit.integrations.transformers.config import QuantConfig as ConfigEntry
-from anybit.integrations.transformers.tokenizer import own_tokenizer
+from anybit.integrations.transformers.tokenizer import own_tokenizer, snapshot_revision
+from anybit.integrations.transformers.unmapped import start_reading_unmapped, stop_reading_unmapped
 from anybit.nn import Linear
 from anybit.nn.experts import has_experts
 from anybit.quantization.calibration.sources import Calibration
@@ -24,6 +26,8 @@ from anybit.quantization.config import QuantConfig
 from anybit.quantization.efforts import quantize_targets
 from anybit.quantization.plan import Target
 from anybit.quantization.workspace import Workspace
+from anybit.quantization.writer import ModuleWriter, Writer
+from anybit.store.verified import verify_once
 from anybit.tensor import QuantizedTensor
 
 
@@ -42,6 +46,10 @@ class AnybitQuantizer(HfQuantizer):
         self._is_postponed = isinstance(quantization_config, Postponed)
         self.targets: list[Target] = []  # that wait for `fit`
 
+    def validate_environment(self, *args: Any, **kwargs: Any) -> None:
+        """The first hook, and the only one before Transformers opens a file for its dtype."""
+        start_reading_unmapped(self)
+
     def update_device_map(self, device_map: Any) -> Any:
         """A policy such as "auto" means the one device that the engine would choose."""
         is_policy = device_map in ("auto", "balanced", "balanced_low_0", "sequential")
@@ -50,6 +58,7 @@ class AnybitQuantizer(HfQuantizer):
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
         model.config.quantization_config = self.quantization_config
         self._paths = [Path(each) for each in kwargs.get("checkpoint_files") or ()]
+        self._revision = snapshot_revision(self._paths[0]) if self._paths else None
         self._device = _only_device(kwargs.get("device_map"))
 
     def update_weight_conversions(self, weight_conversions: list[Any], model: Any) -> list[Any]:
@@ -68,11 +77,13 @@ class AnybitQuantizer(HfQuantizer):
         self._loader = Loader(model, TensorFiles(paths), weight_conversions, self._device)
         if self.pre_quantized:
             self._loader.hide_quantized(vars(self.quantization_config)["quantized_tensors"])
+            verify_once(paths)
         else:
             self._loader.hide_float(self._settings)
         return weight_conversions
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
+        stop_reading_unmapped()
         loader, self._loader = self._loader, None
         if self.pre_quantized:
             loader.load_quantized(self._settings.activations)
@@ -81,15 +92,19 @@ class AnybitQuantizer(HfQuantizer):
             self.targets = loader.float_targets(self._settings)
             if not self._is_postponed:
                 with Workspace() as workspace:
-                    self.fit(model, None, workspace)
+                    self.fit(model, None, workspace, module_writer(model))
         _attach(model, self)
         return model
 
-    def fit(self, model: Any, calibration: Calibration, workspace: Workspace) -> None:
+    def fit(
+        self, model: Any, calibration: Calibration, workspace: Workspace, writer: Writer
+    ) -> None:
+        from anybit.integrations.transformers.eager import sample_batch  # circular at registration
+
         targets, self.targets = self.targets, []
-        tokenizer = own_tokenizer(model, warn=calibration is None)
+        tokenizer = own_tokenizer(model, warn=calibration is None, revision=self._revision)
         applied = quantize_targets(
-            model, targets, self._settings, tokenizer, calibration, workspace
+            model, targets, self._settings, tokenizer, calibration, workspace, writer, sample_batch
         )
         vars(self.quantization_config).update(applied.to_dict())
 
@@ -116,8 +131,9 @@ class AnybitQuantizer(HfQuantizer):
         if len(modes) == 1:
             vars(self.quantization_config)["activations"] = modes.pop()
         model.config.quantization_config = self.quantization_config
-        model._weight_conversions = _reversible_conversions(model, [name for name, _ in names])
-        return state, {}
+        keep_reversible_conversions(model, [name for name, _ in names])
+        saves_adapter = getattr(model, "_hf_peft_config_loaded", False)
+        return state, {} if saves_adapter else _checksums(model, state)
 
     def is_serializable(self, *args: Any, **kwargs: Any) -> bool:
         return True
@@ -139,12 +155,78 @@ def mark_quantized(model: nn.Module, config: QuantConfig) -> None:
         for child in model.children():
             mark_quantized(child, config)
     elif _quantized_weights(model):
-        # A float model may have been built from the same config object.
-        shared, own = model.config, copy.copy(model.config)
-        for module in model.modules():
-            if vars(module).get("config") is shared:
-                vars(module)["config"] = own
+        _unshare_config(model)
         _attach(model, AnybitQuantizer(config, pre_quantized=False))
+
+
+def adopt_quantized(model: Any) -> None:
+    """Of a model that only parts of were quantized, so that no one set of settings describes it."""
+    if getattr(model, "hf_quantizer", None) is None:
+        _unshare_config(model)
+        _attach(model, AnybitQuantizer(ConfigEntry(activations="int8"), pre_quantized=True))
+
+
+def module_writer(model: nn.Module) -> ModuleWriter:
+    return ModuleWriter(model, partial(as_saved, model))
+
+
+def as_saved(model: nn.Module, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Transformers saves under a model's older names, and fused experts one by one."""
+    from transformers import PreTrainedModel
+    from transformers.core_model_loading import revert_weight_conversion
+
+    is_theirs = isinstance(model, PreTrainedModel)
+    return dict(revert_weight_conversion(model, tensors)) if is_theirs else tensors  # type: ignore[arg-type]
+
+
+def keep_reversible_conversions(model: Any, names: list[str]) -> None:
+    """Those that saving may undo: not one that reshapes codes, or parts them from their scales.
+
+    A mixture keeps its own names, since the older ones are only known with float experts.
+    """
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import PrefixChange, WeightConverter
+
+    conversions = getattr(model, "_weight_conversions", None)
+    if conversions is None:
+        defaults = get_model_conversion_mapping(model, add_legacy=False)
+        conversions = [each for each in defaults if not isinstance(each, PrefixChange)]
+
+    is_mixture = has_experts(model)
+
+    def is_harmless(conversion: Any) -> bool:
+        reverse = conversion.reverse_transform()
+        for name in names:
+            renamed, matched = reverse.rename_source_key(name)
+            if matched is not None and (is_mixture or isinstance(reverse, WeightConverter)):
+                return False
+            if (
+                not renamed.endswith("weight")
+                or reverse.rename_source_key(name + SPEC_SUFFIX)[0] != renamed + SPEC_SUFFIX
+            ):
+                return False
+        return True
+
+    model._weight_conversions = [each for each in conversions if is_harmless(each)]
+
+
+def _checksums(model: nn.Module, state: dict[str, Tensor]) -> dict[str, str]:
+    plain = {key: each for key, each in state.items() if type(each) is Tensor and not each.is_meta}
+    if len(plain) < len(state):  # some are sharded or offloaded
+        return {}
+    saved = as_saved(model, plain)
+    # With `save_original_format=False`, a converted tensor's key may hold other bytes.
+    other_forms = [(key, each) for key, each in plain.items() if saved.get(key, each) is not each]
+    sums = dict.fromkeys(checksum(*each) for each in (*saved.items(), *other_forms))
+    return {METADATA_KEY: "".join(sums)}
+
+
+def _unshare_config(model: Any) -> None:
+    """A float model may have been built from the same config object."""
+    shared, own = model.config, copy.copy(model.config)
+    for module in model.modules():
+        if vars(module).get("config") is shared:
+            vars(module)["config"] = own
 
 
 def _attach(outer: Any, quantizer: AnybitQuantizer) -> None:
@@ -177,37 +259,6 @@ def _memory_footprint(model: nn.Module, return_buffers: bool = True) -> int:
 def _quantized_weights(model: nn.Module) -> dict[str, QuantizedTensor]:
     weights = model.named_parameters(remove_duplicate=False)
     return {name: weight for name, weight in weights if isinstance(weight, QuantizedTensor)}
-
-
-def _reversible_conversions(model: Any, names: list[str]) -> list[Any]:
-    """Those that saving may undo: not one that reshapes codes, or parts them from their scales.
-
-    A mixture keeps its own names, since the older ones are only known with float experts.
-    """
-    from transformers.conversion_mapping import get_model_conversion_mapping
-    from transformers.core_model_loading import PrefixChange, WeightConverter
-
-    conversions = getattr(model, "_weight_conversions", None)
-    if conversions is None:
-        defaults = get_model_conversion_mapping(model, add_legacy=False)
-        conversions = [each for each in defaults if not isinstance(each, PrefixChange)]
-
-    is_mixture = has_experts(model)
-
-    def is_harmless(conversion: Any) -> bool:
-        reverse = conversion.reverse_transform()
-        for name in names:
-            renamed, matched = reverse.rename_source_key(name)
-            if matched is not None and (is_mixture or isinstance(reverse, WeightConverter)):
-                return False
-            if (
-                not renamed.endswith("weight")
-                or reverse.rename_source_key(name + SPEC_SUFFIX)[0] != renamed + SPEC_SUFFIX
-            ):
-                return False
-        return True
-
-    return [each for each in conversions if is_harmless(each)]
 
 
 def _load_adapter(model: Any, *args: Any, **kwargs: Any) -> Any:

@@ -1,47 +1,48 @@
 """Chooses a format for each weight, for the least estimated loss within a size of file."""
 
 import heapq
-import json
 import math
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
-import torch
-from torch import Tensor, nn
+from torch import nn
 
 from anybit.errors import InputError
-from anybit.formats import Scheme
-from anybit.formats.state import SPEC_SUFFIX, part_key
-from anybit.quantization.budget.costs import CHOICES
 from anybit.quantization.config import QuantConfig
 from anybit.quantization.plan import Target, other_tensors
+from anybit.quantization.rounding.grid import Grid
+from anybit.quantization.writer import Writer
 
 _TOLERANCE = 0.008  # below the budget; the header's estimate takes up the rest of 1%
-_FILE_OVERHEAD = 64
-_RENAMING = 16  # Transformers saves float experts under their older names, which are longer
 _SIZE_STEPS = 4096
 
 Option = tuple[int, float]  # bytes, and cost
 
 
 class Budget:
-    """Counts all of model.safetensors: every tensor, and the header."""
+    """Counts all of the writer's file: every tensor, and the header."""
 
-    def __init__(self, model: nn.Module, targets: Sequence[Target], config: QuantConfig) -> None:
+    def __init__(
+        self, model: nn.Module, targets: Sequence[Target], config: QuantConfig, writer: Writer
+    ) -> None:
         """Refuses a budget that no choice can meet."""
-        self.targets, others = targets, other_tensors(model, targets)
-        self.weights = sum(each.numel() for each in others.values())
+        self._targets, self._writer = targets, writer
+        self.weights = sum(each.numel() for each in other_tensors(model, targets).values())
         self.weights += sum(target.parameter.numel() for target in targets)
         self.bytes = int(config.size or (config.bits or 0) * self.weights / 8)
-        self._fixed = _FILE_OVERHEAD + sum(
-            self._entry(key, each.shape, each.nbytes) + _RENAMING * (".experts." in key)
-            for key, each in _as_saved(model, others).items()
-        )
-        self.sizes = [[self._size(target, each) for each in _choices(target)] for target in targets]
-        self.smallest = self._fixed + sum(map(min, self.sizes))
-        self.largest = self._fixed + sum(map(max, self.sizes))
+        self.choices = {
+            target.key: [each for each in writer.choices if each.grid.stored_bytes(target.shape)]
+            for target in targets
+            if not target.is_pinned
+        }
+        for key in (key for key, own in self.choices.items() if not own):
+            raise InputError(f"No format can hold the shape of {key}. Skip that layer.")
+        self._fixed = writer.other_bytes(targets, self.bytes)
+        self._sizes = [[self._size(each, grid) for grid in self._grids(each)] for each in targets]
+        self.smallest = self._fixed + sum(map(min, self._sizes))
+        self.largest = self._fixed + sum(map(max, self._sizes))
         if self.bytes < self.smallest:
             megabytes = math.ceil(self.smallest / 1e4) / 100
             bits = math.ceil(800 * self.smallest / self.weights) / 100
@@ -56,15 +57,15 @@ class Budget:
             )
 
     def spend(self, costs: Mapping[str, Sequence[float]]) -> list[Target]:
-        """`costs` has one for each of CHOICES, for every target that is not pinned."""
+        """`costs` has one for each of `choices`."""
         options = [
             list(zip(sizes, [0.0] if target.is_pinned else costs[target.key], strict=True))
-            for target, sizes in zip(self.targets, self.sizes, strict=True)
+            for target, sizes in zip(self._targets, self._sizes, strict=True)
         ]
         choices = choose(options, self.bytes - self._fixed, int(_TOLERANCE * self.bytes))
         chosen = [
-            replace(target, scheme=_choices(target)[at])
-            for target, at in zip(self.targets, choices, strict=True)
+            replace(target, grid=self._grids(target)[at])
+            for target, at in zip(self._targets, choices, strict=True)
         ]
         if (spare := self.bytes - self.file_bytes(chosen)) > 0.01 * self.bytes:
             reason = "8 bits need no more" if self.bytes > self.largest else "there are few layers"
@@ -75,38 +76,16 @@ class Budget:
         return chosen
 
     def file_bytes(self, targets: Sequence[Target]) -> int:
-        return self._fixed + sum(self._size(target, target.scheme) for target in targets)
+        return self._fixed + sum(self._size(target, target.grid) for target in targets)
 
-    def _size(self, target: Target, scheme: Scheme) -> int:
-        spec = target.spec(scheme)
-        key = max((f"{name}.weight" for name in target.layers), key=len)
-        size = self._entry(key + SPEC_SUFFIX, [len(spec.json)], len(spec.json))
-        for name, (shape, dtype) in spec.parts.items():
-            size += self._entry(part_key(key, name), shape, math.prod(shape) * dtype.itemsize)
-        return size
+    def _size(self, target: Target, grid: Grid) -> int:
+        data = grid.stored_bytes(target.shape) or 0
+        return data + self._writer.header_bytes(target, grid, self.bytes)
 
-    def _entry(self, key: str, shape: Iterable[int], size: int) -> int:
-        """At least what safetensors takes for one tensor."""
-        end = 10 ** len(str(self.bytes)) - 1
-        entry = {key: {"dtype": "BF16", "shape": list(shape), "data_offsets": [end, end]}}
-        return size + len(json.dumps(entry, separators=(",", ":"))) - 1
-
-
-def _as_saved(model: nn.Module, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Transformers saves fused experts one by one, which lengthens the header."""
-    if not hasattr(model, "save_pretrained") or all(each.dim() < 3 for each in tensors.values()):
-        return tensors
-    from transformers import PreTrainedModel
-    from transformers.core_model_loading import revert_weight_conversion
-
-    if not isinstance(model, PreTrainedModel):
-        return tensors
-    shapes = {key: torch.empty_like(each, device="meta") for key, each in tensors.items()}
-    return dict(revert_weight_conversion(model, shapes))
-
-
-def _choices(target: Target) -> Sequence[Scheme]:
-    return [target.scheme] if target.is_pinned else CHOICES
+    def _grids(self, target: Target) -> list[Grid]:
+        return (
+            [target.grid] if target.is_pinned else [each.grid for each in self.choices[target.key]]
+        )
 
 
 def choose(options: Sequence[Sequence[Option]], room: int, tolerance: int) -> list[int]:

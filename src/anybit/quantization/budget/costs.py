@@ -3,67 +3,110 @@
 import math
 import statistics
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass
+from functools import cache
 
 import torch
 from torch import Tensor
 
-from anybit.formats import Scheme
+from anybit.backends.cpu.memory import release_freed_memory
+from anybit.progress import progress
 from anybit.quantization.plan import Target
-from anybit.quantization.rounding.feedback import Objective, dequantized, round_matrix
-from anybit.quantization.rounding.row_feedback import plan_turns
+from anybit.quantization.rounding.feedback import Objective, objective_for, round_matrix
+from anybit.quantization.rounding.grid import Grid
+from anybit.quantization.rounding.row_feedback import plan_row_feedback
+from anybit.quantization.statistics.hessians import load_hessian
 from anybit.quantization.statistics.sensitivity import Sensitivity
-from anybit.tensor.fit import fit
-
-_NARROWEST = Scheme("any2", 32, False)
-_MEASURED = (
-    _NARROWEST,
-    *(Scheme(name, 32, False) for name in ("any3", "any4", "int4", "int5", "int6")),
-    *(Scheme(name, 32, True) for name in ("int4", "int5", "int6")),
-)
-# Longer groups lose more than they save, and serve only to reach the smallest sizes.
-_LONG_GROUPS = (Scheme("int2", 128, False), Scheme("any2", 128, False), Scheme("any2", 64, False))
-_INT8_OVER_INT6 = 1 / 15
-
-CHOICES = (*_LONG_GROUPS, *_MEASURED, Scheme("int8", 32, False))  # for a budget
+from anybit.quantization.workspace import Fingerprint, Workspace
 
 _SAMPLED_ROWS = 48
 
 
-def estimate_costs(target: Target, sensitivity: Sensitivity, hessian: Tensor | None) -> Tensor:
-    """For each of CHOICES. Given a Hessian, they are for rounding with error feedback.
+@dataclass(frozen=True)
+class Choice:
+    """A grid that a budget may choose.
+
+    To save time, its cost may follow from that of the choice that it is `like`: by a fixed
+    `ratio`, or else by the ratio of their costs without error feedback.
+    """
+
+    grid: Grid
+    like: Grid | None = None
+    ratio: float | None = None
+
+
+def measure_costs(
+    targets: Sequence[Target],
+    choices: Mapping[str, Sequence[Choice]],
+    sensitivities: Mapping[str, Sensitivity],
+    workspace: Workspace | None = None,
+) -> dict[str, list[float]]:
+    """For the targets that have `choices`. With a workspace, from its Hessians."""
+    free = {at: target for at, target in enumerate(targets) if target.key in choices}
+    costs = {}
+    with progress("Comparing formats", sum(each.shape[1] for each in free.values())) as bar:
+        for at, target in free.items():
+            own, sensitivity = choices[target.key], sensitivities[target.key]
+            step = f"costs-{at}-{Fingerprint(own)}"
+            if workspace is None:
+                costs[target.key] = _estimate_costs(target, own, sensitivity, None)
+            elif stored := workspace.load(step):
+                costs[target.key] = stored["costs"]
+            else:
+                hessian = load_hessian(at, target.parameter.device, workspace)
+                costs[target.key] = _estimate_costs(target, own, sensitivity, hessian)
+                workspace.store(step, {"costs": costs[target.key]})
+                del hessian
+                release_freed_memory()
+            bar.update(target.shape[1])
+    return _comparable_costs(targets, sensitivities, costs)
+
+
+def _estimate_costs(
+    target: Target, choices: Sequence[Choice], sensitivity: Sensitivity, hessian: Tensor | None
+) -> Tensor:
+    """Given a Hessian, they are for rounding with error feedback.
 
     For a weight that calibration never reached, only their ratios mean anything.
     """
     weight = target.matrix()
     rows, shares = _sample_rows(weight, sensitivity)
-    values = weight[rows.to(weight.device)].float()
+    values, shape = weight[rows.to(weight.device)].float(), (len(rows), weight.shape[1])
     columns = sensitivity.columns.to(values) if sensitivity.is_known else torch.ones_like(values[0])
+    objectives: dict[object, Objective] = {}
 
-    def plain_cost(scheme: Scheme) -> float:
-        spec = replace(target.spec(scheme), rows=len(values))
-        errors = values - dequantized(spec, fit(spec, values, columns))
+    @cache
+    def plain_cost(grid: Grid) -> float:
+        errors = values - grid.decode(shape, grid.fit(values, columns))
         return float((errors.square() @ columns).cpu().double() @ shares) / 2
 
-    def calibrated_cost(scheme: Scheme, hessian: Tensor, objective: Objective) -> float:
-        spec = replace(target.spec(scheme), rows=len(values))
-        errors = values - dequantized(spec, round_matrix(spec, values, objective, refit=False))
+    def calibrated_cost(grid: Grid, hessian: Tensor) -> float:
+        if (kind := (type(grid), grid.group_cols(shape[1]))) not in objectives:
+            objectives.clear()  # each is twice the Hessian's size
+            objectives[kind] = objective_for(grid, hessian, sensitivity.tokens)
+        objective = objectives[kind]
+        errors = values - grid.decode(shape, round_matrix(grid, values, objective, refit=False))
         # On other text, error feedback gains far less than on the text that it was fitted to.
         seen, unseen = (errors @ hessian * errors).sum(1), errors.square() @ hessian.diagonal()
         losses = (seen + objective.doubt * unseen) / (1 + objective.doubt)
         return float(losses.cpu().double() @ shares) / 2
 
+    measured = dict.fromkeys(each.like or each.grid for each in choices)
     if hessian is None:
-        costs = {each: plain_cost(each) for each in _MEASURED}
+        costs = {each: plain_cost(each) for each in measured}
     else:
-        objective = Objective(hessian, 32, sensitivity.tokens)
-        turns = plan_turns(sensitivity.outputs, weight)
-        share = turns.cost if turns else 1
-        costs = {each: share * calibrated_cost(each, hessian, objective) for each in _MEASURED}
-    gain = costs[_NARROWEST] / (plain_cost(_NARROWEST) or 1)
-    costs |= {each: gain * plain_cost(each) for each in _LONG_GROUPS}
-    costs[CHOICES[-1]] = _INT8_OVER_INT6 * costs[Scheme("int6", 32, False)]
-    return torch.tensor([costs[each] for each in CHOICES], dtype=torch.float64).nan_to_num()
+        feedback = plan_row_feedback(sensitivity.outputs, weight)
+        share = feedback.cost if feedback else 1
+        costs = {each: share * calibrated_cost(each, hessian) for each in measured}
+
+    def cost(choice: Choice) -> float:
+        if choice.like is None:
+            return costs[choice.grid]
+        if choice.ratio is not None:
+            return choice.ratio * costs[choice.like]
+        return costs[choice.like] / (plain_cost(choice.like) or 1) * plain_cost(choice.grid)
+
+    return torch.tensor(list(map(cost, choices)), dtype=torch.float64).nan_to_num()
 
 
 def _sample_rows(weight: Tensor, sensitivity: Sensitivity) -> tuple[Tensor, Tensor]:
@@ -79,20 +122,18 @@ def _sample_rows(weight: Tensor, sensitivity: Sensitivity) -> tuple[Tensor, Tens
     return rows, shares[rows] / chances[rows] / _SAMPLED_ROWS
 
 
-def comparable_costs(
+def _comparable_costs(
     targets: Sequence[Target], sensitivities: Mapping[str, Sensitivity], costs: Mapping[str, Tensor]
 ) -> dict[str, list[float]]:
     """A weight that calibration never reached is taken to matter as much as a typical one."""
-    middle = CHOICES.index(Scheme("int4", 32, False))
+    middles = {key: each[len(each) // 2] for key, each in costs.items()}
     sizes = {target.key: target.parameter.numel() for target in targets}
     known = [
-        float(each[middle]) / sizes[key]
-        for key, each in costs.items()
-        if sensitivities[key].is_known
+        float(each) / sizes[key] for key, each in middles.items() if sensitivities[key].is_known
     ]
     typical = statistics.median(known) if known else 1.0
     scaled = {}
     for key, each in costs.items():
-        is_usable = sensitivities[key].is_known or not 0 < each[middle] < math.inf
-        scaled[key] = (each if is_usable else each * (typical * sizes[key] / each[middle])).tolist()
+        is_usable = sensitivities[key].is_known or not 0 < middles[key] < math.inf
+        scaled[key] = (each if is_usable else each * (typical * sizes[key] / middles[key])).tolist()
     return scaled

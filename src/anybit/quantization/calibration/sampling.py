@@ -1,18 +1,32 @@
-"""Has the model's rough copy write calibration text."""
+"""Has the proxy write calibration text.
 
-import gc
+Each token needs the whole model. So that memory does not grow with depth, this takes only as much
+as the later stages will: first for the KV cache, and then to keep the first layers' weights. The
+others are read from the system's file cache at each step.
+"""
+
+import json
 import math
-from collections.abc import Callable
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from anybit.accelerator.host import free_address_space
 from anybit.backends.cpu.memory import release_freed_memory
+from anybit.checkpoint.shards import write_json, write_tensors
 from anybit.engine.config import EngineConfig
 from anybit.engine.engine import Engine
-from anybit.engine.params import SamplingParams
+from anybit.engine.model import Model
+from anybit.engine.native import load_native
+from anybit.engine.params import Completion, SamplingParams
 from anybit.errors import (
     AnybitError,
     CheckpointError,
@@ -20,74 +34,63 @@ from anybit.errors import (
     UnsupportedModelError,
     first_line,
 )
+from anybit.formats import FORMAT_VERSION
+from anybit.ir.values import Matrix
 from anybit.models import ARCHITECTURES
+from anybit.models.weights import Mapped
 from anybit.progress import progress
 from anybit.quantization.calibration.windows import window_size
+from anybit.quantization.plan import block_of, other_tensors
+from anybit.quantization.resources import working_bytes
 from anybit.quantization.statistics.float32 import Float32Run
-from anybit.quantization.statistics.proxy_model import RoughCopy
+from anybit.quantization.statistics.proxy_model import ProxyModel, drop_pages
+from anybit.quantization.workspace import cache_errors, is_system_failure
 
 _BATCH = 32
 # Without a floor, a small model drifts into noise that is unlike any real text.
 _MIN_P = 0.01
+_LEAST_MEMORY = 2**28
 
-# Prompts, the length to reach and a seed, to [prompts, at most that length].
-_Writer = Callable[[list[list[int]], int, int], Tensor]
+Prompts = Sequence[list[int]]
+# Continues prompts on a Transformers module, for an architecture that the engine has no graph for.
+EagerSampler = Callable[[Any, Prompts, Sequence[SamplingParams]], list[Completion]]
+_Sampler = Callable[[Prompts, Sequence[SamplingParams]], list[Completion]]
 
 
 def sample_windows(
-    model: Any, rough: RoughCopy, prompts: list[list[int]], tokens: int
+    model: Any, proxy: ProxyModel, prompts: Prompts, tokens: int, eager: EagerSampler | None
 ) -> list[Tensor]:
     """Asking for more tokens only adds windows to the end.
 
     A window joins two texts, since a longer one strays from its prompt into bland chat.
     """
-    length, workspace = max(2, window_size(model) // 2), rough.workspace
+    length, workspace = max(2, window_size(model) // 2), proxy.workspace
     steps = [f"text-{index}" for index in range(-(-tokens // (length * _BATCH)))]
-    todo = [index for index, step in enumerate(steps) if not workspace.has(step)]
-    if todo:
-        write = _engine_writer(model, rough, length) or partial(
-            _write_with_transformers, Float32Run(model, rough.targets, rough.weights())
-        )
-        with progress("Sampling", len(steps), len(steps) - len(todo)) as bar:
+    if todo := [index for index, step in enumerate(steps) if not workspace.has(step)]:
+        with ExitStack() as stack:
+            sample = _native_sampler(model, proxy, length, stack) or partial(
+                _sample_eagerly, model, proxy, length, eager
+            )
+            bar = stack.enter_context(progress("Sampling", len(steps), len(steps) - len(todo)))
             for index in todo:
                 first = index * _BATCH
                 chosen = [prompts[at % len(prompts)] for at in range(first, first + _BATCH)]
-                workspace.store(steps[index], {"ids": write(chosen, length, first)})
+                completions = sample(chosen, _params(model, chosen, length, first))
+                workspace.store(steps[index], {"ids": _texts(chosen, completions)})
                 bar.update()
-        del write
-        gc.collect()  # the engine's parts refer to each other
+        del sample  # which holds the engine's mapping
         release_freed_memory()
-    texts = (workspace.require(step)["ids"] for step in steps)
+    texts = (workspace.read(step)["ids"] for step in steps)
     return [window for each in texts for window in each.reshape(_BATCH // 2, -1)]
 
 
-def _engine_writer(model: Any, rough: RoughCopy, length: int) -> _Writer | None:
-    if model.config.model_type not in ARCHITECTURES:
-        return None
-    folder = rough.as_checkpoint(model)
-    config = EngineConfig(
-        device=str(rough.targets[0].parameter.device),
-        max_seq_len=length,
-        max_batch_size=_BATCH,
-        kv_cache_dtype="int8",
-    )
-    try:
-        return partial(_write_with_engine, Engine(folder, config), _end_tokens(model))
-    except (UnsupportedModelError, CheckpointError):  # a variant, or a model that was rearranged
-        return None
-
-
-def _end_tokens(model: Any) -> list[int]:
-    ends = getattr(model.config, "eos_token_id", None)
-    ends = ends if isinstance(ends, list) else [ends]
-    return [each for each in ends if isinstance(each, int) and 0 <= each < model.config.vocab_size]
-
-
-def _write_with_engine(
-    engine: Engine, ends: list[int], prompts: list[list[int]], length: int, seed: int
-) -> Tensor:
+def _params(model: Any, prompts: Prompts, length: int, seed: int) -> list[SamplingParams]:
     """Only a chat, whose prompt has ended a turn already, may end one."""
-    params = [
+    ends = getattr(model.config, "eos_token_id", None)
+    size = model.config.get_text_config().vocab_size
+    ends = ends if isinstance(ends, list) else [ends]
+    ends = [each for each in ends if isinstance(each, int) and 0 <= each < size]
+    return [
         SamplingParams(
             max_tokens=length - len(prompt),
             temperature=1,
@@ -101,47 +104,127 @@ def _write_with_engine(
         )
         for index, prompt in enumerate(prompts)
     ]
-    windows = []
-    for prompt, completion in zip(prompts, engine.generate(prompts, params), strict=True):
-        if completion.error:
-            raise _cannot_write(AnybitError(completion.error))
-        windows.append(prompt + completion.token_ids)
-    return torch.tensor(windows, device="cpu")
 
 
-def _write_with_transformers(
-    run: Float32Run, prompts: list[list[int]], length: int, seed: int
-) -> Tensor:
-    from transformers import GenerationConfig
+def _texts(prompts: Prompts, completions: Sequence[Completion]) -> Tensor:
+    """[prompts, the length of the shortest]"""
+    for error in filter(None, (each.error for each in completions)):
+        raise _cannot_write(error)
+    texts = [prompt + each.token_ids for prompt, each in zip(prompts, completions, strict=True)]
+    shortest = min(map(len, texts))
+    return torch.tensor([each[:shortest] for each in texts], device="cpu")
 
-    longest = max(map(len, prompts))
-    new = length - longest  # padding takes up positions too
-    pads = [[0] * (longest - len(prompt)) for prompt in prompts]
-    ids = [pad + prompt for pad, prompt in zip(pads, prompts, strict=True)]
-    mask = [pad + [1] * (longest - len(pad)) for pad in pads]
-    settings = GenerationConfig(
-        max_new_tokens=new, min_new_tokens=new, do_sample=True, temperature=1.0, top_k=0, top_p=1.0,
-        min_p=_MIN_P, num_beams=1, num_return_sequences=1, repetition_penalty=1.0, pad_token_id=0,
-        return_dict_in_generate=False, use_cache=True,
-    )  # fmt: skip
-    devices = [] if run.device.type == "cpu" else [run.device]
-    model: Any = run.model
+
+def _share_memory(
+    model: Any, proxy: ProxyModel, length: int, element_bytes: int
+) -> tuple[int, int]:
+    """How many texts are written at once, and the bytes that their KV cache leaves for weights."""
+    memory = max(_LEAST_MEMORY, working_bytes(model, proxy.targets))
+    count, text_bytes = _BATCH, length * element_bytes * _cached_values(model)
+    while proxy.targets[0].parameter.is_cpu and count > 1 and count * text_bytes > memory:
+        count //= 2
+    return count, memory - count * text_bytes
+
+
+def _cached_values(model: Any) -> int:
+    """For each token, or zero where the config does not have the usual settings."""
+    config = model.config.get_text_config()
+
+    def setting(name: str) -> int:
+        return value if isinstance(value := getattr(config, name, 0), int) else 0
+
+    heads = setting("num_attention_heads")
+    head_size = setting("head_dim") or setting("hidden_size") // max(1, heads)
+    return 2 * setting("num_hidden_layers") * (setting("num_key_value_heads") or heads) * head_size
+
+
+def _native_sampler(
+    model: Any, proxy: ProxyModel, length: int, stack: ExitStack
+) -> _Sampler | None:
+    if model.config.model_type not in ARCHITECTURES:
+        return None
+    count, resident_bytes = _share_memory(model, proxy, length, element_bytes=1)
+    if proxy.file.size + working_bytes(model, proxy.targets) > free_address_space():
+        message = "The address space (ulimit -v) cannot hold the proxy, so sampling is slower."
+        warnings.warn(message, stacklevel=2)
+        return None
+    config = EngineConfig(
+        device=str(proxy.targets[0].parameter.device),
+        max_seq_len=length,
+        max_batch_size=count,
+        kv_cache_dtype="int8",
+    )
+    folder = _write_folder(model, proxy)
+    load = partial(
+        load_native, read_model=partial(Model, mapped=_map_weights(proxy, resident_bytes))
+    )
     try:
-        with torch.random.fork_rng(devices, device_type=run.device.type), run.running():
-            torch.manual_seed(seed)
-            written = model.generate(
-                input_ids=torch.tensor(ids, device=run.device),
-                attention_mask=torch.tensor(mask, device=run.device),
-                generation_config=settings,
-            ).cpu()
-    except (TypeError, ValueError, LookupError, RuntimeError, AttributeError) as error:
-        raise _cannot_write(error) from error
-    shortest = new + min(map(len, prompts))
-    return torch.stack([row[len(pad) :][:shortest] for row, pad in zip(written, pads, strict=True)])
+        engine = stack.enter_context(Engine(folder, config, load))
+    except (UnsupportedModelError, CheckpointError) as error:
+        if is_system_failure(error):
+            raise
+        return None  # a variant, or a model that was rearranged
+    return engine.generate
 
 
-def _cannot_write(error: Exception) -> InputError:
+def _write_folder(model: Any, proxy: ProxyModel) -> Path:
+    """With all that the engine needs, besides the matrices."""
+    folder = proxy.workspace.folder / "floats"
+    settings = json.loads(model.config.to_json_string(use_diff=False))
+    settings["quantization_config"] = {"quant_method": "anybit", "format_version": FORMAT_VERSION}
+    with cache_errors():
+        folder.mkdir(exist_ok=True)
+        write_json(folder / "config.json", settings)
+        write_tensors(folder / "model.safetensors", other_tensors(model, proxy.targets))
+    return folder
+
+
+def _map_weights(proxy: ProxyModel, resident_bytes: int) -> Mapped:
+    file, device = proxy.file, proxy.targets[0].parameter.device
+    mapping = file.map()
+    data = torch.frombuffer(mapping, dtype=torch.uint8)
+    matrices, passing = {}, defaultdict(list)
+    for target in proxy.targets:
+        place, block = file.places[target.key], block_of(target.key)
+        own = data[place.start : place.stop].to(device)
+        matrices[target.key] = Matrix(*target.shape, own, file.spec(target))
+        if device.type != "cpu":
+            drop_pages(mapping, place)
+        elif block and place.stop > resident_bytes:
+            passing[int(block.rpartition(".")[2])].append(place)
+
+    def after_layer(layer: int) -> None:
+        if places := passing.get(layer):
+            drop_pages(mapping, range(places[0].start, places[-1].stop))
+
+    return Mapped(matrices, after_layer if passing else None)
+
+
+def _sample_eagerly(
+    model: Any,
+    proxy: ProxyModel,
+    length: int,
+    eager: EagerSampler | None,
+    prompts: Prompts,
+    params: Sequence[SamplingParams],
+) -> list[Completion]:
+    if eager is None:
+        raise _cannot_write("it is no Transformers model")
+    count, _ = _share_memory(model, proxy, length, element_bytes=4)
+    new = length - max(map(len, prompts))  # padding takes up positions too
+    params = [replace(each, max_tokens=new) for each in params]
+    batches = (slice(start, start + count) for start in range(0, len(prompts), count))
+    try:
+        with Float32Run(model, proxy.targets, proxy.matrix).running():
+            return [each for some in batches for each in eager(model, prompts[some], params[some])]
+    except (CheckpointError, InputError):
+        raise
+    except AnybitError as error:
+        raise _cannot_write(first_line(error)) from error
+
+
+def _cannot_write(reason: str) -> InputError:
     return InputError(
-        f"The model could not write its own calibration text ({first_line(error)}). "
+        f"The model could not write its own calibration text ({reason}). "
         "Give it a text as `calibration`, or use effort 'fast'."
     )

@@ -5,15 +5,15 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from anybit.formats.codes import unpack_codes
+from anybit.formats.spec import Parts, Spec
 from anybit.quantization.statistics.float32 import for_statistics
-from anybit.tensor import QuantizedTensor
 
 
 class Trainable:
     """Each latent is a float that is rounded to what the format stores, on the way forward."""
 
-    def __init__(self, weight: QuantizedTensor) -> None:
-        self.spec, self._dtype, self._start = weight._spec, weight.dtype, weight._parts()
+    def __init__(self, spec: Spec, start: Parts) -> None:
+        self.spec, self._start = spec, start
         kind, parts = self.spec.kind, self._start
         self.latents: dict[str, Tensor] = {}
         if kind.scale == "exponent":  # powers of two are too coarse to train
@@ -32,13 +32,9 @@ class Trainable:
         for latent in self.latents.values():
             latent.grad = torch.zeros_like(latent)
 
-    def weight(self) -> QuantizedTensor:
-        parts = self._parts()
-        return QuantizedTensor._from_parts(self.spec, parts, self._dtype, parts["codes"].device)
-
     def add_product_gradient(self, x: Tensor, gradient: Tensor) -> None:
         """x: [tokens, cols]; gradient: [tokens, rows]."""
-        parts, x, gradient = self._parts(), for_statistics(x), for_statistics(gradient)
+        parts, x, gradient = self.parts(), for_statistics(x), for_statistics(gradient)
         for some in self.spec.row_chunks() if self.latents else ():
             self._add_gradient(parts, some, (gradient[:, some].T @ x).float())
 
@@ -47,9 +43,9 @@ class Trainable:
         if self.latents:
             rows, places = indices.unique(return_inverse=True)
             summed = gradient.new_zeros(len(rows), self.spec.cols).index_add_(0, places, gradient)
-            self._add_gradient(self._parts(), rows, summed)
+            self._add_gradient(self.parts(), rows, summed)
 
-    def _parts(self) -> dict[str, Tensor]:
+    def parts(self) -> dict[str, Tensor]:
         parts = dict(self._start)
         for name, latent in self.latents.items():
             if name == "row_scales":

@@ -2,23 +2,24 @@
 
 import math
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from anybit.errors import InputError
+from anybit.formats.spec import Parts
 from anybit.progress import progress
 from anybit.quantization.distil.optimizer import Optimizer
 from anybit.quantization.distil.trainable import Trainable
 from anybit.quantization.divergence import divergence_terms
-from anybit.quantization.plan import Target
+from anybit.quantization.plan import ReadParts, Target
+from anybit.quantization.rounding.table_grid import TableGrid
 from anybit.quantization.statistics.float32 import Float32Run, prediction, unpadded
 from anybit.quantization.statistics.gradients import GradientRun, OnGradient
-from anybit.quantization.statistics.proxy_model import RoughCopy
+from anybit.quantization.statistics.proxy_model import ProxyModel
 from anybit.quantization.workspace import Tensors
-from anybit.tensor import QuantizedTensor
 
 _HELD_OUT = 8  # batches, or a quarter of them if that is less
 _MAX_PASSES = 4
@@ -29,26 +30,49 @@ _STEPS_BETWEEN_SAVES = 5
 
 
 class _Student(GradientRun):
+    """A matrix on a grid other than ours stays as it was rounded."""
+
     def __init__(
-        self, model: nn.Module, rough: RoughCopy, weights: Mapping[str, QuantizedTensor]
+        self, model: nn.Module, targets: Sequence[Target], read: ReadParts, proxy: ProxyModel
     ) -> None:
-        # The rough copy is near enough to carry gradients, and needs no transposing at each step.
-        super().__init__(model, rough.targets, weights, rough.transposed)
-        self.matrices = {key: Trainable(weight) for key, weight in weights.items()}
+        # The proxy is near enough to carry gradients, and needs no transposing at each step.
+        super().__init__(model, targets, self._matrix, proxy.transposed)
+        self.targets, self._read = targets, read
+        self.matrices = {
+            target.key: Trainable(
+                target.grid.spec(target.shape),
+                {name: each.to(self.device) for name, each in read(target).items()},
+            )
+            for target in targets
+            if isinstance(target.grid, TableGrid)
+        }
         self.latents = {
             f"{key}/{name}": latent
             for key, matrix in self.matrices.items()
             for name, latent in matrix.latents.items()
         }
+        self._packed: dict[str, Tensor] = {}
 
     def on_lookup(self, target: Target) -> OnGradient:
-        return self.matrices[target.key].add_lookup_gradient
+        matrix = self.matrices.get(target.key)
+        return matrix.add_lookup_gradient if matrix else lambda *_: None
 
     def on_product(self, target: Target, tokens: int) -> OnGradient:
-        return self.matrices[target.key].add_product_gradient
+        matrix = self.matrices.get(target.key)
+        return matrix.add_product_gradient if matrix else lambda *_: None
+
+    def parts(self, target: Target) -> Parts:
+        matrix = self.matrices.get(target.key)
+        return matrix.parts() if matrix else self._read(target)
 
     def repack(self) -> None:
-        self.stand_ins = {key: matrix.weight() for key, matrix in self.matrices.items()}
+        self._packed.clear()
+        for target in (each for each in self.targets if each.key in self.matrices):
+            self._packed[target.key] = target.as_weight(self.parts(target))
+
+    def _matrix(self, target: Target) -> Tensor:
+        packed = self._packed.get(target.key)
+        return target.as_weight(self._read(target)) if packed is None else packed
 
 
 class _Training:
@@ -58,6 +82,7 @@ class _Training:
         self.steps = 0
         self.losses: list[float] = []  # held out: at the start, and at each check
         self.best = self._copy_latents()
+        student.repack()
 
     def check(self, batches: Sequence[Any]) -> None:
         loss = sum(self._loss(batch) for batch in batches) / len(batches)
@@ -99,11 +124,9 @@ class _Training:
             moment.copy_(state[name])
         self.student.repack()
 
-    def best_weights(self) -> Mapping[str, QuantizedTensor]:
+    def keep_best(self) -> None:
         for name, latent in self.student.latents.items():
             latent.copy_(self.best[name])
-        self.student.repack()
-        return self.student.stand_ins
 
     def _copy_latents(self) -> Tensors:
         return {name: latent.clone() for name, latent in self.student.latents.items()}
@@ -132,17 +155,18 @@ class _Training:
 
 def distil(
     model: nn.Module,
-    rough: RoughCopy,
-    weights: Mapping[str, QuantizedTensor],
+    targets: Sequence[Target],
+    read: ReadParts,
+    proxy: ProxyModel,
     batches: Sequence[Any],
     step_name: str,
-) -> Mapping[str, QuantizedTensor]:
-    """Returns the weights with the least held-out loss, which may be those it was given."""
+) -> ReadParts:
+    """The result reads the parts with the least held-out loss, which may be those given."""
     held_out, schedule = _schedule(batches)
-    student, workspace = _Student(model, rough, weights), rough.workspace
+    student, workspace = _Student(model, targets, read, proxy), proxy.workspace
     if not student.latents:
-        return weights
-    training = _Training(Float32Run(model, rough.targets), student)
+        return read
+    training = _Training(Float32Run(model, targets), student)
     if state := workspace.load(step_name):
         training.restore(state)
     total = len(schedule)
@@ -160,7 +184,8 @@ def distil(
             start, least = training.losses[0], min(training.losses)
             bar.set_postfix_str(f"held-out loss {start:.4g} to {least:.4g}", refresh=False)
             bar.update()
-    return training.best_weights()
+    training.keep_best()
+    return student.parts
 
 
 def held_out_count(batches: int) -> int:

@@ -5,15 +5,15 @@ again. An error of 1% in one such row then swamps the prediction. These rows are
 their layer's Hessian to protect them, but each has a float scale, which can take that error away.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from anybit.quantization.plan import Target
+from anybit.formats.spec import Parts
+from anybit.quantization.plan import ReadParts, Target
 from anybit.quantization.statistics.float32 import Float32Run
-from anybit.tensor import QuantizedTensor
 
 _MOST_TOKENS = 64
 _OUTLYING = 20  # times the layer's median output
@@ -41,11 +41,16 @@ class _Matcher(Float32Run):
         self,
         model: nn.Module,
         targets: Sequence[Target],
-        weights: Mapping[str, QuantizedTensor],
+        read: ReadParts,
         wanted: dict[str, tuple[Tensor, Tensor]],
     ) -> None:
-        self.weights, self._wanted = dict(weights), wanted
-        super().__init__(model, targets, self.weights)
+        super().__init__(model, targets, lambda target: target.as_weight(self.corrected(target)))
+        self._read, self._wanted = read, wanted
+        self._factors: dict[str, tuple[Tensor, Tensor]] = {}  # the rows, and one for each
+
+    def corrected(self, target: Target) -> Parts:
+        parts, factors = self._read(target), self._factors.get(target.key)
+        return target.grid.scale_rows(parts, *factors) if factors else parts
 
     def multiply(self, target: Target, x: Tensor) -> Tensor:
         if target.key in self._wanted:
@@ -53,34 +58,23 @@ class _Matcher(Float32Run):
             found = super().multiply(target, x).flatten(0, -2)[:, rows]
             if found.shape == wanted.shape:  # or a router chose otherwise
                 factors = ((found * wanted).sum(0) / found.square().sum(0)).nan_to_num(1, 1, 1)
-                factors = factors.clamp(1 - _MOST_CHANGE, 1 + _MOST_CHANGE)
-                self.weights[target.key] = _scaled(self.weights[target.key], rows, factors)
+                self._factors[target.key] = rows, factors.clamp(1 - _MOST_CHANGE, 1 + _MOST_CHANGE)
         return super().multiply(target, x)
 
 
 def match_sinks(
-    model: nn.Module,
-    targets: Sequence[Target],
-    weights: Mapping[str, QuantizedTensor],
-    batches: Sequence[Any],
-) -> Mapping[str, QuantizedTensor]:
-    """`batches` are a causal model's, of text."""
+    model: nn.Module, targets: Sequence[Target], read: ReadParts, batches: Sequence[Any]
+) -> ReadParts:
+    """Returns what reads the corrected parts. `batches` are a causal model's, of text."""
     firsts = [each["input_ids"][:, 0] for each in batches if isinstance(each, dict)]
     if not firsts:
-        return weights
+        return read
     tokens = list(dict.fromkeys(torch.cat(firsts).tolist()))[:_MOST_TOKENS]
     batch = {"input_ids": torch.tensor(tokens, device="cpu")[:, None]}
     recorder = _Recorder(model, targets)
     with recorder.running():
         recorder.forward(batch)
-    matcher = _Matcher(model, targets, weights, recorder.outputs)
+    matcher = _Matcher(model, targets, read, recorder.outputs)
     with matcher.running():
         matcher.forward(batch)
-    return matcher.weights
-
-
-def _scaled(weight: QuantizedTensor, rows: Tensor, factors: Tensor) -> QuantizedTensor:
-    parts = weight._parts()
-    for name in parts.keys() & {"row_scales", "row_offsets"}:
-        parts[name][rows] *= factors
-    return QuantizedTensor._from_parts(weight._spec, parts, weight.dtype, weight.device)
+    return matcher.corrected

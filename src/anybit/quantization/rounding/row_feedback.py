@@ -1,4 +1,4 @@
-"""Rounds a matrix's rows in turns, so that later rows make up for the errors of earlier ones.
+"""Rounds a matrix a few rows at a time, so that later rows make up for earlier ones' errors.
 
 An error E costs about `trace(outputs @ E @ hessian @ E.T)`, where `outputs` is the covariance of
 the gradient at the layer's output (YAQA; Tseng et al., 2025). Queries and keys gain most: only a
@@ -6,37 +6,37 @@ few directions of a head change its scores. The covariance is kept for blocks of
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from anybit.formats.spec import Spec
 from anybit.quantization.plan import Target
-from anybit.quantization.rounding.feedback import Objective, dequantized, round_matrix
+from anybit.quantization.rounding.feedback import Objective, round_matrix
+from anybit.quantization.rounding.grid import Grid, put_rows
 from anybit.quantization.statistics.float32 import for_statistics
 
 # Rows that correlate lie within one head, or all over the residual stream that an MLP writes to.
 _BLOCK, _BLOCK_IF_WIDE = 128, 1024
-_TURNS = 16
+_STEPS = 16
 _DAMPING = 0.5  # of the diagonal
-# Of the cost without turns, on unseen batches. A GPU takes as long for a turn as for all rows.
+# Of the cost without it, on unseen batches. A GPU takes as long for a step as for all rows.
 _WORTHWHILE, _WORTHWHILE_ON_GPU = 0.97, 0.75
 _TALLEST = 3  # rows for each column. An MLP's neurons have gradients that hardly correlate.
 
 
 def may_gain(target: Target) -> bool:
     """An expert sees too few tokens, and their covariances would outweigh the model."""
-    spec = target.spec()
-    return _TURNS <= spec.rows <= _TALLEST * spec.cols and "experts" not in target.key.split(".")
+    rows, cols = target.shape
+    return _STEPS <= rows <= _TALLEST * cols and "experts" not in target.key.split(".")
 
 
 def output_covariance(gradient: Tensor, cols: int) -> Tensor:
     """[tokens, rows] to [blocks, rows, rows]. A token counts by its gradient's size, not by the
     square, or a few would decide it all."""
     rows = gradient.shape[1]
-    size = min(_BLOCK_IF_WIDE if cols >= 2 * rows else _BLOCK, -(-rows // _TURNS) * _TURNS)
+    size = min(_BLOCK_IF_WIDE if cols >= 2 * rows else _BLOCK, -(-rows // _STEPS) * _STEPS)
     scaled = for_statistics(gradient * gradient.norm(dim=1, keepdim=True).add(1e-30).rsqrt())
     blocks = _in_blocks(scaled.T, size)
     return (blocks @ blocks.mT).float()
@@ -49,15 +49,15 @@ def _in_blocks(values: Tensor, size: int) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Turns:
-    """Each turn takes the next few rows of every block."""
+class RowFeedback:
+    """Each step takes the next few rows of every block."""
 
     order: Tensor  # [blocks, rows]; the matrix's rows, or past its end for those that fill a block
     spread: Tensor  # [blocks, rows, rows]; from what each row's rounding adds, to the rows' errors
     cost: float  # over that of rounding all rows at once
 
 
-def plan_turns(halves: Tensor | None, weight: Tensor) -> Turns | None:
+def plan_row_feedback(halves: Tensor | None, weight: Tensor) -> RowFeedback | None:
     """`halves` are two sums of `output_covariance`, from different batches. Each is the other's
     test, and a block that fails it is rounded as if alone."""
     if halves is None or not halves.isfinite().all():
@@ -80,7 +80,7 @@ def plan_turns(halves: Tensor | None, weight: Tensor) -> Turns | None:
     spread = _spread(halves.sum(0))
     spread[together >= alone] = torch.eye(order.shape[1], dtype=spread.dtype, device="cpu")
     order += blocks * order.shape[1]
-    return Turns(order.to(weight.device), spread.float().to(weight.device), cost)
+    return RowFeedback(order.to(weight.device), spread.float().to(weight.device), cost)
 
 
 def _diagonal(matrices: Tensor) -> Tensor:
@@ -88,8 +88,8 @@ def _diagonal(matrices: Tensor) -> Tensor:
 
 
 def _spread(covariance: Tensor) -> Tensor:
-    """Lower triangular, with an identity for each turn, and `spread.T @ covariance @ spread` zero
-    between turns. An identity, where rounding has left a covariance indefinite."""
+    """Lower triangular, with an identity for each step, and `spread.T @ covariance @ spread` zero
+    between steps. An identity, where rounding has left a covariance indefinite."""
     own = _diagonal(covariance)
     damping = _DAMPING * own + 1e-3 * own.mean(-1, keepdim=True) + 1e-30
     # Factored from the last row up. An inverse would need LU, which MKL gets wrong for batches
@@ -97,37 +97,36 @@ def _spread(covariance: Tensor) -> Tensor:
     flipped, failures = torch.linalg.cholesky_ex((covariance + damping.diag_embed()).flip(-2, -1))
     lower = flipped.flip(-2, -1).mT
     lower[failures != 0] = torch.eye(own.shape[-1], dtype=lower.dtype, device="cpu")
-    turn = torch.arange(own.shape[-1], device="cpu") // (own.shape[-1] // _TURNS)
-    within = lower * (turn[:, None] == turn)
+    step = torch.arange(own.shape[-1], device="cpu") // (own.shape[-1] // _STEPS)
+    within = lower * (step[:, None] == step)
     spread: Tensor = torch.linalg.solve_triangular(lower, within, upper=False)
     return spread
 
 
-def round_in_turns(
-    spec: Spec,
+def round_with_row_feedback(
+    grid: Grid,
     weight: Tensor,
     objective: Objective,
-    turns: Turns | None,
+    feedback: RowFeedback | None,
     refit: bool = True,
     on_weights: Callable[[int], object] = lambda count: None,
 ) -> dict[str, Tensor]:
-    """As `round_matrix`, which takes all rows at once where there are no turns."""
-    if turns is None:
-        return round_matrix(spec, weight, objective, refit, on_weights)
-    parts, step = spec.empty_parts(weight.device), turns.order.shape[1] // _TURNS
-    aims = weight.detach()[turns.order.clamp(max=spec.rows - 1)].float()
-    for start in range(0, turns.order.shape[1], step):
+    """As `round_matrix`, which takes all rows at once where there is no `feedback`."""
+    if feedback is None:
+        return round_matrix(grid, weight, objective, refit, on_weights)
+    parts: dict[str, Tensor] = {}
+    (count, cols), step = weight.shape, feedback.order.shape[1] // _STEPS
+    aims = weight.detach()[feedback.order.clamp(max=count - 1)].float()
+    for start in range(0, feedback.order.shape[1], step):
         now, later = slice(start, start + step), slice(start + step, None)
-        rows = turns.order[:, now]
-        exists = rows < spec.rows
+        rows = feedback.order[:, now]
+        exists = rows < count
         if not exists.any():
             continue
         values = aims[:, now][exists]
-        own = replace(spec, rows=len(values))
-        found = round_matrix(own, values, objective, refit, on_weights)
-        for name, part in found.items():
-            parts[name][slice(None) if name in spec.shared_parts else rows[exists]] = part
+        found = round_matrix(grid, values, objective, refit, on_weights)
+        put_rows(grid, parts, count, rows[exists], found)
         added = torch.zeros_like(aims[:, now])
-        added[exists] = values - dequantized(own, found)
-        aims[:, later] -= turns.spread[:, later, now] @ added
+        added[exists] = values - grid.decode((len(values), cols), found)
+        aims[:, later] -= feedback.spread[:, later, now] @ added
     return parts

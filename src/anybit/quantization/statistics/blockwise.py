@@ -14,13 +14,13 @@ from torch import nn
 from anybit.quantization.statistics.float32 import Float32Run
 
 
-def run_in_stages(
+def run_blockwise(
     run: Float32Run,
     batches: Sequence[Any],
-    before_turn: Callable[[int], object],
-    after_stage: Callable[[], object],
+    on_resume: Callable[[int], object],
+    after_block: Callable[[], object],
 ) -> None:
-    """`before_turn` is told the index of the batch that is about to go on."""
+    """`on_resume` is told the index of the batch that is about to go on."""
     home = getcurrent()
     live = {index: greenlet(partial(_forward, run, batch)) for index, batch in enumerate(batches)}
     pausable = set(live.values())
@@ -34,10 +34,10 @@ def run_in_stages(
         while live:
             with run.running():
                 for index, coroutine in live.items():
-                    before_turn(index)
+                    on_resume(index)
                     coroutine.switch()
             live = {index: each for index, each in live.items() if not each.dead}
-            after_stage()
+            after_block()
     finally:
         for hook in hooks:
             hook.remove()

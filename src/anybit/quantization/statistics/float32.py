@@ -1,5 +1,6 @@
 """Runs any model in fp32 without changing it, while its matrices are read from elsewhere."""
 
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import chain
@@ -20,12 +21,24 @@ _DESCRIBE = {Tensor.size, Tensor.dim, Tensor.numel, Tensor.is_floating_point}
 _DESCRIBE |= {
     getattr(Tensor, name).__get__ for name in ("shape", "ndim", "device", "requires_grad")
 }
+_NO_MEMORY = re.compile("DefaultCPUAllocator|bad_alloc|out of memory")  # in a plain RuntimeError
 _PRODUCTS = {torch.matmul, Tensor.matmul, Tensor.__matmul__}
 _TRANSPOSE = Tensor.T.__get__  # type: ignore[attr-defined]
 
 
 class BatchError(InputError):
     """The model's own code refused its input."""
+
+
+def raise_if_accident(error: Exception) -> None:
+    """The machine's fault must not pass for the model's, which would leave the fit unweighted."""
+    if isinstance(error, torch.OutOfMemoryError | torch.AcceleratorError):
+        raise error
+    if _NO_MEMORY.search(str(error)):
+        raise AnybitError(
+            f"Calibration ran out of memory ({first_line(error)}). Close other programs, or give "
+            "smaller batches."
+        ) from error
 
 
 def product(x: Tensor, weight: Tensor) -> Tensor:
@@ -51,18 +64,18 @@ def for_statistics(values: Tensor) -> Tensor:
 class Float32Run(TorchFunctionMode):
     """Widens one weight at a time. Half precision is less exact and, on most CPUs, far slower.
 
-    `stand_ins` replace targets' weights, by key. Subclasses watch `multiply` and `look_up`.
+    `matrix` gives a target's weight each time. Subclasses watch `multiply` and `look_up`.
     """
 
     def __init__(
         self,
         model: nn.Module,
         targets: Sequence[Target],
-        stand_ins: Mapping[str, QuantizedTensor] | None = None,
+        matrix: Callable[[Target], Tensor] = Target.matrix,
     ) -> None:
         super().__init__()
         self.model = model
-        self.stand_ins = stand_ins or {}
+        self.matrix = matrix
         self.device = targets[0].parameter.device
         self._targets = {id(target.parameter): target for target in targets}
         self._state = {
@@ -75,15 +88,21 @@ class Float32Run(TorchFunctionMode):
         """x: [..., cols] in fp32, to [..., rows], without the bias."""
         return product(x, self.matrix(target))
 
-    def matrix(self, target: Target) -> Tensor:
-        return self.stand_ins[target.key] if target.key in self.stand_ins else target.matrix()
-
     def look_up(self, target: Target, indices: Tensor) -> Tensor:
-        weight = self.stand_ins[target.key] if target.key in self.stand_ins else target.read()
-        return functional.embedding(indices, weight).float()
+        return functional.embedding(indices, self.matrix(target)).float()
 
     @contextmanager
     def running(self, gradients: bool = False) -> Iterator[None]:
+        with self.evaluating(), self.intercepting(gradients):
+            yield
+
+    @contextmanager
+    def intercepting(self, gradients: bool) -> Iterator[None]:
+        with torch.set_grad_enabled(gradients), torch.autocast("cpu", enabled=False), self:
+            yield
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
         modes = [(module, module.training) for module in self.model.modules()]
         # A KV cache would only take memory, and a block that runs twice would add to it twice.
         configs = (vars(module).get("config") for module, _ in modes)
@@ -92,8 +111,7 @@ class Float32Run(TorchFunctionMode):
         try:
             for config in caching:
                 config.use_cache = False
-            with torch.set_grad_enabled(gradients), torch.autocast("cpu", enabled=False), self:
-                yield
+            yield
         finally:
             for module, training in modes:
                 module.training = training
@@ -109,10 +127,9 @@ class Float32Run(TorchFunctionMode):
                 return self.model(**inputs)
             return self.model(*inputs) if isinstance(inputs, tuple | list) else self.model(inputs)
         except (TypeError, ValueError, LookupError, RuntimeError, AttributeError) as error:
-            if isinstance(error, torch.OutOfMemoryError) or (
-                isinstance(error, AnybitError) and not isinstance(error, OutOfRangeError)
-            ):
+            if isinstance(error, AnybitError) and not isinstance(error, OutOfRangeError):
                 raise
+            raise_if_accident(error)
             raise BatchError(
                 f"The model cannot run a batch of the calibration ({first_line(error)}). Pass "
                 "`calibration` a list of what its forward takes: tensors, tuples or dicts."
@@ -157,7 +174,7 @@ class Float32Run(TorchFunctionMode):
         return result
 
     def _layer(self, target: Target, x: Tensor, bias: Tensor | None) -> Tensor:
-        if x.shape[-1:] != (cols := target.spec().cols,):
+        if x.shape[-1:] != (cols := target.shape[1],):
             raise ValueError(f"{target.key} takes {cols} columns, not shape {list(x.shape)}")
         y = self.multiply(target, x.float())
         return y if bias is None else y + self._widened(bias)

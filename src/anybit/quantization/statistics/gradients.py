@@ -1,6 +1,6 @@
 """Runs a model forward and back, for the gradient at each target's output."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
@@ -12,14 +12,13 @@ from torch.utils.checkpoint import checkpoint
 from anybit.errors import InputError, first_line
 from anybit.quantization.plan import Target
 from anybit.quantization.statistics.blockwise import find_blocks
-from anybit.quantization.statistics.float32 import Float32Run, product
-from anybit.tensor import QuantizedTensor
+from anybit.quantization.statistics.float32 import Float32Run, product, raise_if_accident
 
 # Takes what a layer was given ([tokens, cols], or [tokens] of indices), and the [tokens, n]
 # gradient at its output.
 OnGradient = Callable[[Tensor, Tensor], None]
 
-# Weights. From here, a batch's activations take a gigabyte, so blocks run again on the way back.
+# Weights. From here, a batch's activations take a gigabyte.
 _WORTH_RECOMPUTING = 2**29
 
 
@@ -49,21 +48,26 @@ class _Layer(torch.autograd.Function):
 
 
 class GradientRun(Float32Run):
-    """`transposed` gives the [cols, rows] matrix that gradients go back through."""
+    """`transposed` gives the [cols, rows] matrix that gradients go back through.
+
+    With `recompute`, and in a large model, each block runs again on the way back, so that only
+    its input is kept.
+    """
 
     def __init__(
         self,
         model: nn.Module,
         targets: Sequence[Target],
-        stand_ins: Mapping[str, QuantizedTensor],
+        matrix: Callable[[Target], Tensor],
         transposed: Callable[[Target], Tensor],
+        recompute: bool = False,
     ) -> None:
-        super().__init__(model, targets, stand_ins)
+        super().__init__(model, targets, matrix)
         self._transposed = transposed
         # An input of every layer, so that gradients flow though all the weights are frozen.
         self._anchor = torch.zeros((), dtype=torch.float32, device=self.device, requires_grad=True)
         is_large = sum(each.numel() for each in model.parameters()) >= _WORTH_RECOMPUTING
-        self._recomputed = find_blocks(model) if is_large else []
+        self._recomputed = find_blocks(model) if recompute or is_large else []
         self._is_repeating = False
 
     def on_product(self, target: Target, tokens: int) -> OnGradient:
@@ -96,10 +100,10 @@ class GradientRun(Float32Run):
     def backward(self, output: Tensor, gradient: Tensor) -> None:
         try:
             if output.requires_grad:
-                torch.autograd.grad(output, self._anchor, gradient, allow_unused=True)
-        except torch.OutOfMemoryError:
-            raise
+                with self.evaluating():
+                    torch.autograd.grad(output, self._anchor, gradient, allow_unused=True)
         except RuntimeError as error:
+            raise_if_accident(error)
             raise InputError(
                 f"Gradients cannot pass through this model ({first_line(error)}). Use effort "
                 "'fast', with a format in place of bits or size."
@@ -118,7 +122,7 @@ class GradientRun(Float32Run):
     def _repeating(self) -> Iterator[None]:
         self._is_repeating = True
         try:
-            with self.running(gradients=True):
+            with self.intercepting(gradients=True):
                 yield
         finally:
             self._is_repeating = False

@@ -3,21 +3,22 @@
 They wait in the workspace, as the lower half of a correlation matrix in fp16.
 """
 
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
+from greenlet import GreenletExit
 from torch import Tensor, nn
 
 from anybit.backends.cpu.memory import release_freed_memory
 from anybit.progress import progress
 from anybit.quantization.plan import Target
-from anybit.quantization.statistics.blockwise import run_in_stages
+from anybit.quantization.statistics.blockwise import run_blockwise
 from anybit.quantization.statistics.float32 import Float32Run, for_statistics
-from anybit.quantization.statistics.proxy_model import RoughCopy
+from anybit.quantization.statistics.proxy_model import ProxyModel
 from anybit.quantization.statistics.sensitivity import Sensitivity
 from anybit.quantization.workspace import Tensors, Workspace
-from anybit.tensor import QuantizedTensor
 
 _PANEL = 192  # rows of the Hessian that one product adds to
 
@@ -44,11 +45,10 @@ class _Sum:
 
     def stored(self, sensitivity: Sensitivity) -> Tensors:
         """Empty if it is of no use."""
-        for panel in (
-            self.panels if sensitivity.is_known and sensitivity.lookups is not None else ()
-        ):
-            rows, end = panel.shape
-            panel += sensitivity.lookups[end - rows : end, :end].to(panel)  # type: ignore[index]
+        if sensitivity.is_known and (lookups := sensitivity.lookups) is not None:
+            for panel in self.panels:
+                rows, end = panel.shape
+                panel += lookups[end - rows : end, :end].to(panel)
         roots = torch.cat([_diagonal(panel) for panel in self.panels]).sqrt()
         if not (roots.isfinite().all() and roots.any()):
             return {}
@@ -63,40 +63,52 @@ class _Collector(Float32Run):
     def __init__(
         self,
         model: nn.Module,
-        targets: Sequence[Target],
-        stand_ins: Mapping[str, QuantizedTensor],
-        sensitivities: Mapping[str, Sensitivity],
-        wanted: set[str],
+        proxy: ProxyModel,
+        wanted: Mapping[str, Sensitivity],
         on_work: Callable[[int], object],
     ) -> None:
-        super().__init__(model, targets, stand_ins)
-        self.wanted, self.on_work = wanted, on_work
-        self.sums: dict[str, _Sum] = {}
-        self.batch = 0
-        # By key and batch, the token weights of each product that is still to come.
-        self.awaited: dict[str, dict[int, list[Tensor]]] = {key: {} for key in sensitivities}
-        for key, sensitivity in sensitivities.items():
-            for batch, weights in _flattened(sensitivity):
-                self.awaited[key].setdefault(batch, []).append(weights)
+        super().__init__(model, proxy.targets, proxy.matrix)
+        self._wanted, self._on_work = wanted, on_work
+        self._sums: dict[str, _Sum] = {}
+        self._batch = 0
+        # How many products are still to come, for each weight and for each batch.
+        self._left = {key: len(each.calls) for key, each in wanted.items()}
+        self._left_in_batch = Counter(at for each in wanted.values() for at, _ in each.calls)
+        # Their token weights, by batch, for the weights that have been reached.
+        self._awaited: dict[str, dict[int, list[Tensor]]] = {}
 
     def switch_to(self, batch: int) -> None:
-        self.batch = batch
+        self._batch = batch
 
     def multiply(self, target: Target, x: Tensor) -> Tensor:
-        key, flat = target.key, x.reshape(-1, x.shape[-1])
-        awaited = self.awaited[key].get(self.batch)
-        weights = awaited.pop(0).to(x.device) if awaited else None
-        if key in self.wanted and weights is not None:
-            if len(weights) != len(flat):  # a router chose otherwise this time
-                weights = weights.mean().nan_to_num().expand(len(flat))
-            if key not in self.sums:
-                self.sums[key] = _Sum(flat.shape[1], flat.device)
-            self.sums[key].add(flat * weights.sqrt()[:, None])
-        self.on_work(target.parameter.numel())
+        if self._left.get(target.key):
+            self._add(target, x.reshape(-1, x.shape[-1]))
+        if not self._left_in_batch[self._batch]:
+            raise GreenletExit  # which ends this batch, and saves the product with the head
         return super().multiply(target, x)
 
     def has_seen_all(self, key: str) -> bool:
-        return not any(self.awaited[key].values())
+        return not self._left[key]
+
+    def take(self, target: Target) -> Tensors:
+        self._awaited.pop(target.key, None)
+        found = self._sums.pop(target.key, None) or _Sum(target.shape[1], self.device)
+        return found.stored(self._wanted[target.key])
+
+    def _add(self, target: Target, x: Tensor) -> None:
+        if (key := target.key) not in self._awaited:
+            self._sums[key], self._awaited[key] = _Sum(x.shape[1], x.device), defaultdict(list)
+            for batch, weights in _flattened(self._wanted[key]):
+                self._awaited[key][batch].append(weights)
+        if not (awaited := self._awaited[key][self._batch]):
+            return
+        weights = awaited.pop(0).to(x.device)
+        if len(weights) != len(x):  # a router chose otherwise this time
+            weights = weights.mean().nan_to_num().expand(len(x))
+        self._sums[key].add(x * weights.sqrt()[:, None])
+        self._left[key] -= 1
+        self._left_in_batch[self._batch] -= 1
+        self._on_work(target.parameter.numel())
 
 
 def _flattened(sensitivity: Sensitivity) -> list[tuple[int, Tensor]]:
@@ -115,47 +127,39 @@ def _flattened(sensitivity: Sensitivity) -> list[tuple[int, Tensor]]:
 
 def collect_hessians(
     model: nn.Module,
-    rough: RoughCopy,
+    proxy: ProxyModel,
     batches: Sequence[Any],
     sensitivities: Mapping[str, Sensitivity],
 ) -> None:
-    targets, workspace = rough.targets, rough.workspace
-    todo = {target.key: at for at, target in enumerate(targets) if not workspace.has(_step(at))}
+    workspace = proxy.workspace
+    todo = {at: each for at, each in enumerate(proxy.targets) if not workspace.has(_step(at))}
     if not todo:
         return
-    total = sum(
-        len(sensitivities[each.key].token_weights) * each.parameter.numel() for each in targets
-    )
-    with progress("Calibrating", total) as bar:
-        collector = _Collector(
-            model, targets, rough.weights(), sensitivities, set(todo), bar.update
-        )
+    wanted = {target.key: sensitivities[target.key] for target in todo.values()}
+    total = sum(len(wanted[each.key].calls) * each.parameter.numel() for each in todo.values())
+    with progress("Collecting Hessians", total) as bar:
+        collector = _Collector(model, proxy, wanted, bar.update)
 
-        def store(keys: list[str]) -> None:
-            for key in keys:
-                at = todo.pop(key)
-                found = collector.sums.pop(key, None) or _Sum(
-                    targets[at].spec().cols, collector.device
-                )
-                workspace.store(_step(at), found.stored(sensitivities[key]))
-                collector.wanted.remove(key)
+        def store(indices: list[int]) -> None:
+            for at in indices:
+                workspace.store(_step(at), collector.take(todo.pop(at)))
             release_freed_memory()
 
         def store_finished() -> None:
-            store(list(filter(collector.has_seen_all, todo)))
+            store([at for at, target in todo.items() if collector.has_seen_all(target.key)])
 
-        run_in_stages(collector, batches, collector.switch_to, store_finished)
+        run_blockwise(collector, batches, collector.switch_to, store_finished)
         store(list(todo))
 
 
 def load_hessian(index: int, device: torch.device, workspace: Workspace) -> Tensor | None:
     """Of the target at that index, or None if the calibration never reached it."""
-    stored = workspace.require(_step(index))
+    stored = workspace.read(_step(index))
     if not stored:
         return None
-    roots = stored.pop("roots").to(device)
+    roots = stored["roots"].to(device)
     hessian = roots.new_empty(len(roots), len(roots))
-    for panel in stored.values():
+    for panel in (stored[name] for name in stored if name != "roots"):
         rows, end = panel.shape
         hessian[end - rows : end, :end] = panel
         hessian[: end - rows, end - rows : end] = panel[:, : end - rows].T

@@ -24,45 +24,96 @@ from anybit.quantization.plan import Target
 from anybit.quantization.rounding.row_feedback import may_gain, output_covariance
 from anybit.quantization.statistics.float32 import prediction, unpadded
 from anybit.quantization.statistics.gradients import GradientRun, OnGradient
-from anybit.quantization.statistics.proxy_model import RoughCopy
-from anybit.quantization.workspace import Tensors
+from anybit.quantization.statistics.proxy_model import ProxyModel
+from anybit.quantization.statistics.sums import Sums
 
+_STEP = "sensitivity"
 _BATCHES_BETWEEN_SAVES = 4
 
 
 @dataclass(frozen=True)
 class Sensitivity:
-    """Of one weight. Sums are means over the predictions."""
+    """Of one weight. Each part is read when it is asked for. Sums are means over predictions."""
 
-    row_shares: Tensor  # [rows], summing to 1
-    columns: Tensor  # [cols], the Hessian's diagonal; zero where no gradient came
-    token_weights: tuple[tuple[int, Tensor], ...]  # for each product in turn, with its batch
-    lookups: Tensor | None  # [cols, cols], the part of the Hessian that they give
-    outputs: Tensor | None  # for `plan_turns`, from the even and the odd batches
+    _target: Target
+    _sums: Sums
+    _predictions: float
+
+    @property
+    def row_shares(self) -> Tensor:
+        """[rows], summing to 1."""
+        rows = self._vector("rows", self._target.shape[0])
+        is_usable = 0 < rows.sum() < torch.inf
+        return rows / rows.sum() if is_usable else torch.full_like(rows, 1 / len(rows))
+
+    @property
+    def columns(self) -> Tensor:
+        """[cols], the Hessian's diagonal; zero where no gradient came."""
+        return self._vector("columns", self._target.shape[1]) / self._predictions
+
+    @property
+    def calls(self) -> list[list[int]]:
+        """For each of the weight's products in order, its batch and its number of tokens."""
+        calls = self._get("calls")
+        return [] if calls is None else calls.tolist()
+
+    @property
+    def token_weights(self) -> list[tuple[int, Tensor]]:
+        """For each product in order, with its batch."""
+        if (weights := self._get("tokens")) is None:
+            return []
+        batches, sizes = zip(*self.calls, strict=True)
+        return list(zip(batches, (weights / self._predictions).split(sizes), strict=True))
+
+    @property
+    def lookups(self) -> Tensor | None:
+        """[cols, cols], the part of the Hessian that they give."""
+        lookups = self._get("lookups")
+        return None if lookups is None else lookups / self._predictions
+
+    @property
+    def outputs(self) -> Tensor | None:
+        """For `plan_row_feedback`, from the even and the odd batches."""
+        even, odd = self._get("outputs 0"), self._get("outputs 1")
+        if even is None or odd is None or f"{self._target.key} lookups" in self._sums:
+            return None
+        return torch.stack([even, odd])
 
     @property
     def tokens(self) -> int:
-        return sum(len(each) for _, each in self.token_weights)
+        return sum(size for _, size in self.calls)
 
     @property
     def is_known(self) -> bool:
-        return bool(self.columns.isfinite().all() and self.columns.any())
+        columns = self.columns
+        return bool(columns.isfinite().all() and columns.any())
+
+    def _get(self, name: str) -> Tensor | None:
+        return self._sums.get(f"{self._target.key} {name}")
+
+    def _vector(self, name: str, size: int) -> Tensor:
+        found = self._get(name)
+        return torch.zeros(size, dtype=torch.float32, device="cpu") if found is None else found
 
 
-class _Surveyor(GradientRun):
+class _SensitivityRun(GradientRun):
     def __init__(
-        self, model: nn.Module, targets: Sequence[Target], rough: RoughCopy | None
+        self, model: nn.Module, targets: Sequence[Target], proxy: ProxyModel | None
     ) -> None:
-        if rough:
-            super().__init__(model, targets, rough.weights(), rough.transposed)
-        else:
-            super().__init__(model, targets, {}, lambda target: target.matrix().T)
-        self._in_turns = {each.key for each in targets if rough and may_gain(each)}
-        self.sums: Tensors = {}
-        self.calls: dict[str, list[tuple[int, Tensor]]] = {target.key: [] for target in targets}
+        super().__init__(
+            model,
+            targets,
+            proxy.matrix if proxy else Target.matrix,
+            proxy.transposed if proxy else lambda target: target.matrix().T,
+            # A model that is in memory already takes more of it with each block.
+            recompute=any(target.load for target in targets),
+        )
+        self.sums = Sums()
+        self._with_outputs = {each.key for each in targets if proxy and may_gain(each)}
+        self._calls: list[tuple[str, Tensor]] = []  # of this batch, with their token weights
         self._index = 0
 
-    def survey(self, batch: Any, index: int) -> None:
+    def measure(self, batch: Any, index: int) -> None:
         self._index = index
         with self.running(gradients=True):
             output, are_logits = prediction(self.forward(batch))
@@ -71,93 +122,61 @@ class _Surveyor(GradientRun):
             gradient = _sampled_gradient(output.detach(), are_logits, random)
             counted = unpadded(batch, output) * (batch.share if isinstance(batch, Openings) else 1)
             self.backward(output, gradient.mul_(counted.sqrt()))
-            self._add("predictions", counted.sum())
+            self.sums.add("predictions", counted.sum()[None])
+        for key, weights in self._calls:
+            self.sums.append(f"{key} tokens", weights)
+            self.sums.append(f"{key} calls", torch.tensor([[index, len(weights)]], device="cpu"))
+        self._calls.clear()
 
     def on_lookup(self, target: Target) -> OnGradient:
         return partial(self._add_lookup, target)
 
     def on_product(self, target: Target, tokens: int) -> OnGradient:
         weights = torch.zeros(tokens, dtype=torch.float32, device="cpu")
-        self.calls[target.key].append((self._index, weights))
+        self._calls.append((target.key, weights))
         return partial(self._add_product, target.key, weights)
-
-    def state(self) -> Tensors:
-        state = dict(self.sums)
-        for key, calls in self.calls.items():
-            if calls:
-                state[f"{key} tokens"] = torch.cat([each for _, each in calls])
-                state[f"{key} calls"] = torch.tensor([(at, len(each)) for at, each in calls])
-        return state
-
-    def restore(self, state: Tensors) -> None:
-        for key in self.calls:
-            if f"{key} calls" in state:
-                batches, sizes = state.pop(f"{key} calls").T.tolist()
-                self.calls[key] = list(
-                    zip(batches, state.pop(f"{key} tokens").split(sizes), strict=True)
-                )
-        self.sums = state
-
-    def result(self, target: Target) -> Sensitivity:
-        key, spec, count = target.key, target.spec(), max(float(self.sums.get("predictions", 1)), 1)
-        rows = self.sums.get(f"{key} rows", torch.zeros(spec.rows, device="cpu")).float()
-        rows = (
-            rows / rows.sum()
-            if 0 < rows.sum() < torch.inf
-            else torch.full_like(rows, 1 / len(rows))
-        )
-        columns = self.sums.get(f"{key} columns", torch.zeros(spec.cols, device="cpu")).float()
-        lookups = self.sums.get(f"{key} lookups")
-        return Sensitivity(
-            rows,
-            columns / count,
-            tuple((at, each / count) for at, each in self.calls[key]),
-            None if lookups is None else lookups / count,
-            self.sums.get(f"{key} outputs") if lookups is None else None,
-        )
 
     def _add_product(self, key: str, weights: Tensor, x: Tensor, gradient: Tensor) -> None:
         squares, inputs = gradient.square(), x.square()
         sizes = squares.sum(1)
         weights.copy_(sizes)
-        self._add(f"{key} columns", sizes @ inputs)
-        self._add(f"{key} rows", inputs.sum(1) @ squares)
-        if key in self._in_turns:
-            covariance = output_covariance(gradient, x.shape[1]).cpu()
-            if (name := f"{key} outputs") not in self.sums:
-                self.sums[name] = covariance.new_zeros(2, *covariance.shape)
-            self.sums[name][self._index % 2] += covariance
+        self.sums.add(f"{key} columns", sizes @ inputs)
+        self.sums.add(f"{key} rows", inputs.sum(1) @ squares)
+        if key in self._with_outputs:
+            covariance = output_covariance(gradient, x.shape[1])
+            self.sums.add(f"{key} outputs {self._index % 2}", covariance)
 
     def _add_lookup(self, target: Target, indices: Tensor, gradient: Tensor) -> None:
         squares = gradient.square()
-        rows = squares.new_zeros(target.spec().rows).index_add_(0, indices, squares.sum(1))
-        self._add(f"{target.key} columns", squares.sum(0))
-        self._add(f"{target.key} rows", rows)
-        self._add(f"{target.key} lookups", gradient.T @ gradient)
-
-    def _add(self, name: str, amount: Tensor) -> None:
-        self.sums[name] = amount.cpu() + self.sums.get(name, 0)
+        rows = squares.new_zeros(target.shape[0]).index_add_(0, indices, squares.sum(1))
+        self.sums.add(f"{target.key} columns", squares.sum(0))
+        self.sums.add(f"{target.key} rows", rows)
+        self.sums.add(f"{target.key} lookups", gradient.T @ gradient)
 
 
-def survey(
+def measure_sensitivity(
     model: nn.Module,
     targets: Sequence[Target],
     batches: Sequence[Any],
-    rough: RoughCopy | None = None,
+    proxy: ProxyModel | None = None,
 ) -> dict[str, Sensitivity]:
-    """With a rough copy it runs on that, and can resume."""
-    surveyor, workspace, done = _Surveyor(model, targets, rough), rough and rough.workspace, 0
-    if workspace and (state := workspace.load("survey")):
-        done = int(state.pop("batches"))
-        surveyor.restore(state)
-    with progress("Weighing", len(batches), done) as bar:
+    """With a proxy it runs on that, and can resume."""
+    run, workspace = _SensitivityRun(model, targets, proxy), proxy.workspace if proxy else None
+    sums = run.sums
+    if workspace and workspace.has(_STEP):
+        for name, stored in workspace.read(_STEP).items():
+            sums.add(name, stored)
+    done = int(sums.get("batches", 0))
+    with progress("Measuring sensitivity", len(batches), done) as bar:
         for count, batch in enumerate(batches[done:], done + 1):
-            surveyor.survey(batch, count - 1)
+            run.measure(batch, count - 1)
+            sums.add("batches", torch.tensor([1], device="cpu"))
             if workspace and (count % _BATCHES_BETWEEN_SAVES == 0 or count == len(batches)):
-                workspace.store("survey", surveyor.state() | {"batches": torch.tensor(count)})
+                workspace.store(_STEP, sums)
             release_freed_memory()
             bar.update()
-    return {target.key: surveyor.result(target) for target in targets}
+    predictions = max(float(sums.get("predictions", 1)), 1)
+    return {target.key: Sensitivity(target, sums, predictions) for target in targets}
 
 
 def _sampled_gradient(output: Tensor, are_logits: bool, random: torch.Generator) -> Tensor:

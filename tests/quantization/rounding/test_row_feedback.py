@@ -4,9 +4,14 @@ import sys
 import pytest
 import torch
 
-from anybit.formats.spec import Spec
-from anybit.quantization.rounding.feedback import Objective, dequantized
-from anybit.quantization.rounding.row_feedback import output_covariance, plan_turns, round_in_turns
+from anybit.formats import Scheme
+from anybit.quantization.rounding.feedback import Objective
+from anybit.quantization.rounding.row_feedback import (
+    output_covariance,
+    plan_row_feedback,
+    round_with_row_feedback,
+)
+from anybit.quantization.rounding.table_grid import TableGrid
 
 COLS = 96
 
@@ -20,31 +25,35 @@ def gradients(rows, directions, seed=0):
 
 
 def plan(batches, weight):
-    return plan_turns(torch.stack([output_covariance(each, COLS) for each in batches]), weight)
+    return plan_row_feedback(
+        torch.stack([output_covariance(each, COLS) for each in batches]), weight
+    )
 
 
 @pytest.mark.parametrize("format", ["any4", "any2", "int5", "nf4", "mx4"])
 @pytest.mark.parametrize("rows", [37, 128, 200])
-def test_turns_lower_the_cost_on_unseen_gradients_as_much_as_they_say(format, rows):
+def test_it_lowers_the_cost_on_unseen_gradients_as_much_as_it_says(format, rows):
     *seen, unseen = gradients(rows, 3)
     weight = torch.randn(rows, COLS) * torch.rand(rows, 1).add(0.5)
-    spec, objective = Spec(format, 32, False, rows, COLS), Objective(torch.eye(COLS), 32)
-    turns, counts = plan(seen, weight), []
+    grid, objective = TableGrid(Scheme(format, 32, False)), Objective(torch.eye(COLS), 32)
+    feedback, counts = plan(seen, weight), []
 
-    def cost(turns):
-        parts = round_in_turns(spec, weight, objective, turns, False, counts.append)
-        return (unseen.double() @ (weight - dequantized(spec, parts)).double()).square().sum()
+    def cost(feedback):
+        parts = round_with_row_feedback(grid, weight, objective, feedback, False, counts.append)
+        return (
+            (unseen.double() @ (weight - grid.decode(weight.shape, parts)).double()).square().sum()
+        )
 
-    assert turns.cost < 0.6
-    assert cost(turns) / cost(None) == pytest.approx(turns.cost, abs=0.15)
+    assert feedback.cost < 0.6
+    assert cost(feedback) / cost(None) == pytest.approx(feedback.cost, abs=0.15)
     assert sum(counts) == 2 * weight.numel()
 
 
-def test_gradients_that_do_not_correlate_get_no_turns():
+def test_gradients_that_do_not_correlate_get_no_feedback():
     assert plan(gradients(128, 0)[:2], torch.randn(128, COLS)) is None
 
 
-def test_a_correlation_that_the_other_batches_lack_gets_no_turns():
+def test_a_correlation_that_the_other_batches_lack_gets_no_feedback():
     batches = gradients(128, 3)[0], gradients(128, 3, seed=1)[0]
     assert plan(batches, torch.randn(128, COLS)) is None
 
@@ -56,7 +65,7 @@ def test_a_block_that_gains_nothing_is_rounded_as_if_alone():
 
 
 @pytest.mark.parametrize("value", [0, torch.nan, torch.inf])
-def test_useless_gradients_and_weights_get_no_turns(value):
+def test_useless_gradients_and_weights_get_no_feedback(value):
     batches = gradients(128, 3)[:2]
     assert plan(torch.full_like(batches, value), torch.randn(128, COLS)) is None
     assert plan(batches, torch.zeros(128, COLS)) is None
@@ -69,23 +78,23 @@ def test_one_batch_has_no_other_to_test_it():
 
 def test_a_pruned_row_stays_zero():
     weight = torch.randn(128, COLS) * (torch.arange(128) % 5 > 0)[:, None]
-    spec, turns = Spec("any4", 32, False, 128, COLS), plan(gradients(128, 3)[:2], weight)
-    parts = round_in_turns(spec, weight, Objective(torch.eye(COLS), 32), turns)
-    assert turns and not dequantized(spec, parts)[::5].any()
+    grid, feedback = TableGrid(Scheme("any4", 32, False)), plan(gradients(128, 3)[:2], weight)
+    parts = round_with_row_feedback(grid, weight, Objective(torch.eye(COLS), 32), feedback)
+    assert feedback and not grid.decode(weight.shape, parts)[::5].any()
 
 
-def test_an_indefinite_covariance_gets_no_turns():
+def test_an_indefinite_covariance_gets_no_feedback():
     covariance = torch.ones(32, 32) - 0.9 * torch.eye(32)
-    assert plan_turns(covariance.expand(2, 1, 32, 32), torch.randn(32, COLS)) is None
+    assert plan_row_feedback(covariance.expand(2, 1, 32, 32), torch.randn(32, COLS)) is None
 
 
 def test_wide_blocks_are_planned_once_torchs_threads_have_been_set():
     """In a process of its own, since the setting stays. It breaks MKL's LU of a batch."""
     code = (
         "import torch; torch.set_num_threads(2); torch.manual_seed(0)\n"
-        "from anybit.quantization.rounding.row_feedback import plan_turns\n"
+        "from anybit.quantization.rounding.row_feedback import plan_row_feedback\n"
         "basis = torch.randn(1, 1, 192, 3)\n"
         "halves = (basis @ basis.mT + 0.1 * torch.eye(192)).repeat(2, 1, 1, 1)\n"
-        "assert plan_turns(halves, torch.randn(192, 384)).cost < 0.6"
+        "assert plan_row_feedback(halves, torch.randn(192, 384)).cost < 0.6"
     )
     subprocess.run([sys.executable, "-c", code], check=True, timeout=120)

@@ -16,15 +16,17 @@ def test_only_a_row_with_huge_outputs_changes_and_it_becomes_exact(tiny_llama):
     model(batch["input_ids"][:, :1])
     layer.weight[7] = outputs.pop()[0]
     model(batch["input_ids"][:, :1])
-    targets = plan(model, anybit.QuantConfig())
-    before = {each.key: anybit.quantize_tensor(each.matrix(), "int4") for each in targets}
-    after = match_sinks(model, targets, before, [batch])
+    targets = plan(model, anybit.QuantConfig("int4", embedding_format="int4"))
+    parts = {each.key: each.grid.fit(each.matrix(), None) for each in targets}
+    corrected = match_sinks(model, targets, lambda target: parts[target.key], [batch])
+    before = {each.key: each.as_weight(parts[each.key]) for each in targets}
+    after = {each.key: each.as_weight(corrected(each)) for each in targets}
     changed = {key: (after[key] != each).any(1).nonzero().tolist() for key, each in before.items()}
     assert changed["model.layers.1.mlp.up_proj.weight"] == [[7]]
     assert not any(rows for key, rows in changed.items() if "layers.0" in key)
     del outputs[1:]
     for weights in (before, after):
-        with (run := Float32Run(model, targets, weights)).running():
+        with (run := Float32Run(model, targets, lambda each, own=weights: own[each.key])).running():
             run.forward(batch)
-    wanted, rough, matched = (y for _, y in outputs)
-    assert abs(matched - wanted) < 0.02 * abs(rough - wanted)
+    wanted, rounded, matched = (y for _, y in outputs)
+    assert abs(matched - wanted) < 0.02 * abs(rounded - wanted)

@@ -6,11 +6,12 @@ from hypothesis import strategies as st
 from oracle import decode
 
 from anybit.backends.cpu import feedback as native
-from anybit.formats import FORMATS
+from anybit.formats import FORMATS, Scheme
 from anybit.formats.spec import Spec
 from anybit.formats.state import from_state, to_state
 from anybit.quantization.rounding.feedback import Objective, round_matrix
 from anybit.quantization.rounding.scale_search import search_in_torch
+from anybit.quantization.rounding.table_grid import TableGrid
 from anybit.tensor.fit import fit
 
 
@@ -27,7 +28,8 @@ def stored_values(spec, parts):
 
 
 def rounded(spec, weight, hessian, **options):
-    parts = round_matrix(spec, weight, Objective(hessian, spec.group_cols), **options)
+    grid = TableGrid(Scheme(spec.format, spec.group_size, spec.offsets))
+    parts = round_matrix(grid, weight, Objective(hessian, spec.group_cols), **options)
     return stored_values(spec, parts)
 
 

@@ -1,0 +1,103 @@
+"""Where fitted matrices go, one at a time."""
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+
+from torch import Tensor, nn
+
+from anybit.checkpoint.checksums import CHECKSUM_BYTES, METADATA_KEY
+from anybit.formats import Scheme
+from anybit.formats.spec import Parts
+from anybit.formats.state import SPEC_SUFFIX, part_key
+from anybit.quantization.budget.costs import Choice
+from anybit.quantization.config import QuantConfig
+from anybit.quantization.plan import Target, install, other_tensors, weight_key
+from anybit.quantization.rounding.grid import Grid
+from anybit.quantization.rounding.table_grid import TableGrid, spec_of
+from anybit.tensor import QuantizedTensor
+
+_FILE_OVERHEAD = 64 + len(METADATA_KEY) + 6
+_RENAMING = 16  # Transformers saves float experts under their older names, which are longer
+
+
+class Writer(ABC):
+    """`limit`, in the two sizes, is the most that the whole file may take."""
+
+    choices: Sequence[Choice]  # for a budget, from the smallest to the largest
+    output: Path | None = None  # where the result goes, unless it stays in memory
+
+    @abstractmethod
+    def other_bytes(self, targets: Sequence[Target], limit: int) -> int:
+        """At least what the file holds besides these targets."""
+
+    @abstractmethod
+    def header_bytes(self, target: Target, grid: Grid, limit: int) -> int:
+        """At least what one matrix takes besides the grid's own bytes."""
+
+    @abstractmethod
+    def write(
+        self, targets: Sequence[Target], fitted: Iterable[Parts], config: QuantConfig
+    ) -> None:
+        """`fitted` yields each target's parts, in order, and may fit them only then."""
+
+
+def _table(format: str, group_size: int = 32, offsets: bool = False) -> TableGrid:
+    return TableGrid(Scheme(format, group_size, offsets))
+
+
+class CheckpointWriter(Writer):
+    """Of anybit's own formats. `as_saved` gives a state's tensors under the keys of the file."""
+
+    choices = (
+        # Longer groups lose more than they save, and serve only to reach the smallest sizes.
+        *(
+            Choice(_table(*each), like=_table("any2"))
+            for each in (("int2", 128), ("any2", 128), ("any2", 64))
+        ),
+        *(Choice(_table(name)) for name in ("any2", "any3", "any4", "int4", "int5", "int6")),
+        *(Choice(_table(name, offsets=True)) for name in ("int4", "int5", "int6")),
+        Choice(_table("int8"), like=_table("int6"), ratio=1 / 15),
+    )
+
+    def __init__(
+        self,
+        model: nn.Module,
+        as_saved: Callable[[dict[str, Tensor]], Mapping[str, Tensor]] = dict,
+    ) -> None:
+        self.model, self._as_saved = model, as_saved
+
+    def other_bytes(self, targets: Sequence[Target], limit: int) -> int:
+        others = {key: each.to("meta") for key, each in other_tensors(self.model, targets).items()}
+        return _FILE_OVERHEAD + sum(
+            each.nbytes + _entry_bytes(key, each.shape, limit) + _RENAMING * (".experts." in key)
+            for key, each in self._as_saved(others).items()
+        )
+
+    def header_bytes(self, target: Target, grid: Grid, limit: int) -> int:
+        spec, key = spec_of(grid, target.shape), max(map(weight_key, target.layers), key=len)
+        size = len(spec.json) + _entry_bytes(key + SPEC_SUFFIX, [len(spec.json)], limit)
+        return size + sum(
+            _entry_bytes(part_key(key, name), shape, limit)
+            for name, (shape, _) in spec.parts.items()
+        )
+
+
+class ModuleWriter(CheckpointWriter):
+    """Replaces the model's own weights."""
+
+    def write(
+        self, targets: Sequence[Target], fitted: Iterable[Parts], config: QuantConfig
+    ) -> None:
+        for target, parts in zip(targets, fitted, strict=True):
+            weight = target.as_weight(parts)
+            assert isinstance(weight, QuantizedTensor)
+            install(target.layers, weight, config.activations)
+
+
+def _entry_bytes(key: str, shape: Iterable[int], limit: int) -> int:
+    """At least what a safetensors header takes for one tensor."""
+    end = 10 ** len(str(limit)) - 1
+    entry = {key: {"dtype": "BF16", "shape": list(shape), "data_offsets": [end, end]}}
+    return len(json.dumps(entry, separators=(",", ":"))) - 1 + CHECKSUM_BYTES
