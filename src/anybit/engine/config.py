@@ -11,7 +11,6 @@ from anybit.checkpoint.text import without_bom
 from anybit.engine.values import byte_count, check_keys, is_unset, number
 from anybit.errors import InputError
 
-check_number = number
 _RANGES = {
     "max_input_len": (1, math.inf),
     "max_seq_len": (1, math.inf),

@@ -49,7 +49,7 @@ def execute(arguments: Namespace) -> None:
         shapes, tokens = arguments.shape or DEFAULT_SHAPES, arguments.tokens or (1, 8, 512)
         return report(
             arguments,
-            bench_layers(config._scheme(), shapes, tokens, config.activations),
+            bench_layers(config.scheme_for(), shapes, tokens, config.activations),
             reports.layer_speeds,
         )
     if arguments.shape or len(arguments.tokens or ()) > 1:

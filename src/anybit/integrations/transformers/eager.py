@@ -42,6 +42,7 @@ _LEFT_TO_THE_ENGINE = {
     "stop_strings": None,
     "max_length": None,
     "cache_implementation": None,
+    "use_cache": True,  # which fine-tuning often leaves off
 }
 # The sampling filters that the engine lacks.
 _FILTERS = {
