@@ -91,8 +91,10 @@ def test_an_unknown_version(quantized_llama, read, version, message):
 
 def test_weights_of_another_model(quantized_llama):
     edit_config(quantized_llama, lambda c: c.update(intermediate_size=128))
-    with pytest.raises(AnybitError, match=r"gate_proj\.weight' has shape \[136, 72\]"):
+    with pytest.raises(RuntimeError, match="ignore_mismatched_sizes"):
         AutoModelForCausalLM.from_pretrained(quantized_llama)
+    with pytest.raises(AnybitError, match=r"does not match its config\.json: .*down_proj"):
+        load_model(quantized_llama)
 
 
 def test_commands_do_not_fill_a_lost_norm(quantized_llama):

@@ -146,4 +146,4 @@ class _Opening:
 
 
 def _embedding_format(config: QuantConfig) -> str:
-    return config._scheme(is_embedding=True).format
+    return config.scheme_for(is_embedding=True).format

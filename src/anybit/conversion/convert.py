@@ -104,10 +104,3 @@ def converted_folder(model: Resolved) -> Path:
                 stacklevel=3,
             )
     return folder
-
-
-def readable_folder(model: str) -> Path:
-    """Going: use `open_folder`."""
-    if (resolved := resolve(model)).adapter:
-        raise resolved.adapter_refusal()
-    return resolved.fetch() if resolved.kind in ("float", "anybit") else converted_folder(resolved)
