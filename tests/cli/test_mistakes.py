@@ -16,7 +16,7 @@ import pytest
         ("run " + "y" * 300, "neither"),
         ("inspect {tmp}", "no config.json"),
         ("eval {float} --text {tmp}/absent", "Cannot read"),
-        ("eval {float} --text {float}/config.json --window 999", "context"),
+        ("eval {float} --text {float}/chat_template.jinja --window 999", "context"),
         ("bench --shape 999999x999999", "at most"),
     ],
     ids=lambda value: value[:40],

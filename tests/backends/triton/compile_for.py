@@ -58,7 +58,7 @@ def pretend(name):
         return report
 
     triton.JITFunction.__getitem__ = compile_only
-    from anybit.backends.triton import expansion
+    from anybit.backends.triton.matmul import expansion
 
     expansion._multiply = lambda *arguments: None
 
@@ -137,7 +137,8 @@ def small_operations(width, kind):
 def experts(spec):
     import torch
 
-    from anybit.backends.triton import experts, kernels
+    from anybit.backends.triton import kernels
+    from anybit.backends.triton.matmul import experts
     from anybit.ir.values import Matrix
 
     pretend.case = f"experts, {spec.json}"
@@ -163,7 +164,7 @@ def every_tiling(spec, dtype):
     """Of the products on sm_90's matrix cores: all that the tuner may choose from."""
     import torch
 
-    from anybit.backends.triton import products as launching
+    from anybit.backends.triton.matmul import products as launching
 
     def try_all(key, device, candidates, run):
         *others, last = dict.fromkeys(candidates())

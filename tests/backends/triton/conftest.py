@@ -43,7 +43,8 @@ def device(use_backend):
 @pytest.fixture
 def quick(device, monkeypatch):
     """The interpreter takes a tenth of a second for each program, so there it gets larger tiles."""
-    from anybit.backends.triton import products, tilings
+    from anybit.backends.triton import tilings
+    from anybit.backends.triton.matmul import products
 
     def enlarged(tiling):
         return replace(

@@ -42,7 +42,7 @@ def kernel_names():
     """The functions of Triton's that no other one calls, and one that is also launched alone."""
     functions = {
         each
-        for module in pkgutil.iter_modules(backend.__path__, f"{backend.__name__}.")
+        for module in pkgutil.walk_packages(backend.__path__, f"{backend.__name__}.")
         for each in vars(importlib.import_module(module.name)).values()
         if isinstance(each, triton.JITFunction)
     }
@@ -108,7 +108,7 @@ def test_hoppers_products_pass_only_the_input_through_shared_memory():
 def test_the_check_notices_tilings_that_are_too_large(target):
     code = f"""
 import torch, compile_for
-from anybit.backends.triton import products
+from anybit.backends.triton.matmul import products
 from anybit.backends.triton.tuning import Tiling
 from anybit.formats.spec import Spec
 compile_for.pretend({target!r})

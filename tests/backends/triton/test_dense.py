@@ -3,7 +3,7 @@ import torch
 from torch._subclasses import FakeTensorMode
 from torch.overrides import TorchFunctionMode
 
-from anybit.backends.triton import dense
+from anybit.backends.triton.matmul import dense
 
 
 class Conversions(TorchFunctionMode):

@@ -11,8 +11,8 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from anybit.backends.triton import decode
 from anybit.backends.triton.layout import layout_of
+from anybit.backends.triton.unpacking import decode
 from anybit.formats.spec import Spec
 
 ENTRIES = [-64, 63, -51, 40, -33, 27, -19, 0, 2, -8, 14, -21, 58, -36, 46, -1]

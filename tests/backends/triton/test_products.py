@@ -6,7 +6,8 @@ from oracle import FORMATS, relative_error
 
 import anybit
 from anybit.backends import conformance
-from anybit.backends.triton import expansion, kernels, launch, products, rowwise, tilings
+from anybit.backends.triton import kernels, launch, rowwise, tilings
+from anybit.backends.triton.matmul import expansion, products
 from anybit.formats import get_format
 from anybit.formats.spec import Spec
 

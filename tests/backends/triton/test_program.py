@@ -18,7 +18,7 @@ import anybit
 from anybit import Engine, EngineConfig, SamplingParams
 from anybit.backends.torch.program import LayerCache
 from anybit.backends.triton import attention, capture, launch
-from anybit.backends.triton.experts import Bank
+from anybit.backends.triton.matmul.experts import Bank
 from anybit.backends.triton.program import TritonProgram
 from anybit.engine.model import Model
 from anybit.formats.spec import Spec

@@ -7,11 +7,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from anybit.backends.triton import grouped, launch, products, tiles, tilings, tuning
+from anybit.backends.triton import launch, tilings, tuning
 from anybit.backends.triton.layout import Layout, layout_of
 from anybit.backends.triton.layout import pack as pack
 from anybit.backends.triton.layout import packed_bytes as packed_bytes
 from anybit.backends.triton.layout import unpack as unpack
+from anybit.backends.triton.matmul import grouped, products, tiles
 from anybit.errors import InputError
 from anybit.formats.spec import Spec
 

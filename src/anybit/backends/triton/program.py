@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from anybit.backends.torch.program import ACTIVATIONS, TorchProgram
-from anybit.backends.triton import attention, capture, dense, kernels, products, rowwise
-from anybit.backends.triton.experts import Bank
+from anybit.backends.triton import attention, capture, kernels, rowwise
 from anybit.backends.triton.launch import power_of_two
+from anybit.backends.triton.matmul import dense, products
+from anybit.backends.triton.matmul.experts import Bank
 from anybit.ir import ops
 from anybit.ir.batch import Batch, batch_of, flatten
 from anybit.ir.graph import Graph

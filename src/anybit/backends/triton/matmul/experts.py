@@ -6,8 +6,9 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from anybit.backends.triton import launch, one_token, tilings
+from anybit.backends.triton import launch, tilings
 from anybit.backends.triton.layout import layout_of
+from anybit.backends.triton.matmul import one_token
 from anybit.ir.values import Matrix
 
 

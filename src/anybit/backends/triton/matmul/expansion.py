@@ -8,8 +8,9 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from anybit.backends.triton import dense, launch, tiles
+from anybit.backends.triton import launch
 from anybit.backends.triton.layout import Layout
+from anybit.backends.triton.matmul import dense, tiles
 
 _SCRATCH = 2**26  # weights held at a time
 _ROWS, _BLOCKS = 8, 32  # for each program

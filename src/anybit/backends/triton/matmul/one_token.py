@@ -8,7 +8,8 @@ in one reduction at the end, so there is one launch and no atomic.
 import triton
 import triton.language as tl
 
-from anybit.backends.triton import decode, overlap
+from anybit.backends.triton import overlap
+from anybit.backends.triton.unpacking import decode
 
 
 @triton.jit

@@ -7,7 +7,8 @@ and since the tokens can then be as few as 16.
 import triton
 import triton.language as tl
 
-from anybit.backends.triton import decode, overlap
+from anybit.backends.triton import overlap
+from anybit.backends.triton.unpacking import decode
 
 
 @triton.jit

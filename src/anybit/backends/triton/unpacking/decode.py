@@ -7,7 +7,7 @@ blocks: one load of 16 bytes, one scale, and its rows' tables in registers.
 import triton
 import triton.language as tl
 
-from anybit.backends.triton.permute import perm, prmt
+from anybit.backends.triton.unpacking.permute import perm, prmt
 
 
 @triton.jit

@@ -9,16 +9,9 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from anybit.backends.triton import (
-    expansion,
-    few_tokens,
-    launch,
-    many_tokens,
-    one_token,
-    tiles,
-    tilings,
-)
+from anybit.backends.triton import launch, tilings
 from anybit.backends.triton.layout import Layout
+from anybit.backends.triton.matmul import expansion, few_tokens, many_tokens, one_token, tiles
 from anybit.backends.triton.tuning import Tiling, choose
 
 # What fp32 inputs are rounded to for the matrix cores. The interpreter computes bf16 wrongly.

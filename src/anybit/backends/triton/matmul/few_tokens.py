@@ -8,7 +8,8 @@ until the program's warps, which split K, add their sums.
 import triton
 import triton.language as tl
 
-from anybit.backends.triton import overlap, pairs, warp
+from anybit.backends.triton import overlap
+from anybit.backends.triton.unpacking import pairs, warp
 
 
 @triton.jit

@@ -7,7 +7,8 @@ Rather than move the weights, the kernel reads the input's columns in the order 
 import triton
 import triton.language as tl
 
-from anybit.backends.triton import overlap, pairs, warp
+from anybit.backends.triton import overlap
+from anybit.backends.triton.unpacking import pairs, warp
 
 
 @triton.jit

@@ -7,8 +7,9 @@ converts two entries, removes their bias and scales them.
 import triton
 import triton.language as tl
 
-from anybit.backends.triton import decode, overlap, warp
-from anybit.backends.triton.permute import prmt
+from anybit.backends.triton import overlap
+from anybit.backends.triton.unpacking import decode, warp
+from anybit.backends.triton.unpacking.permute import prmt
 
 
 @triton.constexpr_function

@@ -8,8 +8,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from anybit.backends.triton import launch, tiles, tilings
-from anybit.backends.triton.products import ROUNDED, Layer, precision
+from anybit.backends.triton import launch, tilings
+from anybit.backends.triton.matmul import tiles
+from anybit.backends.triton.matmul.products import ROUNDED, Layer, precision
 
 
 @triton.jit(do_not_specialize=["runs"])

@@ -1,0 +1,1 @@
+"""Turns packed codes into weights, inside a kernel."""
