@@ -3,16 +3,13 @@
 Usage: python benchmarks/qlora.py TRAIN.txt HELD_OUT.txt [--model NAME] [--steps N]
 
 Each contestant has its own process, for its own peak memory. They take turns step by step, so all
-meet the same noise. Only the quantization config differs. Then anybit's adapter is merged, saved
-and loaded again: as the script would, and as if only the quantized model were at hand.
+meet the same noise. Only the quantization config differs.
 """
 
 import argparse
-import copy
 import multiprocessing
 import resource
 import statistics
-import tempfile
 import time
 import warnings
 from pathlib import Path
@@ -75,23 +72,15 @@ class Run:
             raise RuntimeError("Gradient checkpointing is off: a block did not run twice.")
         return time.perf_counter() - start
 
-    def loss(self, model=None):
+    def loss(self):
         import torch
 
         with torch.no_grad():
-            model = (model or self.model).eval()
+            model = self.model.eval()
             return statistics.mean(model(ids, labels=ids).loss.item() for ids in self.held_out)
 
     def peak_bytes(self):
         return 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-
-    def merged_loss(self, knows_float_weights):
-        from transformers import AutoModelForCausalLM
-
-        tuned = self.model if knows_float_weights else copy.deepcopy(self.model)
-        with tempfile.TemporaryDirectory() as folder:
-            tuned.merge_and_unload().save_pretrained(folder)
-            return self.loss(AutoModelForCausalLM.from_pretrained(folder))
 
 
 def work(name, arguments, pipe):
@@ -123,8 +112,8 @@ def main():
         context.Process(target=work, args=(name, arguments, theirs), daemon=True).start()
         theirs.close()
 
-    def ask(*request, names=contestants):
-        return [pipes[name].send(request) or pipes[name].recv() for name in names]
+    def ask(*request):
+        return [pipes[name].send(request) or pipes[name].recv() for name in contestants]
 
     before = ask("loss")
     seconds = [ask("step", number) for number in range(arguments.steps)][1:]
@@ -141,10 +130,6 @@ def main():
     for at, name in enumerate(contestants[:-1]):
         low, ratio, high = statistics.quantiles([each[at] / each[-1] for each in seconds], n=4)
         print(f"\nanybit is {ratio:.2f} times as fast as {name} (quartiles {low:.2f}, {high:.2f}).")
-    for knows_float_weights, how in ((False, "without"), (True, "with")):
-        (merged,) = ask("merged_loss", knows_float_weights, names=["anybit"])
-        kept = (before[-1] - merged) / (before[-1] - after[-1])
-        print(f"Merged {how} the float weights, its loss is {merged:.4f}: {kept:.0%} of the gain.")
     for pipe in pipes.values():
         pipe.send(None)
 

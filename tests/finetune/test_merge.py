@@ -12,7 +12,7 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
 
 from anybit import Engine, EngineConfig, QuantConfig, QuantizedTensor
-from anybit.finetune.merging.saving import round_at_random
+from anybit.finetune.merging.precision import round_at_random
 from anybit.integrations.transformers.quantize import quantize_to_folder
 from anybit.nn.layers import set_activations
 
@@ -175,7 +175,8 @@ def test_adapters_on_the_vocabulary_merge(
         quantize_to_folder(str(named), named := tmp_path / "packed", QuantConfig())
     ids, model = torch.tensor([[5, 256 + added, 9, 255 + added, 5]]), load(named)
     model.resize_token_embeddings(257 + added, mean_resizing=False)
-    start, tuned = logits(model, ids), stirred(model, **settings)
+    size = 1e-3 if "modules_to_save" in settings else 0.01  # too light for any rounding
+    start, tuned = logits(model, ids), stirred(model, size, **settings)
     wanted, report = logits(tuned, ids), merge(named, tuned, *flags)
     merged = load(tmp_path / "merged")
     assert (logits(merged, ids) - wanted).norm() < 0.03 * (wanted - start).norm()
@@ -183,6 +184,18 @@ def test_adapters_on_the_vocabulary_merge(
         assert isinstance(merged.lm_head.weight, QuantizedTensor)
     if settings.get("ensure_weight_tying"):
         assert "lm_head.weight" not in {each["name"] for each in report["model"]["tensors"]}
+
+
+@pytest.mark.parametrize(("size", "format"), [(1e-3, "float32"), (4e-3, "int8"), (0.03, "int6")])
+def test_a_trained_head_takes_the_narrowest_format_that_holds_it(
+    merge, quantized_llama, tmp_path, size, format
+):
+    ids, model = torch.tensor([[4, 5, 6]]), load(quantized_llama)
+    start, tuned = logits(model, ids), stirred(model, size, modules_to_save=["lm_head"], **Q)
+    wanted, tensors = logits(tuned, ids), merge(quantized_llama, tuned)["model"]["tensors"]
+    assert {each["name"]: each["format"] for each in tensors}["lm_head.weight"] == format
+    miss = logits(load(tmp_path / "merged"), ids) - wanted
+    assert miss.square().sum() < 0.05 * (wanted - start).square().sum()
 
 
 def test_the_adapters_tokenizer_and_template_come_along(merge, quantized_llama, tmp_path):

@@ -30,7 +30,7 @@ from anybit.checkpoint.tensors import has_weights
 from anybit.engine.text.tokenizer import Tokenizer
 from anybit.errors import InputError
 from anybit.finetune.data import Sample, context_of, read_samples
-from anybit.finetune.merging import base, kept, saving
+from anybit.finetune.merging import base, kept, precision, saving
 from anybit.finetune.merging.kept import LEAST_SHARE, Predictions
 from anybit.integrations.peft.attach import attach, merge_and_unload
 from anybit.integrations.transformers.models import load_model
@@ -110,9 +110,9 @@ def merge(
     with staged_folder(job.output, job.force) as folder:
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
             work = _Merging(job, adapter, source, on_load, Path(scratch), samples)
-            result = work.exactly(config.dtype or torch.float32)
-            if _falls_short(result) and config.dtype and config.dtype.itemsize < 4:
-                result = work.exactly(torch.float32)
+            result = work.exactly(dtype := config.dtype or torch.float32, may_round=True)
+            if _falls_short(result):
+                result = work.exactly(dtype, may_round=False)
             if job.data and not job.as_float and (floats := _float_weights(named)):
                 result = work.refit(floats, result) or result
             for path in Path(result.model.folder).iterdir():
@@ -136,8 +136,8 @@ class _Merging:
         self._job, self._adapter, self._source, self._quantize = job, adapter, source, quantize
         self._scratch, self._samples = scratch, samples
 
-    def exactly(self, dtype: torch.dtype) -> Merged:
-        """`dtype` is for the float tensors, where it holds the tuning."""
+    def exactly(self, dtype: torch.dtype, may_round: bool) -> Merged:
+        """`dtype` is the model's own. Unless `may_round`, what is not quantized stays in fp32."""
         job, folder = self._job, self._scratch / "exact"
         shutil.rmtree(folder, ignore_errors=True)
         model = base.load_base(
@@ -146,15 +146,17 @@ class _Merging:
         self._samples = self._samples or _builtin_samples(model, self._source)
         self._base_bytes = _bytes(model, dtype)
         before, plain = kept.sketches(model), self._predict(model)
-        tuned = attach(model, self._adapter)
+        packed, tuned = precision.quantized_weights(model), attach(model, self._adapter)
         self._wanted = self._predict(model)  # PEFT has changed it in place
         if plain and self._wanted:
             self._plain = plain.loss, self._wanted.divergence(plain)
         model = merge_and_unload(tuned)
         after = kept.sketches(model)
-        saving.narrow(model, dtype, kept.updates(before, after))
+        if may_round:
+            precision.requantize(model, packed)
+            precision.narrow(model, dtype, kept.updates(before, after))
         saving.save(model, folder, self._source, self._adapter.folder)
-        del model, tuned, plain
+        del model, tuned, plain, packed
         written = load_model(folder, device=place().device)
         share = kept.share_of_update(before, after, kept.sketches(written))
         method: Method = "float" if job.as_float else "low-rank term"
@@ -175,7 +177,7 @@ class _Merging:
         if not wanted.margin(kept.predict(model, self._samples)) < allowed:
             return None
         dtype = base.trained_config(floats, self._adapter).dtype or torch.float32
-        saving.narrow(model, dtype, kept.updates(before, kept.sketches(model)))
+        precision.narrow(model, dtype, kept.updates(before, kept.sketches(model)))
         saving.save(model, merged := self._scratch / "floats", self._source, self._adapter.folder)
         del model
         settings = {
