@@ -12,7 +12,6 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
 
 from anybit import Engine, EngineConfig, QuantConfig, QuantizedTensor
-from anybit.finetune.merging.precision import round_at_random
 from anybit.integrations.transformers.quantize import quantize_to_folder
 from anybit.nn.layers import set_activations
 
@@ -105,17 +104,19 @@ def test_a_light_tuning_keeps_its_gain(merge, tiny_llama, quantized_llama, tmp_p
 
 
 @pytest.mark.parametrize(
-    ("steps", "rate", "method"), [(1, 6e-4, "low-rank term"), (25, 2e-2, "refit")]
+    ("steps", "rate", "method", "names_floats"),
+    [(1, 6e-4, "low-rank term", True), (25, 2e-2, "refit", True), (25, 2e-2, "refit", False)],
 )
 def test_held_out_data_chooses_the_smallest_result_that_keeps_the_gain(
-    merge, tiny_llama, tmp_path, steps, rate, method
+    merge, tiny_llama, tmp_path, monkeypatch, steps, rate, method, names_floats
 ):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    floats = shutil.copytree(tiny_llama, tmp_path / "models--some--llama/snapshots" / ("a" * 40))
     (data := tmp_path / "held-out.txt").write_text(TEXT * 2)
-    quantize_to_folder(str(tiny_llama), base := tmp_path / "base", QuantConfig("int6"))
+    quantize_to_folder(str(floats), base := tmp_path / "base", QuantConfig("int6"))
     ids = encoded(base, TEXT * 2)
     tuned = trained(base, ids, steps, rate)
-    tuned.peft_config["default"].base_model_name_or_path = str(tiny_llama)
-    report = merge(tiny_llama, tuned, "--data", data, "--format", "int6")
+    report = merge(floats if names_floats else base, tuned, "--data", data, "--format", "int6")
     assert report["method"] == method
     assert (report["added_bytes"] == 0) == (method == "refit")
     models = load(base), tuned, load(tmp_path / "merged")
@@ -137,14 +138,6 @@ def test_a_float_merge_of_zeros_is_the_model_that_was_named(merge, tiny_llama, t
     for name, weight in load(named).named_parameters():
         assert type(merged.get_parameter(name)) is torch.nn.Parameter
         assert merged.get_parameter(name).equal(weight)
-
-
-def test_rounding_at_random_is_right_on_average_and_leaves_exact_values():
-    exact, draws = torch.randn(200_000).bfloat16(), torch.Generator().manual_seed(0)
-    assert round_at_random(exact.float(), torch.bfloat16, draws).equal(exact)
-    update = torch.randn(200_000).sign() * 2e-4
-    moved = round_at_random(exact + update, torch.bfloat16, draws).float() - exact
-    assert (moved @ update) / (update @ update) == pytest.approx(1, abs=0.05)
 
 
 @pytest.mark.parametrize("flags", [(), ("--float",)])

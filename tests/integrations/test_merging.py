@@ -77,6 +77,19 @@ def test_a_light_tuning_is_merged_saved_and_reloaded(kind, settings, is_tied, tm
         assert isinstance(merged.model.layers[0].mlp.up_proj.weight, QuantizedTensor)
 
 
+def test_a_layer_left_in_bfloat16_keeps_a_light_update():
+    layers = anybit.nn.Linear(32, 512), torch.nn.Linear(512, 512)
+    tuned = get_peft_model(
+        torch.nn.Sequential(*layers).bfloat16(), LoraConfig(target_modules=["1"])
+    )
+    before, update = (
+        layers[1].weight.float(),
+        stirred(tuned, 1e-4).model[1].get_delta_weight("default"),
+    )
+    moved = tuned.merge_and_unload()[1].weight.float() - before
+    assert ((moved * update).sum() / update.square().sum()).item() == pytest.approx(1, abs=0.05)
+
+
 def test_a_merged_model_is_tuned_and_merged_again(tmp_path):
     model = anybit.quantize(random_model("llama"), EXACT)
     for turn in ("first", "second"):

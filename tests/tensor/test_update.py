@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 import anybit
 from anybit import QuantizedTensor
 from anybit.formats import FORMATS
-from anybit.tensor.update import differing_rows, with_rows, with_update
+from anybit.tensor.update import differing_rows, round_at_random, with_rows, with_update
 
 
 def tuned(rows=70, cols=100, rank=4):
@@ -84,3 +84,11 @@ def test_a_write_to_a_matrix_with_a_term_lands():
     q[3] = wanted[3]
     assert (q[3] - wanted[3]).norm() < 0.12 * wanted[3].norm()
     assert q[4:].equal(wanted[4:])
+
+
+def test_rounding_at_random_is_right_on_average_and_leaves_exact_values():
+    exact = torch.randn(200_000).bfloat16()
+    assert round_at_random(exact.float(), torch.bfloat16).equal(exact)
+    update = torch.randn(200_000).sign() * 2e-4
+    moved = round_at_random(exact + update, torch.bfloat16).float() - exact
+    assert (moved @ update) / (update @ update) == pytest.approx(1, abs=0.05)

@@ -13,7 +13,7 @@ from torch import Tensor
 from anybit.tensor.fit import check_values
 from anybit.tensor.quantized import QuantizedTensor
 
-_ROWS_AT_ONCE = 4096
+_ROWS_AT_ONCE, _VALUES_AT_ONCE = 4096, 2**22
 _ROW_TERMS = ("row_scales", "row_offsets")
 
 
@@ -44,7 +44,7 @@ def with_update(weight: Tensor, up: Tensor, down: Tensor, gains: Tensor | None =
         spec, parts = replace(weight._spec, rank=len(down)), parts | {"up": up, "down": down}
         return QuantizedTensor._from_parts(spec, parts, weight.dtype, weight.device)
     values = float_values(weight) + up @ down
-    return (values if gains is None else values * gains[:, None]).to(weight.dtype)
+    return round_at_random(values if gains is None else values * gains[:, None], weight.dtype)
 
 
 def with_rows(weight: Tensor, rows: Tensor, values: Tensor) -> Tensor:
@@ -53,7 +53,7 @@ def with_rows(weight: Tensor, rows: Tensor, values: Tensor) -> Tensor:
     rows, values = rows.to(weight.device), values.detach().to(weight.device, torch.float32)
     whole = float_values(weight).index_copy(0, rows, values)
     if not (isinstance(weight, QuantizedTensor) and _has_room(weight, len(rows), False)):
-        return whole.to(weight.dtype)
+        return round_at_random(whole, weight.dtype)
     near = QuantizedTensor(weight._packed.clone(), weight._spec_json, torch.float32)
     near._refit(whole)  # so that the term holds only what the codes miss
     choice = torch.arange(len(weight), device=weight.device)[:, None] == rows
@@ -78,6 +78,35 @@ def is_same(first: Tensor, second: Tensor) -> bool:
         return first._spec == second._spec and all(ours[name].equal(theirs[name]) for name in ours)
     are_plain = not any(isinstance(each, QuantizedTensor) for each in (first, second))
     return are_plain and first.equal(second)
+
+
+def round_at_random(values: Tensor, dtype: torch.dtype) -> Tensor:
+    """From fp32, right on average. Rounding to nearest would erase most of a light update."""
+    if dtype.itemsize >= 4:
+        return values.to(dtype)
+    # The same for each run, but not for each tensor.
+    draws, rounded = torch.Generator().manual_seed(hash(float(values.sum()))), []
+    for some in values.flatten().split(_VALUES_AT_ONCE):
+        near, far = _neighbours(some, dtype)
+        chance = (some - near) / (far.float() - near)
+        is_far = torch.rand(len(some), generator=draws, device="cpu").to(some.device) < chance
+        rounded.append(torch.where(is_far, far, near))
+    return torch.cat(rounded).view(values.shape)
+
+
+def rounding_variance(values: Tensor, dtype: torch.dtype) -> float:
+    """Of `round_at_random`, summed. It is not finite where the values overflow."""
+    total = 0.0
+    for some in values.detach().flatten().split(_VALUES_AT_ONCE):
+        near, far = _neighbours(some, dtype)
+        total += float(((some - near) * (far - some)).abs().sum())
+    return total
+
+
+def _neighbours(values: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """The nearest number of that dtype, and the one on the value's other side."""
+    near = values.to(dtype)
+    return near, near.nextafter(torch.where(values > near, torch.inf, -torch.inf).to(dtype))
 
 
 def _has_room(weight: QuantizedTensor, rank: int, has_gains: bool) -> bool:

@@ -10,12 +10,11 @@ from anybit.formats import BLOCK
 from anybit.nn import Linear
 from anybit.nn.convert import convert, is_transposed
 from anybit.tensor import QuantizedTensor, quantize_tensor
-from anybit.tensor.update import float_values
+from anybit.tensor.update import float_values, round_at_random, rounding_variance
 
 # The squared error that rounding may add, over the update's own square. A model hardly feels noise
 # that is independent, and feels an update, whose parts pull together, hundreds of times as much.
 _MOST_NOISE = 4.0
-_AT_ONCE = 2**22
 
 
 def quantized_weights(model: nn.Module) -> dict[str, QuantizedTensor]:
@@ -60,41 +59,14 @@ def narrow(model: nn.Module, dtype: torch.dtype, updates: Sketches) -> None:
         return
     weights = {name: each for name, each in model.named_parameters() if each.is_floating_point()}
     floats = {n: each for n, each in weights.items() if not isinstance(each, QuantizedTensor)}
-    noises = {name: _rounding_variance(each, dtype) for name, each in floats.items()}
+    noises = {name: rounding_variance(each, dtype) for name, each in floats.items()}
     # Some models keep a few vectors in fp32 on purpose.
     wide = {n for n, each in floats.items() if each.dim() < 2 and noises[n] and n not in updates}
     signal = sum(float(updates[name].square().sum()) for name in floats.keys() & updates.keys())
     if not sum(noises[name] for name in floats.keys() - wide) <= _MOST_NOISE * signal:
         return
-    draws = torch.Generator().manual_seed(0)
     for name, weight in weights.items():
         if name in floats and name in updates:
-            weight.data = round_at_random(weight.data, dtype, draws)
+            weight.data = round_at_random(weight.data, dtype)
         elif name not in wide:
             weight.data = weight.data.to(dtype)
-
-
-def round_at_random(values: Tensor, dtype: torch.dtype, draws: torch.Generator) -> Tensor:
-    """Right on average. Rounding to nearest would give back most of the weights as they were."""
-    rounded = []
-    for some in values.flatten().split(_AT_ONCE):
-        near, far = _neighbours(some, dtype)
-        chance = (some - near) / (far.float() - near)
-        is_far = torch.rand(len(some), generator=draws).to(some.device) < chance
-        rounded.append(torch.where(is_far, far, near))
-    return torch.cat(rounded).view(values.shape)
-
-
-def _rounding_variance(values: Tensor, dtype: torch.dtype) -> float:
-    """Summed over the values. It is not finite where they overflow."""
-    total = 0.0
-    for some in values.detach().flatten().split(_AT_ONCE):
-        near, far = _neighbours(some, dtype)
-        total += float(((some - near) * (far - some)).abs().sum())
-    return total
-
-
-def _neighbours(values: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """The nearest number of that dtype, and the one on the value's other side."""
-    near = values.to(dtype)
-    return near, near.nextafter(torch.where(values > near, torch.inf, -torch.inf).to(dtype))

@@ -1,4 +1,4 @@
-"""Which of anybit's classes stands in for each of PEFT's on a quantized layer."""
+"""Which of anybit's classes stands in for each of PEFT's in a quantized model."""
 
 import warnings
 from collections.abc import Iterator
@@ -11,10 +11,10 @@ from peft.tuners.trainable_tokens import TrainableTokensLayer
 from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import nn
 
-from anybit import nn as quantized
 from anybit.integrations.peft.experts import FUSED_NAMES, FusedExperts
 from anybit.integrations.peft.lora import Linear
 from anybit.integrations.peft.merging import EmbeddingMerge, TokensMerge
+from anybit.nn import Experts
 from anybit.nn.convert import set_weight
 from anybit.tensor import QuantizedTensor
 
@@ -41,9 +41,9 @@ def _adapted_layers(model: nn.Module) -> list[Any]:
 def use_own_classes(model: nn.Module) -> None:
     for layer in _adapted_layers(model):
         base = layer.get_base_layer()
-        if type(layer) in _OWN and isinstance(base, quantized.Linear | quantized.Embedding):
+        if type(layer) in _OWN and isinstance(base, nn.Linear | nn.Embedding):
             layer.__class__ = _OWN[type(layer)]
-        elif type(layer) is ParamWrapper and isinstance(base, quantized.Experts):
+        elif type(layer) is ParamWrapper and isinstance(base, Experts):
             layer.__class__ = FusedExperts if layer.parameter_name in FUSED_NAMES else ParamWrapper
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from anybit.nn.convert import set_weight
 from anybit.tensor import QuantizedTensor
 from anybit.tensor.fit import check_values
-from anybit.tensor.update import float_values, with_rows, with_update
+from anybit.tensor.update import float_values, round_at_random, with_rows, with_update
 
 
 class _Merge:
@@ -23,8 +23,8 @@ class _Merge:
 
     def merge(self, safe_merge: bool = False, adapter_names: list[str] | None = None) -> None:
         base = self.get_base_layer()
-        is_quantized = isinstance(base.weight, QuantizedTensor) and not base.weight.is_meta
-        if not is_quantized and self._unmerged is None:
+        is_coarse = isinstance(base.weight, QuantizedTensor) or base.weight.itemsize < 4
+        if base.weight.is_meta or not (is_coarse or self._unmerged is not None):
             super().merge(safe_merge, adapter_names)  # type: ignore[misc]
             return
         own: Any = self
@@ -107,7 +107,7 @@ class EmbeddingMerge(_Merge):
             return merged
         # Here DoRA scales the columns, which no format does.
         gains = self._dora_gains(name, float_values(unmerged).to(up.device) + up @ down, 0)
-        return (float_values(merged) * gains).to(weight.dtype)
+        return round_at_random(float_values(merged) * gains, weight.dtype)
 
 
 class TokensMerge(_Merge):
