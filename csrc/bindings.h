@@ -1,4 +1,4 @@
-// What the two files of Python bindings share.
+// What the files of Python bindings share.
 #pragma once
 
 #include <nanobind/nanobind.h>

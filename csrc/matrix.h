@@ -23,6 +23,8 @@
 
 namespace anybit {
 
+enum class Element : int { kFloat32, kFloat16, kBFloat16, kInt8 };
+
 constexpr int kTileRows = 16;
 constexpr int kBlockCols = 32;
 constexpr int kLineBytes = 64;

@@ -1,7 +1,7 @@
 // Cuts attention into tasks: a run of one sequence's tokens, one KV head, and some segments.
-#include <algorithm>
+#include "attention.h"
 
-#include "operations.h"
+#include <algorithm>
 
 namespace anybit {
 
@@ -65,8 +65,8 @@ class Attention {
         for (int head = 0; head < spec_.kv_heads; ++head) {
             copy_head(keys_.row(row), head, 1, key);
             copy_head(values_.row(row), head, 1, value);
-            step_.kernels.layers.store_position(cache_of(row, head), step_.positions[row], key,
-                                                value);
+            step_.kernels.attention.store_position(cache_of(row, head), step_.positions[row], key,
+                                                   value);
         }
     }
 
@@ -92,7 +92,7 @@ class Attention {
                 const Queries some{
                     queries + q * width_, positions + q, std::min(kMaxQueries, count - q),
                     spec_.window,         spec_.softcap, q == 0};
-                step_.kernels.layers.attend(cache, some, segment, states + q * state_size_);
+                step_.kernels.attention.attend(cache, some, segment, states + q * state_size_);
             }
         };
         if (span->partials) {
@@ -140,8 +140,8 @@ class Attention {
         for (int32_t segment = span.first_segment + 1; segment < span.end_segment; ++segment) {
             const float* states = states_of(segment);
             for (int q = 0; q < count; ++q)
-                step_.kernels.layers.merge_state(totals + q * state_size_, states + q * state_size_,
-                                                 width_);
+                step_.kernels.attention.merge_state(totals + q * state_size_,
+                                                    states + q * state_size_, width_);
         }
         for (int q = 0; q < count; ++q) {
             const float* state = totals + q * state_size_;

@@ -1,4 +1,4 @@
-// The operations that an architecture is written in. Each returns what queues its work on a Step.
+// The operations that keep nothing between steps. Each returns what queues its work on a Step.
 // Widths are checked by the caller, in anybit/ir/graph.py.
 #pragma once
 
@@ -43,21 +43,6 @@ Operation adapt(Value x, std::vector<Updates> updates, std::vector<Value> outs);
 
 // Finishes what is queued, then calls `call(rows of x)` on the thread that runs the step.
 Operation call_out(Value x, std::function<void(int64_t)> call);
-
-struct AttentionSpec {
-    int heads, kv_heads, head_dim;
-    float scale, softcap;
-    int32_t window;
-    uint8_t* cache;  // its share of page 0
-    int64_t page_stride;
-    Element element;
-};
-
-// The bytes that one KV head takes of a page.
-int64_t head_page_bytes(int head_dim, Element element);
-
-// Stores keys and values in the cache, then attends causally.
-Operation attention(AttentionSpec spec, Value queries, Value keys, Value values, Value out);
 
 // Each token's choices.width best experts, as floats, and their shares: the softmax of all the
 // logits, or with `renormalize` of the chosen ones.

@@ -30,7 +30,8 @@ constexpr Kernels kernels_for() {
         run_trial<I>,
         audition<I>,
         read<I>,
-        {dense<I>, activate<I>, soft_cap<I>, store_position<I>, attend<I>, merge_state<I>},
+        {dense<I>, activate<I>, soft_cap<I>},
+        attention_kernels<I>(),
     };
 }
 

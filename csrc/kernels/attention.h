@@ -1,4 +1,4 @@
-// Attention over one segment of a paged cache, in float. api.h describes the pages.
+// Attention over one segment of a paged cache, in float. attention_api.h describes the pages.
 #pragma once
 
 #include <cfloat>
@@ -212,6 +212,11 @@ void merge_state(float* total, const float* next, int width) {
     I::store_float(
         sums, I::fma(I::splat(total[width + 1]), keep, I::mul(I::splat(next[width + 1]), take)));
     total[width] = top, total[width + 1] = sums[0];
+}
+
+template <class I>
+constexpr AttentionKernels attention_kernels() {
+    return {store_position<I>, attend<I>, merge_state<I>};
 }
 
 }  // namespace

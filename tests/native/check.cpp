@@ -363,6 +363,7 @@ int main(int argc, char** argv) {
                            (past_one_slice ? kMaxSliceTokens : 9) + random.below(30));
             check_fit(*set.kernels, spec, random);
             check_search(*set.kernels, spec, random);
+            if (index % 3 == 0) check_attention(*set.kernels, random);
             if (index % 3 == 0) check_layers(*set.kernels, random);
             if (index % 11 == 0) check_adamw(*set.kernels, random);
         }

@@ -29,4 +29,5 @@ struct Random {
 // Leaves that pool set.
 void check_threads(anybit::ParallelFor full_pool);
 void check_adamw(const anybit::Kernels& kernels, Random& random);
+void check_attention(const anybit::Kernels& kernels, Random& random);
 void check_layers(const anybit::Kernels& kernels, Random& random);

@@ -1,105 +1,14 @@
-// The engine's operations against float64: attention, float products, experts and activations.
+// The engine's operations against float64: float products, experts and activations.
 #include <algorithm>
 #include <cmath>
 #include <cstring>
-#include <numeric>
 
-#include "check.h"
 #include "engine/operations.h"
-#include "engine/program.h"
+#include "rows.h"
 
 using namespace anybit;
 
 namespace {
-
-struct Rows {
-    Floats data;
-    int64_t width;
-
-    Rows(int64_t count, int64_t width) : data(count * width), width(width) {}
-    // Multiples of 1/64 in -2..2, which fp16 and bf16 hold exactly.
-    Rows(int64_t count, int64_t width, Random& random) : Rows(count, width) {
-        for (float& value : data) value = float(random.below(257) - 128) / 64;
-    }
-    Value from(int64_t row = 0) { return {&data[row * width], width, width, false}; }
-    double at(int64_t row, int64_t col) const { return data[row * width + col]; }
-};
-
-void run(const Kernels& kernels, Operation operation, int count, int first = 0,
-         std::vector<int32_t> pages = {}) {
-    if (pages.empty()) pages.resize(count);
-    Program program(kernels, {count, 0, 1, first + count, int64_t(pages.size())});
-    program.append(std::move(operation), 0);
-    program.run({{std::vector<int32_t>(count), first, pages, 0}}, 2, false);
-}
-
-void check_attention(const Kernels& kernels, Random& random) {
-    const int tokens = 1 + random.below(random.below(3) ? 40 : 560);
-    const int wide[] = {64, 80, 96, 128, kMaxHeadDim};
-    const int dim = tokens > 300 || random.below(3) ? 2 + random.below(40) : wide[random.below(5)];
-    const int kv_heads = 1 + random.below(2), group = 1 + random.below(tokens > 40 ? 2 : 7),
-              heads = kv_heads * group;
-    const Element element = random.below(2) ? Element::kInt8 : Element::kFloat16;
-    const int64_t page_bytes = kv_heads * head_page_bytes(dim, element);
-    std::vector<int32_t> pages((tokens + kPageTokens - 1) / kPageTokens);
-    std::iota(pages.rbegin(), pages.rend(), 0);
-    Floats cache(pages.size() * page_bytes / sizeof(float));
-    const int window = random.below(2) ? tokens : 1 + random.below(tokens);
-    const AttentionSpec spec{heads,
-                             kv_heads,
-                             dim,
-                             std::min(0.3f, 2 / std::sqrt(float(dim))),
-                             float(random.below(2) * 3),
-                             window,
-                             reinterpret_cast<uint8_t*>(cache.data()),
-                             page_bytes,
-                             element};
-    Rows q(tokens, heads * dim, random), k(tokens, kv_heads * dim, random),
-        v(tokens, kv_heads * dim, random);
-    Rows whole(tokens, heads * dim), pieces(tokens, heads * dim);
-    run(kernels, attention(spec, q.from(), k.from(), v.from(), whole.from()), tokens, 0, pages);
-    for (int first = 0, count; first < tokens; first += count) {
-        count = std::min(tokens - first, 1 + random.below(random.below(2) ? 2 : 90));
-        run(kernels,
-            attention(spec, q.from(first), k.from(first), v.from(first), pieces.from(first)), count,
-            first, pages);
-    }
-    require(whole.data == pieces.data, "attention ignores how tokens are cut");
-
-    // One program, which repeats its step from token to token.
-    Rows query(1, q.width), key(1, k.width), value(1, v.width), out(1, q.width);
-    Program decoder(kernels, {1, 0, 1, tokens, int64_t(pages.size())});
-    decoder.append(attention(spec, query.from(), key.from(), value.from(), out.from()), 0);
-    for (int t = std::max(0, tokens - 40); t < tokens; ++t) {
-        std::copy_n(q.from(t).data, q.width, query.from().data);
-        std::copy_n(k.from(t).data, k.width, key.from().data);
-        std::copy_n(v.from(t).data, v.width, value.from().data);
-        decoder.run({{{0}, t, pages, 0}}, 2, false);
-        require(std::equal(out.data.begin(), out.data.end(), whole.from(t).data),
-                "a repeated step is a new one's equal");
-    }
-
-    for (int t = tokens - 1; t >= 0; t -= 1 + tokens / 30)
-        for (int head = 0; head < heads; ++head) {
-            std::vector<double> sums(dim);
-            double total = 0;
-            for (int seen = std::max(0, t + 1 - window); seen <= t; ++seen) {
-                double score = 0;
-                for (int i = 0; i < dim; ++i)
-                    score +=
-                        q.at(t, head * dim + i) * k.at(seen, head / group * dim + i) * spec.scale;
-                const double weight =
-                    std::exp(spec.softcap ? spec.softcap * std::tanh(score / spec.softcap) : score);
-                total += weight;
-                for (int i = 0; i < dim; ++i)
-                    sums[i] += weight * v.at(seen, head / group * dim + i);
-            }
-            for (int i = 0; i < dim; ++i)
-                require(std::fabs(whole.at(t, head * dim + i) - sums[i] / total) <
-                            (element == Element::kInt8 ? 0.06 : 2e-5),
-                        "attention");
-        }
-}
 
 // A float matrix in the engine's tiles.
 struct Dense {
@@ -185,7 +94,6 @@ void check_activations(const Kernels& kernels, Random& random) {
 }  // namespace
 
 void check_layers(const Kernels& kernels, Random& random) {
-    check_attention(kernels, random);
     check_experts(kernels, random);
     check_activations(kernels, random);
 }

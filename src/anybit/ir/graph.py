@@ -4,19 +4,17 @@ Every width is checked here.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import reduce
 from itertools import accumulate
-from typing import Literal, Protocol
+from typing import Protocol
 
 from torch import Tensor
 
-from anybit.errors import CheckpointError
 from anybit.ir import ops
-from anybit.ir.values import Cache, Matrix, Table, Value
-
-Section = Literal["attention", "mlp", "head"]
-SECTIONS: tuple[Section, ...] = ("attention", "mlp", "head")
+from anybit.ir.attention import AttentionNodes
+from anybit.ir.nodes import Node, require
+from anybit.ir.values import Matrix, Table, Value
 
 
 class Peers(Protocol):
@@ -30,27 +28,12 @@ class Peers(Protocol):
         """Fills `whole` with each one's columns, in order."""
 
 
-@dataclass(frozen=True)
-class Node:
-    op: ops.Op
-    inputs: tuple[Value, ...]
-    outputs: tuple[Value, ...]
-    section: Section
-
-
 @dataclass
-class Graph:
+class Graph(AttentionNodes):
     """Its last value is its logits."""
 
-    nodes: list[Node] = field(default_factory=list)
-    section: Section = "head"  # what the operations that follow count towards, when timed
     peers: Peers | None = None
     hidden_states: Value | None = None  # what a step may give in place of the logits
-    _writers: dict[str, tuple[Cache, Value, Value]] = field(default_factory=dict)
-
-    @property
-    def caches(self) -> list[Cache]:
-        return [cache for cache, _, _ in self._writers.values()]
 
     def length(self, hidden_states: bool) -> int:
         """How many nodes a step runs."""
@@ -70,16 +53,12 @@ class Graph:
         return self._looked_up(table, 1, by_position=True)
 
     def norm(self, x: Value, weight: Tensor, epsilon: float, bias: Tensor | None = None) -> Value:
-        _require(
-            x.width % len(weight) == 0 and (bias is None or len(bias) == len(weight)), "a norm"
-        )
+        require(x.width % len(weight) == 0 and (bias is None or len(bias) == len(weight)), "a norm")
         return self._one(ops.Norm(weight, bias, epsilon), (x,), x.width)
 
     def linears(self, x: Value, *weights: Matrix) -> tuple[Value, ...]:
         """Of a split matrix, each output has only this process's rows."""
-        _require(
-            x.whole is None and all(each.cols == x.width for each in weights), "a linear layer"
-        )
+        require(x.whole is None and all(each.cols == x.width for each in weights), "a linear layer")
         outputs = self._append(ops.Linears(weights), (x,), [each.rows for each in weights])
         adapted = {
             y: each.updates for y, each in zip(outputs, weights, strict=True) if each.updates
@@ -98,16 +77,16 @@ class Graph:
 
     def split(self, x: Value, widths: Sequence[int]) -> list[Value]:
         """Views of its columns, which cost nothing."""
-        _require(sum(widths) == x.width and x.whole is None, "a fused projection")
+        require(sum(widths) == x.width and x.whole is None, "a fused projection")
         offsets = accumulate(widths, initial=0)
         return [Value(each, x.per_output, x, at) for each, at in zip(widths, offsets, strict=False)]
 
     def add(self, a: Value, b: Value) -> Value:
-        _require(a.width == b.width, "a residual")
+        require(a.width == b.width, "a residual")
         return self._one(ops.Add(), (a, b), a.width)
 
     def activate(self, kind: ops.Activation, x: Value, times: Value | None = None) -> Value:
-        _require(times is None or times.width == x.width, "a gate")
+        require(times is None or times.width == x.width, "a gate")
         return self._one(ops.Activate(kind), (x, times) if times else (x,), x.width)
 
     def soft_cap(self, x: Value, cap: float) -> Value:
@@ -122,29 +101,12 @@ class Graph:
         return self._one(ops.Angles(frequencies, factor), (), 2 * len(frequencies))
 
     def rope(self, x: Value, angles: Value, head_dim: int) -> Value:
-        _require(x.width % head_dim == 0 and angles.width <= head_dim, "the rotary embedding")
+        require(x.width % head_dim == 0 and angles.width <= head_dim, "the rotary embedding")
         return self._one(ops.Rope(head_dim), (x, angles), x.width)
-
-    def attention(
-        self,
-        cache: str,
-        q: Value,
-        k: Value,
-        v: Value,
-        head_dim: int,
-        scale: float,
-        window: int | None = None,
-        softcap: float | None = None,
-    ) -> Value:
-        """Layers that have the same keys and values may name the same cache."""
-        _require(k.width == v.width and k.width % head_dim == q.width % k.width == 0, "attention")
-        writer = Cache(cache, k.width // head_dim, head_dim), k, v
-        _require(self._writers.setdefault(cache, writer) == writer, "a shared cache")
-        return self._one(ops.Attention(writer[0], scale, window, softcap), (q, k, v), q.width)
 
     def route(self, logits: Value, top_k: int, renormalize: bool) -> tuple[Value, Value]:
         """The choices and their shares, for `experts`."""
-        _require(top_k <= logits.width, "the router")
+        require(top_k <= logits.width, "the router")
         choices, shares = self._append(ops.Route(top_k, renormalize), (logits,), [top_k, top_k])
         return choices, shares
 
@@ -160,7 +122,7 @@ class Graph:
         """In a split model, each process has only some, from `first` on."""
         inner = experts[0].gate.rows
         shapes = {tuple((each.rows, each.cols) for each in expert) for expert in experts}
-        _require(shapes == {((inner, x.width), (inner, x.width), (x.width, inner))}, "the experts")
+        require(shapes == {((inner, x.width), (inner, x.width), (x.width, inner))}, "the experts")
         is_split = self.peers is not None and self.peers.parts > 1
         op = ops.Experts(tuple(experts), kind, first if is_split else None)
         y = self._one(op, (x, choices, shares), x.width)
@@ -197,19 +159,3 @@ class Graph:
         """Adds in the processes' order. An all-reduce's order would depend on the batch."""
         widths = [x.width] * (self.peers.parts if self.peers else 1)
         return reduce(self.add, self.split(self._gathered(x, sum(widths)), widths))
-
-    def _one(self, op: ops.Op, inputs: tuple[Value, ...], width: int) -> Value:
-        return self._append(op, inputs, [width])[0]
-
-    def _append(
-        self, op: ops.Op, inputs: tuple[Value, ...], widths: Sequence[int]
-    ) -> tuple[Value, ...]:
-        per_output = any(each.per_output for each in inputs)
-        outputs = tuple(Value(width, per_output) for width in widths)
-        self.nodes.append(Node(op, inputs, outputs, self.section))
-        return outputs
-
-
-def _require(holds: bool, where: str) -> None:
-    if not holds:
-        raise CheckpointError(f"The sizes in config.json do not fit together, in {where}.")

@@ -1,4 +1,4 @@
-"""The operations that every program must have. Each docstring reads: inputs -> outputs."""
+"""The operations that keep nothing between steps. Each docstring reads: inputs -> outputs."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,13 +6,14 @@ from typing import Any, Literal, NamedTuple
 
 from torch import Tensor
 
-from anybit.ir.values import Cache, Matrix
+from anybit.ir.nodes import Op
+from anybit.ir.values import Matrix
 
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
 
 
 @dataclass(frozen=True, eq=False)
-class Embed:
+class Embed(Op):
     """-> each token's row of the table, or its position's, times `scale`.
 
     A token that the table does not hold gives zeros.
@@ -24,12 +25,12 @@ class Embed:
 
 
 @dataclass(frozen=True, eq=False)
-class Substitute:
+class Substitute(Op):
     """x -> x, with the step's own embeddings in the rows of its EMBEDDED tokens. In place."""
 
 
 @dataclass(frozen=True, eq=False)
-class Norm:
+class Norm(Op):
     """x -> RMS norm, or layer norm if there is a bias, over each run of len(weight) columns."""
 
     weight: Tensor
@@ -38,14 +39,14 @@ class Norm:
 
 
 @dataclass(frozen=True, eq=False)
-class Linears:
+class Linears(Op):
     """x -> its product with each weight."""
 
     weights: tuple[Matrix, ...]
 
 
 @dataclass(frozen=True, eq=False)
-class Adapt:
+class Adapt(Op):
     """x, its products -> each product as its token's adapter changes it. In place."""
 
     updates: tuple[Any, ...]  # for each product, in the program's layout
@@ -53,26 +54,26 @@ class Adapt:
 
 
 @dataclass(frozen=True, eq=False)
-class Add:
+class Add(Op):
     """a, b -> a + b."""
 
 
 @dataclass(frozen=True, eq=False)
-class Activate:
+class Activate(Op):
     """x, and perhaps a gate -> activation(x) * gate."""
 
     kind: Activation
 
 
 @dataclass(frozen=True, eq=False)
-class SoftCap:
+class SoftCap(Op):
     """x -> cap * tanh(x / cap)."""
 
     cap: float
 
 
 @dataclass(frozen=True, eq=False)
-class Angles:
+class Angles(Op):
     """-> the cosines and then the sines of position * frequencies, times `factor`."""
 
     frequencies: Tensor
@@ -80,24 +81,14 @@ class Angles:
 
 
 @dataclass(frozen=True, eq=False)
-class Rope:
+class Rope(Op):
     """x, angles -> x, with the first columns of each head rotated."""
 
     head_dim: int
 
 
 @dataclass(frozen=True, eq=False)
-class Attention:
-    """q, k, v -> causal attention, once k and v are stored in the cache."""
-
-    cache: Cache
-    scale: float
-    window: int | None  # the positions that a token sees, itself included
-    softcap: float | None
-
-
-@dataclass(frozen=True, eq=False)
-class Route:
+class Route(Op):
     """logits -> each token's best experts, and their shares."""
 
     top_k: int
@@ -113,7 +104,7 @@ class Expert(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Experts:
+class Experts(Op):
     """x, choices, shares -> the sum of the chosen experts' outputs, times their shares.
 
     Each matrix's updates are applied, as by `Adapt`.
@@ -125,12 +116,12 @@ class Experts:
 
 
 @dataclass(frozen=True, eq=False)
-class SelectOutputs:
+class SelectOutputs(Op):
     """x -> the rows that need logits."""
 
 
 @dataclass(frozen=True, eq=False)
-class Exchange:
+class Exchange(Op):
     """Any values -> one, which `call(*inputs, output)` fills. A step without rows skips it."""
 
     call: Callable[..., object]
@@ -138,7 +129,7 @@ class Exchange:
     per_output: bool
 
 
-Op = (
+Stateless = (
     Embed
     | Substitute
     | Norm
@@ -149,7 +140,6 @@ Op = (
     | SoftCap
     | Angles
     | Rope
-    | Attention
     | Route
     | Experts
     | SelectOutputs

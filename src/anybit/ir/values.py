@@ -1,4 +1,4 @@
-"""What a graph's operations read and write: weights, each token's rows, and caches."""
+"""What a graph's operations read and write: weights, and each token's rows."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -54,12 +54,3 @@ class Value:
     per_output: bool = False  # rows only for the tokens that need logits
     whole: "Value | None" = None  # if this is some columns of another value, from `offset` on
     offset: int = 0
-
-
-@dataclass(frozen=True)
-class Cache:
-    """Keys and values that outlive a step. Each page has room for its tokens in every cache."""
-
-    name: str
-    heads: int
-    head_dim: int

@@ -110,8 +110,8 @@ def products(spec, dtype, token_counts=(1, 8, 32, 512), others=True, exact=True)
 def attend(heads, group, head_dim, dtype, softcap):
     import torch
 
-    from anybit.backends.torch.program import LayerCache
-    from anybit.backends.triton import attention
+    from anybit.backends.torch.attention import LayerCache
+    from anybit.backends.triton import attention, rowwise
     from anybit.ir.batch import batch_of, flatten
 
     pretend.case = f"{heads} heads of {head_dim}, {group} queries each, {dtype}"
@@ -121,7 +121,7 @@ def attend(heads, group, head_dim, dtype, softcap):
         batch = batch_of(*flatten([([0] * tokens, 0, list(range(64)), 1)]))
         q, k = (torch.empty(tokens, heads * each * head_dim) for each in (group, 1))
         attention.attention(batch, q, k, k, 0.1, 8192, softcap, cache)
-    attention.rope(q, torch.empty(tokens, head_dim), head_dim)
+    rowwise.rope(q, torch.empty(tokens, head_dim), head_dim)
 
 
 def small_operations(width, kind):

@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import anybit
 from anybit import Engine, EngineConfig, SamplingParams
-from anybit.backends.torch.program import LayerCache
+from anybit.backends.torch.attention import LayerCache
 from anybit.backends.triton import attention, capture, launch
 from anybit.backends.triton.matmul.experts import Bank
 from anybit.backends.triton.program import TritonProgram

@@ -1,6 +1,8 @@
 from collections.abc import Callable, Sequence
 from enum import Enum
 
+from anybit.backends.cpu._native_attention import *  # noqa: F403
+
 class TableType(Enum):
     even = 0
     learned = 1
@@ -91,10 +93,6 @@ def read_memory(
     isa: InstructionSet, data: int, size: int, streams: int, distance: int, threads: int, /
 ) -> int: ...
 
-PAGE_TOKENS: int
-MAX_HEAD_DIM: int
-EMBEDDED: int
-
 class Element(Enum):
     float32 = 0
     float16 = 1
@@ -128,31 +126,8 @@ class Expert:
 class Update:
     def __init__(self, down: Weight, up: Weight, gains: int, /) -> None: ...
 
-class Program:
-    def __init__(
-        self,
-        isa: InstructionSet,
-        tokens: int,
-        outputs: int,
-        vocabulary: int,
-        positions: int,
-        pages: int,
-        /,
-    ) -> None: ...
-    def append(self, operation: Operation, section: int, /) -> None: ...
-    def run(
-        self,
-        chunks: Sequence[tuple[list[int], int, list[int], int]],
-        adapters: Sequence[int],
-        threads: int,
-        timed: bool,
-        has_embeddings: bool,
-        /,
-    ) -> list[float]: ...
-
 def quantized_weight(spec: Spec, packed: int, order: int, bias: int, exact: bool, /) -> Weight: ...
 def dense_weight(rows: int, cols: int, element: Element, tiles: int, bias: int, /) -> Weight: ...
-def head_page_bytes(head_dim: int, element: Element, /) -> int: ...
 def embed(
     table: Weight, first: int, by_position: bool, scale: float, out: Value, /
 ) -> Operation: ...
@@ -171,20 +146,6 @@ def adapt(
     x: Value, updates: Sequence[Sequence[Update | None]], outs: Sequence[Value], /
 ) -> Operation: ...
 def call_out(x: Value, call: Callable[[int], None], /) -> Operation: ...
-def attention(
-    q: Value,
-    k: Value,
-    v: Value,
-    head_dim: int,
-    scale: float,
-    softcap: float,
-    window: int,
-    cache: int,
-    page_stride: int,
-    element: Element,
-    out: Value,
-    /,
-) -> Operation: ...
 def route(logits: Value, renormalize: bool, choices: Value, shares: Value, /) -> Operation: ...
 def experts(
     x: Value,

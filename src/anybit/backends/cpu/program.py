@@ -10,18 +10,22 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from anybit.backends.cpu import _native
+from anybit.backends.cpu import _native, attention
+from anybit.backends.cpu.attention import Caches
 from anybit.backends.cpu.isa import instruction_set
 from anybit.backends.cpu.kernels import _address, _matrix
-from anybit.backends.cpu.memory import Reservation, allocate, reserve
+from anybit.backends.cpu.memory import allocate, reserve
 from anybit.backends.cpu.threads import thread_count
 from anybit.backends.dispatch import dispatch_for
 from anybit.ir import ops
-from anybit.ir.graph import SECTIONS, Graph, Node
-from anybit.ir.step import Capacity, Chunk, embedded_rows, page_bytes, table_limits
-from anybit.ir.values import Cache, Matrix, Update, Value
+from anybit.ir.graph import Graph
+from anybit.ir.nodes import SECTIONS, Node, Op
+from anybit.ir.step import Capacity, Chunk, embedded_rows, table_limits
+from anybit.ir.values import Matrix, Update, Value
 
 _TILE_ROWS = 16
+# For each operation that keeps state: (op, caches, inputs, outputs) -> its native operation.
+_STATEFUL: dict[type[Op], Callable[..., _native.Operation]] = {**attention.OPERATIONS}
 
 _Update = tuple[Matrix, Matrix, Tensor | None]  # down, up with the shift as its bias, and the gains
 
@@ -38,17 +42,10 @@ class NativeProgram:
     ) -> None:
         self._graph = graph  # owns the weights that the program points at
         self._capacity = capacity
-        self._kv_cache_dtype = kv_cache_dtype
         self._exact = exact
-        self._page_bytes = page_bytes(NativeProgram, graph, kv_cache_dtype)
-        self._pages: Reservation = (
-            caches_of._pages if caches_of else Reservation(capacity.pages * self._page_bytes)
+        self._caches: Caches = (
+            caches_of._caches if caches_of else Caches(graph, capacity, kv_cache_dtype)
         )
-        self._offsets: dict[Cache, int] = {}  # within a page
-        end = 0
-        for cache in graph.caches:
-            self._offsets[cache] = end
-            end += cache.heads * self.head_page_bytes(cache.head_dim, kv_cache_dtype)
         self._buffers = _assign_buffers(graph, capacity)
         self._embeddings = {  # each in its token's row
             node.op: _buffer(capacity.tokens, node.outputs[0].width)
@@ -85,7 +82,7 @@ class NativeProgram:
 
     @staticmethod
     def head_page_bytes(head_dim: int, kv_cache_dtype: str) -> int:
-        return _native.head_page_bytes(head_dim, _native.Element[kv_cache_dtype])
+        return Caches.head_page_bytes(head_dim, kv_cache_dtype)
 
     def run(
         self,
@@ -94,8 +91,7 @@ class NativeProgram:
         embeddings: Tensor | None = None,
         hidden_states: bool = False,
     ) -> NDArray[np.float32]:
-        last_page = max((max(chunk[2], default=0) for chunk in chunks), default=0)
-        self._pages.commit((last_page + 1) * self._page_bytes)
+        self._caches.prepare(chunks)
         if embeddings is not None:
             rows = embedded_rows(self._graph, chunks, embeddings)
             for buffer in self._embeddings.values():
@@ -129,8 +125,11 @@ class NativeProgram:
     def _lower(self, node: Node) -> _native.Operation:
         inputs = [self._value(each) for each in node.inputs]
         outputs = [self._value(each) for each in node.outputs]
-        out = outputs[0]
-        match op := node.op:
+        if lower := _STATEFUL.get(type(node.op)):
+            return lower(node.op, self._caches, inputs, outputs)
+        out, op = outputs[0], node.op
+        assert isinstance(op, ops.Stateless)
+        match op:
             case ops.Embed(table=table):
                 first = table.part_of[0] if table.part_of else 0
                 return _native.embed(self._weight(table), first, op.by_position, op.scale, out)
@@ -156,8 +155,6 @@ class NativeProgram:
                 return _native.angles(_floats(op.frequencies), op.factor, out)
             case ops.Rope():
                 return _native.rope(inputs[0], inputs[1], op.head_dim, out)
-            case ops.Attention():
-                return self._attention(op, inputs, out)
             case ops.Route():
                 return _native.route(inputs[0], op.renormalize, outputs[0], outputs[1])
             case ops.Experts():
@@ -170,24 +167,6 @@ class NativeProgram:
                 buffers = [self._buffers[each] for each in node.inputs + node.outputs]
                 return _native.call_out(out, lambda rows: _exchange(call, buffers, rows))
         assert_never(op)
-
-    def _attention(
-        self, op: ops.Attention, inputs: Sequence[_native.Value], out: _native.Value
-    ) -> _native.Operation:
-        (q, k, v), positions = inputs, self._capacity.positions
-        return _native.attention(
-            q,
-            k,
-            v,
-            op.cache.head_dim,
-            op.scale,
-            op.softcap or 0,
-            min(op.window or positions, positions),
-            self._pages.address + self._offsets[op.cache],
-            self._page_bytes,
-            _native.Element[self._kv_cache_dtype],
-            out,
-        )
 
     def _expert(self, expert: ops.Expert) -> _native.Expert:
         gate, up, down = map(self._weight, expert)

@@ -3,12 +3,11 @@
 Values are fp32 rows, except a router's choices. A faster program overrides single operations.
 """
 
-import math
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
-from typing import Self, assert_never
+from typing import ClassVar, Self, assert_never
 
 import numpy as np
 import torch
@@ -16,14 +15,16 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from anybit.backends.cpu.memory import reserve
 from anybit.backends.dispatch import backend_for
+from anybit.backends.torch import attention
+from anybit.backends.torch.attention import Caches
 from anybit.backends.torch.updates import StackedUpdates
 from anybit.ir import ops
 from anybit.ir.batch import Batch, batch_of, flatten
 from anybit.ir.graph import Graph
+from anybit.ir.nodes import Op
 from anybit.ir.step import EMBEDDED, PAGE_TOKENS, Capacity, Chunk, embedded_rows, table_limits
-from anybit.ir.values import Cache, Matrix, Update, Value
+from anybit.ir.values import Matrix, Update, Value
 
 ACTIVATIONS: Mapping[str, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
@@ -31,20 +32,13 @@ ACTIVATIONS: Mapping[str, Callable[[Tensor], Tensor]] = {
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
     "relu": functional.relu,
 }
-LARGEST_HALF = 65504.0
-_QUERIES_AT_ONCE = 64  # bounds the memory of the scores
-
-
-@dataclass(frozen=True)
-class LayerCache:
-    """entries: [keys and values, slots, heads, head_dim]. If they are int8, each head of each slot
-    has a scale."""
-
-    entries: Tensor
-    scales: Tensor | None
+# For each operation that keeps state: (op, caches, batch, *inputs) -> its output, or a list.
+Stateful = Mapping[type[Op], Callable[..., Tensor | list[Tensor]]]
 
 
 class TorchProgram:
+    _stateful: ClassVar[Stateful] = {**attention.OPERATIONS}
+
     def __init__(
         self,
         graph: Graph,
@@ -59,10 +53,8 @@ class TorchProgram:
         self._backend = backend_for(device)
         self._limits = table_limits(graph, capacity)
         self._ops = [_on_device(node.op, device) for node in graph.nodes]
-        self._caches: dict[Cache, LayerCache] = (
-            caches_of._caches
-            if caches_of
-            else {each: self._allocate(each, kv_cache_dtype) for each in graph.caches}
+        self._caches: Caches = (
+            caches_of._caches if caches_of else Caches(graph, capacity, kv_cache_dtype, device)
         )
         self._last_uses = {
             each.whole or each: index
@@ -87,7 +79,7 @@ class TorchProgram:
 
     @staticmethod
     def head_page_bytes(head_dim: int, kv_cache_dtype: str) -> int:
-        return 2 * PAGE_TOKENS * (head_dim + 4 if kv_cache_dtype == "int8" else 2 * head_dim)
+        return Caches.head_page_bytes(head_dim, kv_cache_dtype)
 
     def run(
         self,
@@ -156,7 +148,10 @@ class TorchProgram:
                 totals[node.section] = totals.get(node.section, 0) + start - earlier
         return values[nodes[-1].outputs[0]]
 
-    def _apply(self, op: ops.Op, batch: Batch, *inputs: Tensor) -> Tensor | list[Tensor]:
+    def _apply(self, op: Op, batch: Batch, *inputs: Tensor) -> Tensor | list[Tensor]:
+        if stateful := self._stateful.get(type(op)):
+            return stateful(op, self._caches, batch, *inputs)
+        assert isinstance(op, ops.Stateless)
         match op:
             case ops.Linears():
                 return self._linears(op.weights, *inputs)
@@ -168,9 +163,6 @@ class TorchProgram:
                 return self._rope(op, *inputs)
             case ops.Adapt():
                 return self._adapt(op, batch, *inputs)
-            case ops.Attention():
-                window = min(op.window or self._limits[1], self._limits[1])
-                return self._attention(op, batch, window, *inputs)
             case ops.Activate():
                 return self._activate(op, *inputs)
             case ops.Route():
@@ -189,20 +181,8 @@ class TorchProgram:
             case ops.SelectOutputs():
                 return inputs[0].index_select(0, batch.output_rows)
             case ops.SoftCap():
-                return _soft_cap(inputs[0], op.cap)
+                return (inputs[0] / op.cap).tanh_().mul_(op.cap)
         assert_never(op)
-
-    def _allocate(self, cache: Cache, kv_cache_dtype: str) -> LayerCache:
-        # One page more than the scheduler hands out, for the tokens that pad a captured step.
-        shape = 2, (self._capacity.pages + 1) * PAGE_TOKENS, cache.heads
-        entries = self._reserve((*shape, cache.head_dim), getattr(torch, kv_cache_dtype))
-        scales = self._reserve(shape, torch.float32) if kv_cache_dtype == "int8" else None
-        return LayerCache(entries, scales)
-
-    def _reserve(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        if self._device.type == "cpu":
-            return reserve(math.prod(shape) * dtype.itemsize).view(dtype).view(shape)
-        return torch.empty(shape, dtype=dtype, device=self._device)
 
     def _product(self, x: Tensor, matrix: Matrix) -> Tensor:
         if matrix.spec is not None:
@@ -263,34 +243,6 @@ class TorchProgram:
         a, b, rest = x.unflatten(1, (-1, size)).split([half, half, size - 2 * half], -1)
         return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], -1).flatten(1)
 
-    def _attention(
-        self, op: ops.Attention, batch: Batch, window: int, q: Tensor, k: Tensor, v: Tensor
-    ) -> Tensor:
-        cache, head_dim = self._caches[op.cache], op.cache.head_dim
-        new = torch.stack([k, v]).unflatten(2, (-1, head_dim)).clamp(-LARGEST_HALF, LARGEST_HALF)
-        if cache.scales is not None:
-            scales = cache.scales[:, batch.slots] = new.abs().amax(-1).clamp(min=1e-20) / 127
-            new = (new / scales[..., None]).round()
-        cache.entries[:, batch.slots] = new.to(cache.entries.dtype)
-
-        queries = (q * op.scale).unflatten(1, (new.shape[2], -1, head_dim))
-        starts, positions, outputs = batch.span_starts.tolist(), batch.positions.tolist(), []
-        for start, end, pages in zip(starts, starts[1:], batch.span_pages.tolist(), strict=False):
-            oldest = max(0, positions[start] + 1 - window)
-            seen = torch.arange(oldest, positions[end - 1] + 1, device=q.device)
-            slots = batch.pages[pages + seen // PAGE_TOKENS] * PAGE_TOKENS + seen % PAGE_TOKENS
-            entries = cache.entries[:, slots].float()
-            if cache.scales is not None:
-                entries *= cache.scales[:, slots, :, None]
-            for first in range(start, end, _QUERIES_AT_ONCE):
-                rows = slice(first, min(end, first + _QUERIES_AT_ONCE))
-                scores = torch.einsum("qhgd,khd->hgqk", queries[rows], entries[0])
-                scores = _soft_cap(scores, op.softcap) if op.softcap else scores
-                ages = batch.positions[rows, None] - seen
-                scores = scores.masked_fill((ages < 0) | (ages >= window), -math.inf)
-                outputs.append(torch.einsum("hgqk,khd->qhgd", scores.softmax(-1), entries[1]))
-        return torch.cat(outputs).flatten(1)
-
     def _experts(self, op: ops.Experts, x: Tensor, choices: Tensor, shares: Tensor) -> Tensor:
         adapters = self._adapters[: len(x)]
         if op.first is None:
@@ -325,13 +277,9 @@ class TorchProgram:
         return outputs
 
 
-def _on_device(op: ops.Op, device: torch.device) -> ops.Op:
+def _on_device(op: Op, device: torch.device) -> Op:
     vectors = {name: each.to(device) for name, each in vars(op).items() if isinstance(each, Tensor)}
     return replace(op, **vectors) if vectors else op  # type: ignore[arg-type]
-
-
-def _soft_cap(x: Tensor, cap: float) -> Tensor:
-    return (x / cap).tanh_().mul_(cap)
 
 
 def _route(op: ops.Route, logits: Tensor) -> list[Tensor]:

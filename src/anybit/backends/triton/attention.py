@@ -1,18 +1,22 @@
-"""Paged attention, and the rotary embedding that comes before it.
+"""Paged attention.
 
 A cache's entries are [keys and values, slots, heads, head_dim], in fp16, or in int8 with a scale
 for each head of each slot. All the queries that share a KV head are the rows of one product, so
 that they read it once.
 """
 
+from collections.abc import Callable
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from anybit.backends.torch.program import LARGEST_HALF, LayerCache
+from anybit.backends.torch.attention import LARGEST_HALF, Caches, LayerCache
 from anybit.backends.triton import overlap, tilings
 from anybit.backends.triton.launch import launch, power_of_two, vendor
+from anybit.ir.attention import Attention
 from anybit.ir.batch import Batch
+from anybit.ir.nodes import Op
 from anybit.ir.step import PAGE_TOKENS
 
 _TOKENS = 8  # for each program of the kernels that treat tokens alone
@@ -24,37 +28,6 @@ _MOST_SPLITS = 16
 def _tokens(count, T: tl.constexpr):
     """[T, 1]. Those past the end repeat the last one's work, which needs no mask."""
     return tl.minimum(tl.program_id(0) * T + tl.arange(0, T)[:, None], count - 1).to(tl.int64)
-
-
-@triton.jit(do_not_specialize=["count"])
-def _rotate(
-    x,
-    angles,
-    y,
-    count,
-    stride,
-    HEAD_DIM: tl.constexpr,
-    HALF: tl.constexpr,
-    WIDTH: tl.constexpr,
-    T: tl.constexpr,
-):
-    overlap.wait()
-    tokens, cols = _tokens(count, T), tl.program_id(1) * 128 + tl.arange(0, 128)[None, :]
-    place = cols % HEAD_DIM
-    lower, turns = place < HALF, (place < 2 * HALF) & (cols < WIDTH)
-    own = tl.load(x + tokens * stride + cols, cols < WIDTH)
-    other = tl.load(x + tokens * stride + cols + tl.where(lower, HALF, -HALF), turns, 0.0)
-    cosines = angles + tokens * 2 * HALF + place % HALF
-    cos, sin = tl.load(cosines, turns, 1.0), tl.load(cosines + HALF, turns, 0.0)
-    turned = own * cos + tl.where(lower, -other, other) * sin
-    tl.store(y + tokens * WIDTH + cols, turned, cols < WIDTH)
-
-
-def rope(x: Tensor, angles: Tensor, head_dim: int) -> Tensor:
-    (count, width), y = x.shape, x.new_empty(x.shape)
-    arguments = x, angles, y, count, x.stride(0), head_dim, angles.shape[1] // 2, width, _TOKENS
-    launch(_rotate, (-(-count // _TOKENS), -(-width // 128)), *arguments, early=True)
-    return y
 
 
 @triton.jit
@@ -255,3 +228,13 @@ def attention(
         arguments = partials, weights, out, head_dim, padded, splits
         launch(_merge, (count * heads * group,), *arguments, early=True)
     return out
+
+
+def _attention(
+    op: Attention, caches: Caches, batch: Batch, q: Tensor, k: Tensor, v: Tensor
+) -> Tensor:
+    window, cache = caches.window(op), caches.layers[op.cache]
+    return attention(batch, q, k, v, op.scale, window, op.softcap, cache)
+
+
+OPERATIONS: dict[type[Op], Callable[..., Tensor]] = {Attention: _attention}

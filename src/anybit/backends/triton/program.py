@@ -2,18 +2,18 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Self
+from typing import ClassVar, Self
 
 import torch
 from torch import Tensor
 
-from anybit.backends.torch.program import ACTIVATIONS, TorchProgram
+from anybit.backends.torch.program import ACTIVATIONS, Stateful, TorchProgram
 from anybit.backends.triton import attention, capture, kernels, rowwise
 from anybit.backends.triton.launch import power_of_two
 from anybit.backends.triton.matmul import dense, products
 from anybit.backends.triton.matmul.experts import Bank
 from anybit.ir import ops
-from anybit.ir.batch import Batch, batch_of, flatten
+from anybit.ir.batch import batch_of, flatten
 from anybit.ir.graph import Graph
 from anybit.ir.step import PAGE_TOKENS, Capacity, Chunk
 from anybit.ir.values import Matrix
@@ -25,6 +25,8 @@ _CHOICES_FOR_EACH_EXPERT = 2
 
 
 class TritonProgram(TorchProgram):
+    _stateful: ClassVar[Stateful] = {**TorchProgram._stateful, **attention.OPERATIONS}
+
     def __init__(
         self,
         graph: Graph,
@@ -120,13 +122,7 @@ class TritonProgram(TorchProgram):
         return self._pinned[: len(logits)].copy_(logits)
 
     def _rope(self, op: ops.Rope, x: Tensor, angles: Tensor) -> Tensor:
-        return attention.rope(x, angles, op.head_dim)
-
-    def _attention(
-        self, op: ops.Attention, batch: Batch, window: int, q: Tensor, k: Tensor, v: Tensor
-    ) -> Tensor:
-        cache = self._caches[op.cache]
-        return attention.attention(batch, q, k, v, op.scale, window, op.softcap, cache)
+        return rowwise.rope(x, angles, op.head_dim)
 
     def _chosen_experts(
         self, op: ops.Experts, x: Tensor, choices: Tensor, adapters: Tensor

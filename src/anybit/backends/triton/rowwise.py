@@ -9,6 +9,7 @@ from anybit.backends.triton.launch import launch, power_of_two
 
 LONGEST_NORM = 16384  # a run is held in registers
 _COLS = 1024  # for each program of the elementwise kernel
+_TOKENS = 8  # for each program of the rotary embedding
 
 
 @triton.jit
@@ -64,4 +65,37 @@ def combine(kind: str, a: Tensor, b: Tensor | None) -> Tensor:
     (count, width), y = a.shape, a.new_empty(a.shape)
     arguments = a, b, y, a.stride(0), 0 if b is None else b.stride(0), kind, width, _COLS
     launch(_combine, (count, -(-width // _COLS)), *arguments, early=True)
+    return y
+
+
+@triton.jit(do_not_specialize=["count"])
+def _rotate(
+    x,
+    angles,
+    y,
+    count,
+    stride,
+    HEAD_DIM: tl.constexpr,
+    HALF: tl.constexpr,
+    WIDTH: tl.constexpr,
+    T: tl.constexpr,
+):
+    overlap.wait()
+    # Tokens past the end repeat the last one's work, which needs no mask.
+    tokens = tl.minimum(tl.program_id(0) * T + tl.arange(0, T)[:, None], count - 1).to(tl.int64)
+    cols = tl.program_id(1) * 128 + tl.arange(0, 128)[None, :]
+    place = cols % HEAD_DIM
+    lower, turns = place < HALF, (place < 2 * HALF) & (cols < WIDTH)
+    own = tl.load(x + tokens * stride + cols, cols < WIDTH)
+    other = tl.load(x + tokens * stride + cols + tl.where(lower, HALF, -HALF), turns, 0.0)
+    cosines = angles + tokens * 2 * HALF + place % HALF
+    cos, sin = tl.load(cosines, turns, 1.0), tl.load(cosines + HALF, turns, 0.0)
+    turned = own * cos + tl.where(lower, -other, other) * sin
+    tl.store(y + tokens * WIDTH + cols, turned, cols < WIDTH)
+
+
+def rope(x: Tensor, angles: Tensor, head_dim: int) -> Tensor:
+    (count, width), y = x.shape, x.new_empty(x.shape)
+    arguments = x, angles, y, count, x.stride(0), head_dim, angles.shape[1] // 2, width, _TOKENS
+    launch(_rotate, (-(-count // _TOKENS), -(-width // 128)), *arguments, early=True)
     return y
