@@ -7,11 +7,13 @@ import pytest
 import torch
 import transformers as tf
 from architectures import BASE
+from foreign import gptq_model
 from oracle import engine_logits
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
 
 from anybit import Engine, EngineConfig, QuantConfig, QuantizedTensor
+from anybit.apps.open_model import open_folder
 from anybit.integrations.transformers.quantize import quantize_to_folder
 from anybit.nn.layers import set_activations
 
@@ -74,12 +76,19 @@ def encoded(folder, text):
     return tf.AutoTokenizer.from_pretrained(folder)(text, return_tensors="pt").input_ids
 
 
-@pytest.mark.parametrize("source", ["float", "quantized", "bfloat16 --float"])
-def test_a_light_tuning_keeps_its_gain(merge, tiny_llama, quantized_llama, tmp_path, source):
-    named = base = quantized_llama
-    if source == "float":
-        named = tiny_llama
-    elif source != "quantized":
+@pytest.mark.parametrize("source", ["float", "balanced", "import", "bfloat16 --float"])
+def test_a_light_tuning_keeps_its_gain(
+    anybit, merge, tiny_llama, quantized_llama, tmp_path, little_calibration, source
+):
+    named, base = tiny_llama, quantized_llama
+    if source == "balanced":
+        named = base = tmp_path / "base"
+        config = QuantConfig(effort="balanced")
+        quantize_to_folder(str(tiny_llama), base, config, calibration=[TEXT * 25])
+    elif source == "import":
+        gptq_model(tiny_llama, named := tmp_path / "gptq")
+        base = open_folder(str(named))
+    elif source != "float":
         named = base = in_bfloat16(tiny_llama, tmp_path / "half")
     flags, ids = source.split()[1:], encoded(base, "Two and one make three, and four make four.")
 
@@ -96,6 +105,9 @@ def test_a_light_tuning_keeps_its_gain(merge, tiny_llama, quantized_llama, tmp_p
     if flags:
         assert {each["format"] for each in report["model"]["tensors"]} == {"bfloat16"}
         return
+    if source == "import":
+        command = "merge", named, tmp_path / "adapter", "-o", named, "--force"
+        assert str(named) in anybit(*command, fails=True)
     factors = sum(each.numel() for each in tuned.parameters() if each.requires_grad)
     assert (report["method"], report["added_bytes"]) == ("low-rank term", 2 * factors)
     engines = [Engine.from_pretrained(each, EXACT) for each in (base, tmp_path / "merged")]

@@ -1,7 +1,7 @@
 """Changes a matrix without rounding it again, as merging an adapter must.
 
-A tuning moves a weight by about a hundredth of a step of a 4-bit grid, and any new rounding costs
-more than a light tuning gains. So the codes stay, and the change is kept beside them as a low-rank
+A tuning moves a weight by about a hundredth of a step of a 4-bit grid, and any new rounding may
+cost much of what it gains. So the codes stay, and the change is kept beside them as a low-rank
 term. The result is a float matrix where that is smaller, or the codes cannot take the change.
 """
 

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 PURPOSE = "Merge a LoRA adapter into a model."
 
 _METHODS = {
-    "low-rank term": "The codes are as they were, and the update is stored beside them",
+    "low-rank term": "The update is stored beside the model's codes",
     "refit": "The merged float weights were quantized anew",
     "float": "The update is added to the float weights",
 }

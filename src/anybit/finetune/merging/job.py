@@ -90,7 +90,8 @@ def merge(
     check_output(job.output, job.force)
     adapter, quantize = Adapter(job.adapter), quantize or QuantConfig()
     source = named = open_folder(model)
-    check_not_replaced(job.output, named, adapter.folder, Path(job.data) if job.data else None)
+    typed, data = Path(os.path.expanduser(model)), Path(job.data) if job.data else None
+    check_not_replaced(job.output, typed if typed.exists() else None, named, adapter.folder, data)
     check_base(adapter, named)
     config, on_load = base.trained_config(named, adapter), None
     samples = _read_data(job.data, named, adapter, config) if job.data else []
@@ -135,6 +136,9 @@ class _Merging:
     ) -> None:
         self._job, self._adapter, self._source, self._quantize = job, adapter, source, quantize
         self._scratch, self._samples = scratch, samples
+        # `exactly` measures these: the unmerged model, and the one without the adapter.
+        self._wanted: Predictions | None = None
+        self._base_bytes, self._base_loss, self._base_divergence = 0, 0.0, 0.0
 
     def exactly(self, dtype: torch.dtype, may_round: bool) -> Merged:
         """`dtype` is the model's own. Unless `may_round`, what is not quantized stays in fp32."""
@@ -149,7 +153,7 @@ class _Merging:
         packed, tuned = precision.quantized_weights(model), attach(model, self._adapter)
         self._wanted = self._predict(model)  # PEFT has changed it in place
         if plain and self._wanted:
-            self._plain = plain.loss, self._wanted.divergence(plain)
+            self._base_loss, self._base_divergence = plain.loss, self._wanted.divergence(plain)
         model = merge_and_unload(tuned)
         after = kept.sketches(model)
         if may_round:
@@ -183,7 +187,11 @@ class _Merging:
         settings = {
             each.name: entry[each.name] for each in fields(QuantConfig) if each.name in entry
         }
-        quantize_to_folder(str(merged), folder := self._scratch / "refit", QuantConfig(**settings))
+        folder = self._scratch / "refit"
+        try:
+            quantize_to_folder(str(merged), folder, QuantConfig(**settings))
+        except InputError:  # such as a budget that an untied head does not fit
+            return None
         found = kept.predict(load_model(folder, device=place().device), self._samples)
         result = self._result(folder, "refit", None, found)
         holds = found.loss - wanted.loss + wanted.margin(found) <= allowed
@@ -199,7 +207,7 @@ class _Merging:
         added = sum(each.bytes for each in summary.tensors) - self._base_bytes
         if not (found and (wanted := self._wanted)):
             return Merged(summary, method, added, share)
-        loss, divergence = self._plain
+        loss, divergence = self._base_loss, self._base_divergence
         gain_kept = (loss - found.loss) / (loss - wanted.loss) if loss > wanted.loss else None
         losses = Losses(loss, wanted.loss, found.loss, gain_kept) if self._job.data else None
         measures = len(found.losses), wanted.divergence(found), divergence
