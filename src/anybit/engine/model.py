@@ -81,6 +81,11 @@ class Model:
         release_freed_memory()
 
     @property
+    def graph(self) -> Graph:
+        """The first adapter's. All have the same caches and states."""
+        return self._graphs[0]
+
+    @property
     def bytes_per_token(self) -> int:
         """Of the weights that one token multiplies by."""
         total = 0
