@@ -28,7 +28,7 @@ from anybit.formats import FORMATS
 from anybit.integrations.transformers.models import load_model
 from anybit.integrations.transformers.quantize import quantize_to_folder
 from anybit.integrations.transformers.tokenizer import load_tokenizer
-from anybit.measure.accuracy import logits_of, score, split_windows
+from anybit.measure.accuracy import logits_of, score
 from anybit.measure.chart import Series, divergence_chart
 from anybit.quantization.workspace import Workspace
 from anybit.store.resolve import resolve
@@ -110,7 +110,7 @@ class Bench:
                 for name in CODE_MODULES
             ]
             texts = {
-                "prose": split_windows(prose, 512, self.arguments.windows),
+                "prose": list(torch.tensor(prose).split(512)[: self.arguments.windows]),
                 # From the middle, since a module opens with prose.
                 "code": [torch.tensor(ids[len(ids) // 2 :][:512]) for ids in code],
             }

@@ -22,7 +22,7 @@ from anybit.quantization import resources
 from anybit.quantization.calibration import sampling
 from anybit.quantization.plan import Target
 from anybit.quantization.rounding.table_grid import TableGrid
-from anybit.quantization.statistics import sums
+from anybit.quantization.statistics import scratch
 
 pytestmark = pytest.mark.usefixtures("little_calibration")
 only_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's limits")
@@ -103,7 +103,8 @@ def test_a_deep_model_with_few_descriptors_and_little_memory_gives_the_same(
     monkeypatch.setattr(sampling, "drop_pages", lambda *a: dropped.append(a[1]) or drop(*a))
     monkeypatch.setattr(sampling, "_LEAST_MEMORY", 0)
     monkeypatch.setattr(sampling, "working_bytes", lambda *_: 30_000)
-    monkeypatch.setattr(sums, "_MOST_IN_MEMORY", 1000)
+    monkeypatch.setattr(scratch, "_MOST_IN_MEMORY", 1000)
+    monkeypatch.setattr(scratch, "_WORTH_OFFLOADING", 100)
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     highest = max(map(int, os.listdir("/proc/self/fd")))
     resource.setrlimit(resource.RLIMIT_NOFILE, (highest + 16, limits[1]))  # for 36 matrices

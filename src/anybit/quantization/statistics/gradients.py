@@ -13,6 +13,7 @@ from anybit.errors import InputError, first_line
 from anybit.quantization.plan import Target
 from anybit.quantization.statistics.blockwise import find_blocks
 from anybit.quantization.statistics.float32 import Float32Run, product, raise_if_accident
+from anybit.quantization.statistics.scratch import OffloadedActivations
 
 # Takes what a layer was given ([tokens, cols], or [tokens] of indices), and the [tokens, n]
 # gradient at its output.
@@ -50,8 +51,8 @@ class _Layer(torch.autograd.Function):
 class GradientRun(Float32Run):
     """`transposed` gives the [cols, rows] matrix that gradients go back through.
 
-    With `recompute`, and in a large model, each block runs again on the way back, so that only
-    its input is kept.
+    With `offload`, activations wait on disk. In a large model each block runs again on the way
+    back, so that only its input is kept.
     """
 
     def __init__(
@@ -60,14 +61,15 @@ class GradientRun(Float32Run):
         targets: Sequence[Target],
         matrix: Callable[[Target], Tensor],
         transposed: Callable[[Target], Tensor],
-        recompute: bool = False,
+        offload: bool = False,
     ) -> None:
         super().__init__(model, targets, matrix)
         self._transposed = transposed
         # An input of every layer, so that gradients flow though all the weights are frozen.
         self._anchor = torch.zeros((), dtype=torch.float32, device=self.device, requires_grad=True)
         is_large = sum(each.numel() for each in model.parameters()) >= _WORTH_RECOMPUTING
-        self._recomputed = find_blocks(model) if recompute or is_large else []
+        self._recomputed = find_blocks(model) if is_large else []
+        self._offloading = OffloadedActivations() if offload else nullcontext()
         self._is_repeating = False
 
     def on_product(self, target: Target, tokens: int) -> OnGradient:
@@ -91,7 +93,8 @@ class GradientRun(Float32Run):
         for block, _ in own:
             vars(block)["forward"] = partial(self._checkpointed, block.forward)
         try:
-            return super().forward(batch)
+            with self._offloading:
+                return super().forward(batch)
         finally:
             for block, forward in own:
                 vars(block).pop("forward")

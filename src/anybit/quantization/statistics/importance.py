@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from anybit.quantization.plan import Target
 from anybit.quantization.statistics.float32 import Float32Run, unpadded
-from anybit.quantization.statistics.sums import Sums
+from anybit.quantization.statistics.scratch import Sums
 
 
 def measure_importance(

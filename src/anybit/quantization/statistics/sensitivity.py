@@ -25,7 +25,7 @@ from anybit.quantization.rounding.row_feedback import may_gain, output_covarianc
 from anybit.quantization.statistics.float32 import prediction, unpadded
 from anybit.quantization.statistics.gradients import GradientRun, OnGradient
 from anybit.quantization.statistics.proxy_model import ProxyModel
-from anybit.quantization.statistics.sums import Sums
+from anybit.quantization.statistics.scratch import Sums
 
 _STEP = "sensitivity"
 _BATCHES_BETWEEN_SAVES = 4
@@ -106,7 +106,7 @@ class _SensitivityRun(GradientRun):
             proxy.matrix if proxy else Target.matrix,
             proxy.transposed if proxy else lambda target: target.matrix().T,
             # A model that is in memory already takes more of it with each block.
-            recompute=any(target.load for target in targets),
+            offload=any(target.load for target in targets),
         )
         self.sums = Sums()
         self._with_outputs = {each.key for each in targets if proxy and may_gain(each)}
