@@ -69,6 +69,6 @@ def __dir__() -> list[str]:
 
 
 import_after("transformers.quantizers.auto", "anybit.integrations.transformers")
-import_after("transformers.modeling_utils", "anybit.integrations.transformers.saving")
+import_after("transformers.modeling_utils", "anybit.integrations.transformers.quantizer_patches")
 import_after("peft", "anybit.integrations.peft.patches")
 import_after("lm_eval.models", "anybit.integrations.lm_eval.registration")

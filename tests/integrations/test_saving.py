@@ -6,6 +6,7 @@ import shutil
 import stat
 import sys
 
+import huggingface_hub
 import pytest
 import torch
 import transformers
@@ -125,3 +126,18 @@ def test_a_revision_calibrates_with_its_own_tokenizer(tiny_llama, quantized_llam
         for each in ("first", "main")
     )
     assert first.equal(load(quantized_llama)(IDS).logits) and not first.equal(latest)
+    assert first.equal(anybit.quantize(load("acme/model", revision="first"))(IDS).logits)
+
+
+def test_offline_the_tokenizer_comes_from_the_same_cache_as_the_weights(
+    tiny_llama,
+    quantized_llama,
+    tmp_path,
+    own_hub,  # noqa: F811
+    monkeypatch,
+):
+    own_hub.push("acme/model", tiny_llama)
+    huggingface_hub.snapshot_download("acme/model", cache_dir=tmp_path / "other")
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    model = load("acme/model", cache_dir=tmp_path / "other", quantization_config=QuantConfig())
+    assert model(IDS).logits.equal(load(quantized_llama)(IDS).logits)

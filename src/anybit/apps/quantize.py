@@ -47,11 +47,12 @@ def quantize(
 
     from anybit.integrations.transformers import mark_quantized, module_writer, own_tokenizer
     from anybit.integrations.transformers.eager import sample_batch
+    from anybit.integrations.transformers.quantizer_patches import loaded_revision
 
     with separate_experts(model), Workspace() as workspace:
         targets, writer = plan(model, config), module_writer(model)
         if tokenizer is None:
-            tokenizer = own_tokenizer(model, warn=calibration is None)
+            tokenizer = own_tokenizer(model, calibration is None, loaded_revision(model))
         applied = quantize_targets(
             model, targets, config, tokenizer, calibration, workspace, writer, sample_batch
         )

@@ -123,8 +123,6 @@ class QuantConfig:
         override = self.overrides[pattern]
         return _changed(scheme, {"format": override} if isinstance(override, str) else override)
 
-    _scheme = scheme_for
-
     def to_dict(self) -> dict[str, Any]:
         """The settings in JSON's types: `QuantConfig(**config.to_dict()) == config`."""
         overrides = {key: _checked_override(key, value) for key, value in self.overrides.items()}

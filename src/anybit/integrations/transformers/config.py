@@ -6,10 +6,10 @@ from typing import Any
 from transformers.quantizers.auto import register_quantization_config
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
+import anybit.quantization.config
 from anybit.checkpoint.config import check_version
 from anybit.errors import InputError, suggestion
 from anybit.formats import FORMAT_VERSION
-from anybit.quantization import config as settings
 
 
 # Transformers compares this class's name with that of the config that a user passes.
@@ -20,12 +20,16 @@ class QuantConfig(QuantizationConfigMixin):
         check_version(entry)
         vars(self).update(entry, quant_method="anybit")
 
-    def _settings(self, strict: bool) -> settings.QuantConfig:
+    def _settings(self, strict: bool) -> anybit.quantization.config.QuantConfig:
         """Unless `strict`, only what a loaded model needs: the rest just records the fit."""
-        known = [each.name for each in fields(settings.QuantConfig)]
+        kind = anybit.quantization.config.QuantConfig
+        known = [each.name for each in fields(kind)]
         entry = self.to_dict()
         if not strict:
-            return settings.QuantConfig(activations=entry.get("activations", "int8"))
+            return kind(activations=entry.get("activations", "int8"))
         for key in entry.keys() - {*known, "quant_method", "format_version", "quantized_tensors"}:
             raise InputError(f"{key!r} is not a setting of anybit.{suggestion(key, known)}")
-        return settings.QuantConfig(**{key: entry[key] for key in known if key in entry})
+        return kind(**{key: entry[key] for key in known if key in entry})
+
+
+ConfigEntry = QuantConfig  # for code that also has the user's settings in hand

@@ -16,7 +16,7 @@ from anybit.checkpoint.staging import staged_folder
 from anybit.checkpoint.summary import Summary, summarize
 from anybit.formats.spec import Parts
 from anybit.formats.state import to_state
-from anybit.integrations.transformers.config import QuantConfig as ConfigEntry
+from anybit.integrations.transformers.config import ConfigEntry
 from anybit.integrations.transformers.quantizer import as_saved, keep_reversible_conversions
 from anybit.quantization.config import QuantConfig
 from anybit.quantization.plan import Target, weight_key

@@ -1,6 +1,7 @@
 """The quantizer that `from_pretrained` and `save_pretrained` call."""
 
 import copy
+from contextlib import suppress
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -16,12 +17,18 @@ from anybit.checkpoint.checksums import METADATA_KEY, checksum
 from anybit.checkpoint.tensors import TensorFiles
 from anybit.errors import CheckpointError, InputError
 from anybit.formats.state import SPEC_SUFFIX, possible_keys
-from anybit.integrations.transformers.config import QuantConfig as ConfigEntry
-from anybit.integrations.transformers.tokenizer import own_tokenizer, snapshot_revision
+from anybit.integrations.transformers.config import ConfigEntry
+from anybit.integrations.transformers.tokenizer import (
+    NoTokenizerError,
+    load_tokenizer,
+    own_tokenizer,
+    snapshot_revision,
+)
 from anybit.integrations.transformers.unmapped import start_reading_unmapped, stop_reading_unmapped
 from anybit.nn import Linear
 from anybit.nn.experts import has_experts
 from anybit.quantization.calibration.sources import Calibration
+from anybit.quantization.calibration.windows import reads_text
 from anybit.quantization.config import QuantConfig
 from anybit.quantization.efforts import quantize_targets
 from anybit.quantization.plan import Target
@@ -58,7 +65,7 @@ class AnybitQuantizer(HfQuantizer):
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
         model.config.quantization_config = self.quantization_config
         self._paths = [Path(each) for each in kwargs.get("checkpoint_files") or ()]
-        self._revision = snapshot_revision(self._paths[0]) if self._paths else None
+        self._folder = self._paths[0].parent if self._paths else None
         self._device = _only_device(kwargs.get("device_map"))
 
     def update_weight_conversions(self, weight_conversions: list[Any], model: Any) -> list[Any]:
@@ -102,11 +109,21 @@ class AnybitQuantizer(HfQuantizer):
         from anybit.integrations.transformers.eager import sample_batch  # circular at registration
 
         targets, self.targets = self.targets, []
-        tokenizer = own_tokenizer(model, warn=calibration is None, revision=self._revision)
+        tokenizer = self._tokenizer(model, warn=calibration is None)
         applied = quantize_targets(
             model, targets, self._settings, tokenizer, calibration, workspace, writer, sample_batch
         )
         vars(self.quantization_config).update(applied.to_dict())
+
+    def _tokenizer(self, model: Any, warn: bool) -> Any:
+        """A snapshot's own comes first, since only its path tells of a `cache_dir`."""
+        folder, self._folder = self._folder, None
+        revision = snapshot_revision(folder) if folder else None
+        needed = "tokenizer.json", "tokenizer_config.json"
+        if folder and revision and reads_text(model) and all((folder / n).exists() for n in needed):
+            with suppress(NoTokenizerError):
+                return load_tokenizer(str(folder), model.config)
+        return own_tokenizer(model, warn, revision)
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Tensor], dict[str, str]]:
         """Stores a tied weight once, under the name that Transformers ties the others to."""

@@ -183,19 +183,27 @@ def _map_weights(proxy: ProxyModel, resident_bytes: int) -> Mapped:
     file, device = proxy.file, proxy.targets[0].parameter.device
     mapping = file.map()
     data = torch.frombuffer(mapping, dtype=torch.uint8)
-    matrices, passing = {}, defaultdict(list)
+    matrices, layers = {}, defaultdict(list)
     for target in proxy.targets:
-        place, block = file.places[target.key], block_of(target.key)
+        place = file.places[target.key]
         own = data[place.start : place.stop].to(device)
         matrices[target.key] = Matrix(*target.shape, own, file.spec(target))
         if device.type != "cpu":
             drop_pages(mapping, place)
-        elif block and place.stop > resident_bytes:
-            passing[int(block.rpartition(".")[2])].append(place)
+        elif block := block_of(target.key):
+            layers[int(block.rpartition(".")[2])].append(place)
+    # The last layers pass through memory, one at a time, until the rest fits.
+    passing: dict[int, range] = {}
+    excess = file.size - resident_bytes
+    for layer, places in reversed(layers.items()):
+        if excess > 0:
+            span = range(places[0].start, places[-1].stop)
+            excess -= len(span) if passing else 0
+            passing[layer] = span
 
     def after_layer(layer: int) -> None:
-        if places := passing.get(layer):
-            drop_pages(mapping, range(places[0].start, places[-1].stop))
+        if layer in passing:
+            drop_pages(mapping, passing[layer])
 
     return Mapped(matrices, after_layer if passing else None)
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from anybit.backends.cpu.memory import release_freed_memory
 from anybit.errors import InputError, first_line
 from anybit.quantization.plan import Target
 from anybit.quantization.statistics.blockwise import find_blocks
@@ -21,6 +22,8 @@ OnGradient = Callable[[Tensor, Tensor], None]
 
 # Weights. From here, a batch's activations take a gigabyte.
 _WORTH_RECOMPUTING = 2**29
+# Of layers' inputs. The graph's small nodes pin the gaps that freed activations leave in the heap.
+_BYTES_BETWEEN_TRIMS = 2**25
 
 
 class _Layer(torch.autograd.Function):
@@ -70,6 +73,7 @@ class GradientRun(Float32Run):
         is_large = sum(each.numel() for each in model.parameters()) >= _WORTH_RECOMPUTING
         self._recomputed = find_blocks(model) if is_large else []
         self._offloading = OffloadedActivations() if offload else nullcontext()
+        self._frees_activations, self._untrimmed = offload, 0
         self._is_repeating = False
 
     def on_product(self, target: Target, tokens: int) -> OnGradient:
@@ -80,6 +84,10 @@ class GradientRun(Float32Run):
         raise NotImplementedError
 
     def multiply(self, target: Target, x: Tensor) -> Tensor:
+        self._untrimmed += x.nbytes * self._frees_activations
+        if self._untrimmed > _BYTES_BETWEEN_TRIMS:
+            self._untrimmed = 0
+            release_freed_memory()
         watcher = None if self._is_repeating else self.on_product(target, x.shape[:-1].numel())
         compute, transposed = partial(super().multiply, target), partial(self._transposed, target)
         return _Layer.apply(x, self._anchor, compute, transposed, watcher)  # type: ignore[no-any-return, no-untyped-call]

@@ -118,6 +118,7 @@ class _SensitivityRun(GradientRun):
         with self.running(gradients=True):
             output, are_logits = prediction(self.forward(batch))
         if output is not None:
+            release_freed_memory()  # since the logits' copies make the peak
             random = torch.Generator().manual_seed(index)
             gradient = _sampled_gradient(output.detach(), are_logits, random)
             counted = unpadded(batch, output) * (batch.share if isinstance(batch, Openings) else 1)

@@ -1,6 +1,7 @@
-"""Importing this wraps `save_pretrained`, which changes nothing for a model that is all float.
+"""Importing this wraps two methods of Transformers' models, for what no quantizer's hook is told.
 
-Quantizing a submodule cannot tell the model around it, so that model must find out as it saves.
+Quantizing a submodule cannot tell the model around it, so `save_pretrained` must find out. And a
+model keeps no record of its revision, whose tokenizer `anybit.quantize` needs.
 """
 
 import shutil
@@ -10,14 +11,32 @@ from contextlib import suppress
 from functools import wraps
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from transformers import modeling_utils
 
 from anybit.integrations.transformers.quantizer import adopt_quantized
 from anybit.tensor import QuantizedTensor
 
+_revisions: WeakKeyDictionary[Any, str] = WeakKeyDictionary()  # by model
 
-def _wrapped(save: Callable[..., Any]) -> Callable[..., Any]:
+
+def loaded_revision(model: Any) -> str | None:
+    return _revisions.get(model)
+
+
+def _recording_revision(load: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(load)
+    def from_pretrained(*args: Any, **kwargs: Any) -> Any:
+        result = load(*args, **kwargs)
+        if isinstance(revision := kwargs.get("revision"), str):
+            _revisions[result[0] if isinstance(result, tuple) else result] = revision
+        return result
+
+    return from_pretrained
+
+
+def _saving_parts(save: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(save)
     def save_pretrained(model: Any, *args: Any, **kwargs: Any) -> Any:
         folder = args[0] if args else kwargs.get("save_directory")
@@ -51,4 +70,5 @@ def _follow_umask(path: Path) -> None:
 
 with suppress(AttributeError):  # then only a model that was quantized whole can be saved
     _model: Any = modeling_utils.PreTrainedModel
-    _model.save_pretrained = _wrapped(_model.save_pretrained)
+    _model.save_pretrained = _saving_parts(_model.save_pretrained)
+    _model.from_pretrained = classmethod(_recording_revision(_model.from_pretrained.__func__))
