@@ -1,4 +1,5 @@
-// Attention over a paged cache. Widths are checked by the caller, in anybit/ir/attention.py.
+// Attention over a paged cache. Widths are checked by the caller, in anybit/ir/attention.py, which
+// also describes the settings.
 #pragma once
 
 #include "step.h"
@@ -6,18 +7,21 @@
 namespace anybit {
 
 struct AttentionSpec {
-    int heads, kv_heads, head_dim;
+    int kv_heads, head_dim, value_dim;
+    bool latent;
     float scale, softcap;
-    int32_t window;
+    const float* sinks;  // [heads], or null
+    int32_t window;      // 0 for none
+    bool chunked, sees_spans;
     uint8_t* cache;  // its share of page 0
     int64_t page_stride;
     Element element;
 };
 
-// The bytes that one KV head takes of a page.
-int64_t head_page_bytes(int head_dim, Element element);
+// The bytes that one KV head takes of a page. A latent one has a `value_dim` of 0.
+int64_t head_page_bytes(int head_dim, int value_dim, Element element);
 
-// Stores keys and values in the cache, then attends causally.
+// Stores keys and values in the cache, unless their data is null, and then attends.
 Operation attention(AttentionSpec spec, Value queries, Value keys, Value values, Value out);
 
 }  // namespace anybit

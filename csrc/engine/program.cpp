@@ -5,20 +5,44 @@
 
 namespace anybit {
 
-void Program::check(const std::vector<Chunk>& chunks, int32_t least_token) const {
-    const auto all_in = [](const std::vector<int32_t>& values, int32_t least, int64_t limit) {
-        return std::all_of(values.begin(), values.end(),
-                           [&](int32_t v) { return v >= least && v < limit; });
+namespace {
+
+bool all_in(const std::vector<int32_t>& values, int32_t least, int64_t limit) {
+    return std::all_of(values.begin(), values.end(),
+                       [&](int32_t v) { return v >= least && v < limit; });
+}
+
+bool is_in_range(const Chunk& chunk, const Limits& limits) {
+    const int64_t count = int64_t(chunk.tokens.size()), end = chunk.first_position + count;
+    const auto fits = [&](const std::vector<int32_t>& pages, int64_t limit) {
+        return end <= int64_t(pages.size()) * kPageTokens && all_in(pages, 0, limit);
     };
+    const auto is_slot = [&](int32_t slot) {
+        return !limits.states || (slot >= 0 && slot < limits.states);
+    };
+    for (const auto& [after, slot] : chunk.saves)
+        if (after < 1 || after > count || !is_slot(slot)) return false;
+    for (const auto& axis : chunk.axis_positions)
+        if (chunk.axis_positions.size() != 3 || int64_t(axis.size()) != count) return false;
+    int32_t earliest = chunk.first_position;
+    for (const auto& [low, high] : chunk.spans) {
+        if (low < earliest || high <= low || high > end) return false;
+        earliest = high;
+    }
+    return chunk.first_position >= 0 && end <= limits.positions && chunk.outputs >= 0 &&
+           chunk.outputs <= count && fits(chunk.pages, limits.pages) &&
+           (!limits.window_pages || fits(chunk.pages_for(true), limits.window_pages)) &&
+           (chunk.source == kNoSlot || is_slot(chunk.source));
+}
+
+}  // namespace
+
+void Program::check(const std::vector<Chunk>& chunks, int32_t least_token) const {
     int64_t tokens = 0, outputs = 0;
     for (const Chunk& chunk : chunks) {
-        const int64_t count = int64_t(chunk.tokens.size()), end = chunk.first_position + count;
-        if (chunk.first_position < 0 || end > limits_.positions ||
-            end > int64_t(chunk.pages.size()) * kPageTokens || chunk.outputs < 0 ||
-            chunk.outputs > count || !all_in(chunk.tokens, least_token, limits_.vocabulary) ||
-            !all_in(chunk.pages, 0, limits_.pages))
+        if (!is_in_range(chunk, limits_) || !all_in(chunk.tokens, least_token, limits_.vocabulary))
             throw std::invalid_argument("a chunk's tokens, positions or pages are out of range");
-        tokens += count, outputs += chunk.outputs;
+        tokens += int64_t(chunk.tokens.size()), outputs += chunk.outputs;
     }
     if (tokens > limits_.tokens || outputs > limits_.outputs)
         throw std::invalid_argument("the step is larger than the program's buffers");

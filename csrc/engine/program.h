@@ -8,6 +8,7 @@ namespace anybit {
 // What the program's buffers and tables can hold.
 struct Limits {
     int64_t tokens, outputs, vocabulary, positions, pages;
+    int64_t window_pages = 0, states = 0;  // 0 where no operation uses them
 };
 
 class Program {

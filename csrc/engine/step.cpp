@@ -10,17 +10,30 @@ Step::Step(const Kernels& kernels, std::vector<Chunk> chunks, int threads, Scrat
 }
 
 void Step::list_tokens() {
-    for (auto* list : {&tokens, &positions, &chunk_of, &output_rows}) list->clear();
+    for (auto* list : {&tokens, &positions, &chunk_of, &axis_positions, &reaches, &saves,
+                       &chunk_starts, &output_rows})
+        list->clear();
     for (size_t index = 0; index < chunks.size(); ++index) {
         const Chunk& chunk = chunks[index];
-        const int32_t count = int32_t(chunk.tokens.size());
+        const int32_t row = int32_t(tokens.size()), count = int32_t(chunk.tokens.size());
+        chunk_starts.push_back(row);
         for (int32_t i = 0; i < count; ++i) {
-            if (i >= count - chunk.outputs) output_rows.push_back(int32_t(tokens.size()));
+            const int32_t position = chunk.first_position + i;
+            if (i >= count - chunk.outputs) output_rows.push_back(row + i);
             tokens.push_back(chunk.tokens[i]);
-            positions.push_back(chunk.first_position + i);
+            positions.push_back(position);
             chunk_of.push_back(int32_t(index));
+            for (int axis = 0; axis < 3; ++axis)
+                axis_positions.push_back(
+                    chunk.axis_positions.empty() ? position : chunk.axis_positions[axis][i]);
+            reaches.push_back(position);
+            saves.push_back(kNoSlot);
         }
+        for (const auto& [start, end] : chunk.spans)
+            std::fill_n(&reaches[row + start - chunk.first_position], end - start, end - 1);
+        for (const auto& [after, slot] : chunk.saves) saves[row + after - 1] = slot;
     }
+    chunk_starts.push_back(int32_t(tokens.size()));
 }
 
 void Step::for_each_row(int64_t rows, Task task) {

@@ -12,6 +12,9 @@ namespace anybit {
 
 // In place of a token id: the position's embedding is given.
 constexpr int32_t kEmbedded = -1;
+constexpr int32_t kNoSlot = -1;
+
+using Pairs = std::vector<std::pair<int32_t, int32_t>>;
 
 struct Chunk {
     std::vector<int32_t> tokens;
@@ -19,6 +22,24 @@ struct Chunk {
     std::vector<int32_t> pages;
     int32_t outputs;      // how many of its last tokens need logits
     int32_t adapter = 0;  // counted from 1
+    // anybit/ir/step.py describes the rest, as Extras.
+    std::vector<int32_t> window_pages = {};
+    int32_t source = kNoSlot;
+    Pairs saves = {};
+    std::vector<std::vector<int32_t>> axis_positions = {};
+    Pairs spans = {};
+
+    const std::vector<int32_t>& pages_for(bool has_window) const {
+        return has_window && !window_pages.empty() ? window_pages : pages;
+    }
+};
+
+// One recurrent layer's state in each slot.
+struct StateSlots {
+    float* data;
+    int64_t stride;
+
+    float* slot(int32_t index) const { return data + index * stride; }
 };
 
 // Float rows: one for each of the step's tokens, or for each of its outputs.
@@ -54,8 +75,8 @@ class Step {
     void finish();
 
     // Queueing takes a tenth of a small model's decoding, so a step of the same shape reuses the
-    // last one's phases. Hence an operation may, while it queues, look at no token or page, and at
-    // positions only to find their segments; or else it must flush.
+    // last one's phases. Hence an operation may, while it queues, look at no token, page or slot,
+    // and at positions only to find their segments; or else it must flush.
     bool can_repeat(const std::vector<Chunk>& next) const;
     void repeat(std::vector<Chunk> next);
 
@@ -66,6 +87,11 @@ class Step {
     Scratch& scratch;
     // For each token:
     std::vector<int32_t> tokens, positions, chunk_of;
+    std::vector<int32_t> axis_positions;  // three each
+    std::vector<int32_t> reaches;  // the last position that it sees, in layers that see spans
+    std::vector<int32_t> saves;    // the slot to write the state to after it, or kNoSlot
+    // Each chunk's first row, and then the end of the last.
+    std::vector<int32_t> chunk_starts;
     std::vector<int32_t> output_rows;
 
   private:

@@ -12,26 +12,36 @@ void check_attention(const Kernels& kernels, Random& random) {
     const int tokens = 1 + random.below(random.below(3) ? 40 : 560);
     const int wide[] = {64, 80, 96, 128, kMaxHeadDim};
     const int dim = tokens > 300 || random.below(3) ? 2 + random.below(40) : wide[random.below(5)];
-    const int kv_heads = 1 + random.below(2), group = 1 + random.below(tokens > 40 ? 2 : 7),
+    const bool latent = random.below(4) == 0;
+    const int value_dim = random.below(2) ? dim : 1 + random.below(dim);
+    const int kv_heads = latent ? 1 : 1 + random.below(2),
+              group = 1 + random.below(tokens > 40          ? 2
+                                       : latent && dim < 64 ? 32
+                                                            : 7),
               heads = kv_heads * group;
     const Element element = random.below(2) ? Element::kInt8 : Element::kFloat16;
-    const int64_t page_bytes = kv_heads * head_page_bytes(dim, element);
+    const int64_t page_bytes = kv_heads * head_page_bytes(dim, latent ? 0 : value_dim, element);
     std::vector<int32_t> pages((tokens + kPageTokens - 1) / kPageTokens);
     std::iota(pages.rbegin(), pages.rend(), 0);
     Floats cache(pages.size() * page_bytes / sizeof(float));
-    const int window = random.below(2) ? tokens : 1 + random.below(tokens);
-    const AttentionSpec spec{heads,
-                             kv_heads,
+    const int window = random.below(2) ? 0 : 1 + random.below(tokens);
+    const Rows sinks(1, heads, random);
+    const AttentionSpec spec{kv_heads,
                              dim,
+                             value_dim,
+                             latent,
                              std::min(0.3f, 2 / std::sqrt(float(dim))),
                              float(random.below(2) * 3),
+                             random.below(3) ? nullptr : sinks.data.data(),
                              window,
+                             window && random.below(3) == 0,
+                             true,
                              reinterpret_cast<uint8_t*>(cache.data()),
                              page_bytes,
                              element};
-    Rows q(tokens, heads * dim, random), k(tokens, kv_heads * dim, random),
-        v(tokens, kv_heads * dim, random);
-    Rows whole(tokens, heads * dim), pieces(tokens, heads * dim);
+    Rows q(tokens, heads * dim, random), k(tokens, kv_heads * dim, random);
+    Rows v = latent ? k : Rows(tokens, kv_heads * value_dim, random);
+    Rows whole(tokens, heads * value_dim), pieces(tokens, heads * value_dim);
     run(kernels, attention(spec, q.from(), k.from(), v.from(), whole.from()), tokens, 0, pages);
     for (int first = 0, count; first < tokens; first += count) {
         count = std::min(tokens - first, 1 + random.below(random.below(2) ? 2 : 90));
@@ -42,7 +52,7 @@ void check_attention(const Kernels& kernels, Random& random) {
     require(whole.data == pieces.data, "attention ignores how tokens are cut");
 
     // One program, which repeats its step from token to token.
-    Rows query(1, q.width), key(1, k.width), value(1, v.width), out(1, q.width);
+    Rows query(1, q.width), key(1, k.width), value(1, v.width), out(1, whole.width);
     Program decoder(kernels, {1, 0, 1, tokens, int64_t(pages.size())});
     decoder.append(attention(spec, query.from(), key.from(), value.from(), out.from()), 0);
     for (int t = std::max(0, tokens - 40); t < tokens; ++t) {
@@ -56,9 +66,10 @@ void check_attention(const Kernels& kernels, Random& random) {
 
     for (int t = tokens - 1; t >= 0; t -= 1 + tokens / 30)
         for (int head = 0; head < heads; ++head) {
-            std::vector<double> sums(dim);
-            double total = 0;
-            for (int seen = std::max(0, t + 1 - window); seen <= t; ++seen) {
+            std::vector<double> sums(value_dim);
+            double total = spec.sinks ? std::exp(sinks.at(0, head)) : 0;
+            const int oldest = !window ? 0 : spec.chunked ? t - t % window : t + 1 - window;
+            for (int seen = std::max(0, oldest); seen <= t; ++seen) {
                 double score = 0;
                 for (int i = 0; i < dim; ++i)
                     score +=
@@ -66,11 +77,11 @@ void check_attention(const Kernels& kernels, Random& random) {
                 const double weight =
                     std::exp(spec.softcap ? spec.softcap * std::tanh(score / spec.softcap) : score);
                 total += weight;
-                for (int i = 0; i < dim; ++i)
-                    sums[i] += weight * v.at(seen, head / group * dim + i);
+                for (int i = 0; i < value_dim; ++i)
+                    sums[i] += weight * v.at(seen, head / group * value_dim + i);
             }
-            for (int i = 0; i < dim; ++i)
-                require(std::fabs(whole.at(t, head * dim + i) - sums[i] / total) <
+            for (int i = 0; i < value_dim; ++i)
+                require(std::fabs(whole.at(t, head * value_dim + i) - sums[i] / total) <
                             (element == Element::kInt8 ? 0.06 : 2e-5),
                         "attention");
         }

@@ -11,13 +11,18 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from typing import cast
+
+import torch
+from torch import Tensor
 
 from anybit.engine.decoding.sampler import Logits
 from anybit.engine.decoding.speculation import Speculator
 from anybit.engine.scheduling.request import Request
-from anybit.engine.scheduling.scheduler import Scheduler, Sequence, Work
-from anybit.errors import AnybitError, first_line
-from anybit.ir.step import Chunk, Runnable
+from anybit.engine.scheduling.scheduler import Scheduler, Work
+from anybit.engine.scheduling.sequence import Sequence
+from anybit.errors import AnybitError, InputError, first_line
+from anybit.ir.step import EMBEDDED, Chunk, Extras, GraphRunnable, Runnable
 
 CLOSED = "The engine is closed. Load it again."
 _IDLE_CHECK_SECONDS = 1
@@ -55,6 +60,14 @@ class Core:
         return not self._requests and not self._inbox
 
     def submit(self, requests: Iterable[Request]) -> None:
+        """A request with spans needs a program that takes embeddings."""
+        requests, most = list(requests), self.scheduler.max_num_tokens
+        for span in (span for each in requests for span in each.sequence.spans):
+            if span.bidirectional and (length := span.end - span.start) > most:
+                raise InputError(
+                    f"This model reads an image's {length:,} tokens in one step, but "
+                    f"max_num_tokens is {most:,}. Raise it."
+                )
         with self._turn:
             if self.failure:
                 raise AnybitError(self.failure)
@@ -148,9 +161,8 @@ class Core:
     def _trial_step(self) -> None:
         """After a failed step, tells a passing fault from a dead engine."""
         if not self.scheduler.running:
-            blocks = [self.scheduler.allocator.allocate()]
-            self.program.run([([0], 0, blocks, 1)], [0])
-            self.scheduler.allocator.release(blocks)
+            self.scheduler.distrust(())  # since this writes to the first page and slot
+            self.program.run([([0], 0, [0], 1)], [0])
 
     def _try_turn(self, action: Callable[[], None]) -> bool:
         with interrupts_deferred():
@@ -193,16 +205,20 @@ class Core:
         if not batch:
             return
         guesses = [speculator.guess(work) if speculator else [] for work in batch]
-        chunks = list(map(_chunk, batch, guesses))
-        start = time.perf_counter()
-        logits = self.program.run(chunks, [work.sequence.adapter for work in batch])
+        given: list[Tensor] = []
+        chunks = [_chunk(work, own, given) for work, own in zip(batch, guesses, strict=True)]
+        adapters, start = [work.sequence.adapter for work in batch], time.perf_counter()
+        if given:
+            logits = cast(GraphRunnable, self.program).run(chunks, adapters, torch.cat(given))
+        else:
+            logits = self.program.run(chunks, adapters)
         seconds, row = time.perf_counter() - start, 0
         tokens = sum(len(chunk[0]) for chunk in chunks)
         suspect: list[int] = []
-        for work, guessed, (_, _, blocks, outputs) in zip(batch, guesses, chunks, strict=True):
-            if self._accept(work, guessed, logits[row : row + outputs]).fault == "model":
-                suspect += blocks
-            row += outputs
+        for work, guessed, chunk in zip(batch, guesses, chunks, strict=True):
+            if self._accept(work, guessed, logits[row : row + chunk[3]]).fault == "model":
+                suspect += chunk[2]
+            row += chunk[3]
         if suspect:
             self.scheduler.distrust(set(suspect))
         self.steps += 1
@@ -231,10 +247,23 @@ class Core:
         return request
 
 
-def _chunk(work: Work, guesses: list[int]) -> Chunk:
-    sequence = work.sequence
-    tokens = sequence.tokens[sequence.computed : sequence.computed + work.count] + guesses
-    return tokens, sequence.computed, sequence.blocks, 1 + len(guesses) if work.samples else 0
+def _chunk(work: Work, guesses: list[int], given: list[Tensor]) -> Chunk:
+    """Appends the embeddings of its EMBEDDED tokens to `given`."""
+    sequence, extras, start = work.sequence, work.extras, work.sequence.computed
+    tokens = sequence.tokens[start : start + work.count] + guesses
+    if extras and len(guesses) < work.spare:
+        extras = extras._replace(saves=[each for each in extras.saves if each[0] <= len(tokens)])
+    if sequence.spans or sequence.positions:
+        end, together = start + len(tokens), []
+        for span in sequence.spans_in(start, end):
+            low, high = max(start, span.start), min(end, span.end)
+            tokens[low - start : high - start] = [EMBEDDED] * (high - low)
+            given.append(span.embeddings[low - span.start : high - span.start])
+            together += [(low, high)] * span.bidirectional
+        if (positions := sequence.positions_in(start, end)) or together:
+            extras = (extras or Extras())._replace(positions=positions, spans=together)
+    chunk = tokens, start, sequence.blocks, 1 + len(guesses) if work.samples else 0
+    return chunk if extras is None else (*chunk, extras)
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 import torch
@@ -10,16 +10,35 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from anybit.ir import ops
+from anybit.ir.attention import MAX_HEAD_DIM as MAX_HEAD_DIM
+from anybit.ir.attention import Cache
 from anybit.ir.graph import Graph
 from anybit.ir.values import Matrix, Update
 
 # The C++ engine is compiled with the same numbers.
 PAGE_TOKENS = 16
-MAX_HEAD_DIM = 512
 EMBEDDED = -1  # in place of a token id: the step gives this position's embedding
+NO_SLOT = -1
+
+
+class Extras(NamedTuple):
+    """What only some models and prompts need to know of a chunk."""
+
+    window_pages: Sequence[int] = ()  # for layers with a window, which otherwise use its pages
+    # The slot that holds the recurrent state before the chunk, or NO_SLOT to start from zeros.
+    # With None, the step's nth chunk keeps its state in slot n.
+    source: int | None = None
+    # After how many of its tokens to write the state, and to which slot. Only the last token's
+    # may be the source.
+    saves: Sequence[tuple[int, int]] = ()
+    positions: Sequence[Sequence[int]] = ()  # its tokens', along each of three axes
+    spans: Sequence[tuple[int, int]] = ()  # ranges of positions whose tokens see each other
+
 
 # Token ids, the first one's position, the sequence's pages, and how many last tokens need logits.
-Chunk = tuple[list[int], int, list[int], int]
+Chunk = tuple[list[int], int, list[int], int] | tuple[list[int], int, list[int], int, Extras]
+
+_NO_EXTRAS = Extras()
 
 
 @dataclass(frozen=True)
@@ -28,6 +47,8 @@ class Capacity:
     outputs: int
     positions: int
     pages: int
+    window_pages: int | None = None  # by default, as many as `pages`
+    states: int = 1  # slots
 
 
 class Runnable(Protocol):
@@ -76,15 +97,24 @@ class Program(GraphRunnable, Protocol):
         """Each adapter's update to one matrix, in the layout that this program reads."""
 
     @staticmethod
-    def head_page_bytes(head_dim: int, kv_cache_dtype: str) -> int:
-        """Of one head's keys and values."""
+    def page_bytes(cache: Cache, kv_cache_dtype: str) -> int:
+        """One cache's share of a page."""
+
+
+def extras_of(chunk: Chunk) -> Extras:
+    return chunk[4] if len(chunk) == 5 else _NO_EXTRAS
+
+
+def state_slots(chunk: Chunk, index: int) -> tuple[int, Sequence[tuple[int, int]]]:
+    """The source and the saves of a step's nth chunk."""
+    if (extras := extras_of(chunk)).source is None:
+        return index if chunk[1] else NO_SLOT, [(len(chunk[0]), index)]
+    return extras.source, extras.saves
 
 
 def page_bytes(program: type[Program], graph: Graph, kv_cache_dtype: str) -> int:
     """Over all caches."""
-    return sum(
-        each.heads * program.head_page_bytes(each.head_dim, kv_cache_dtype) for each in graph.caches
-    )
+    return sum(program.page_bytes(each, kv_cache_dtype) for each in graph.caches)
 
 
 def table_limits(graph: Graph, capacity: Capacity) -> tuple[int, int]:

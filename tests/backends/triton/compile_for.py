@@ -107,20 +107,23 @@ def products(spec, dtype, token_counts=(1, 8, 32, 512), others=True, exact=True)
         kernels.dequantize(spec, packed, torch.empty(5, dtype=torch.int64))
 
 
-def attend(heads, group, head_dim, dtype, softcap):
+def attend(heads, group, head_dim, dtype, softcap, latent_dim=None, sinks=False):
     import torch
 
-    from anybit.backends.torch.attention import LayerCache
+    from anybit.backends.torch.attention import Stored
     from anybit.backends.triton import attention, rowwise
+    from anybit.ir.attention import Attention, Cache
     from anybit.ir.batch import batch_of, flatten
 
     pretend.case = f"{heads} heads of {head_dim}, {group} queries each, {dtype}"
-    scales = torch.empty(2, 1024, heads) if dtype is torch.int8 else None
-    cache = LayerCache(torch.empty(2, 1024, heads, head_dim, dtype=dtype), scales)
+    scales = torch.empty(1024, heads) if dtype is torch.int8 else None
+    stored = Stored(torch.empty(1024, heads, head_dim, dtype=dtype), scales)
+    cache = Cache("", heads, head_dim, latent_dim or head_dim, 8192, bool(latent_dim))
+    op = Attention(cache, 0.1, softcap, torch.empty(heads * group) if sinks else None, sinks)
     for tokens in (1, 512):
         batch = batch_of(*flatten([([0] * tokens, 0, list(range(64)), 1)]))
         q, k = (torch.empty(tokens, heads * each * head_dim) for each in (group, 1))
-        attention.attention(batch, q, k, k, 0.1, 8192, softcap, cache)
+        attention.attention(op, (stored, stored), 8192, batch, q, k, None if latent_dim else k)
     rowwise.rope(q, torch.empty(tokens, head_dim), head_dim)
 
 
@@ -227,6 +230,7 @@ def main(name, everything):
         attend(*case)
     rarer = [(3, 3, 64, torch.int8, None), (4, 2, 256, torch.float16, 50.0)]
     rarer += [(32, 1, 96, torch.float16, None), (2, 8, 512, torch.int8, None)]
+    rarer += [(1, 16, 576, torch.float16, None, 512), (8, 8, 64, torch.float16, None, None, True)]
     for case in share(rarer):
         attend(*case)
     for case in share([(4096, "silu"), (16384, "gelu"), (100, "gelu_tanh"), (768, "add")]):

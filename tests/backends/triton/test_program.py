@@ -1,5 +1,3 @@
-import math
-
 import pytest
 import torch
 from architectures import (
@@ -10,19 +8,18 @@ from architectures import (
     random_model,
     with_quantized_experts,
 )
+from backends.attention_cases import CASES, LARGER, check
 from foreign import gptq_model
 from oracle import relative_error
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import anybit
 from anybit import Engine, EngineConfig, SamplingParams
-from anybit.backends.torch.attention import LayerCache
-from anybit.backends.triton import attention, capture, launch
+from anybit.backends.triton import capture, launch
 from anybit.backends.triton.matmul.experts import Bank
 from anybit.backends.triton.program import TritonProgram
 from anybit.engine.model import Model
 from anybit.formats.spec import Spec
-from anybit.ir.batch import batch_of, flatten
 from anybit.ir.step import EMBEDDED, Capacity
 from anybit.ir.values import Matrix
 
@@ -166,50 +163,6 @@ def test_a_step_with_embeddings_or_hidden_states_is_not_replayed(device, tmp_pat
     assert not program._replays
 
 
-@pytest.mark.parametrize(
-    ("heads", "group", "head_dim", "window", "softcap", "dtype", "spans"),
-    [
-        (1, 4, 128, 4096, None, torch.float16, [(150, 1), (0, 1)]),
-        (2, 3, 18, 70, 2.0, torch.int8, [(130, 30), (7, 1), (0, 5)]),
-        (1, 1, 272, 40, None, torch.float16, [(45, 18)]),
-        (1, 2, 272, 300, None, torch.int8, [(200, 2)]),
-    ],
-)
-def test_attention_matches_float64_over_scattered_pages(
-    heads, group, head_dim, window, softcap, dtype, spans, device
-):
-    slots, free = 32 * 16, torch.randperm(32).tolist()
-    entries = torch.full((2, slots, heads, head_dim), math.nan).to(dtype)  # as if never written
-    scales = torch.full((2, slots, heads), math.nan, device=device) if dtype is torch.int8 else None
-    cache, chunks, inputs, expected = LayerCache(entries.to(device), scales), [], [], []
-    for first, count in spans:
-        length = first + count
-        pages = [free.pop() for _ in range(-(-length // 16))]
-        q, k, v = (torch.randn(length, heads * each, head_dim) for each in (group, 1, 1))
-        flat = [each.flatten(1).to(device) for each in (q, k, v)]
-        if first:
-            store(cache, [([0] * first, 0, pages, 0)], *(each[:first] for each in flat[1:]))
-        chunks.append(([0] * count, first, pages, count))
-        inputs.append([each[first:] for each in flat])
-        k, v = (each.double().repeat_interleave(group, 1) for each in (k, v))
-        scores = torch.einsum("qhd,khd->hqk", q[first:].double(), k) * head_dim**-0.5
-        scores = softcap * (scores / softcap).tanh() if softcap else scores
-        ages = torch.arange(first, length)[:, None] - torch.arange(length)
-        shares = scores.masked_fill((ages < 0) | (ages >= window), -math.inf).softmax(-1)
-        expected.append(torch.einsum("hqk,khd->qhd", shares, v).flatten(1))
-    values, lengths, longest = flatten(chunks)
-    batch = batch_of(values.to(device), lengths, longest)
-    q, k, v = map(torch.cat, zip(*inputs, strict=True))
-    ours = attention.attention(batch, q, k, v, head_dim**-0.5, window, softcap, cache).cpu()
-    for row, wanted in zip(ours, torch.cat(expected), strict=True):
-        assert relative_error(row, wanted) < (0.02 if dtype is torch.int8 else 0.002)
-
-
-def store(cache, chunks, k, v):
-    """Earlier tokens, written as the cache's layout is documented."""
-    slots = batch_of(*flatten(chunks)).slots.to(k.device)
-    new = torch.stack([k, v]).view(2, len(k), *cache.entries.shape[2:])
-    if cache.scales is not None:
-        cache.scales[:, slots] = new.abs().amax(-1) / 127
-        new = (new / cache.scales[:, slots, :, None]).round()
-    cache.entries[:, slots] = new.to(cache.entries.dtype)
+@pytest.mark.parametrize("name", CASES if launch.INTERPRETED else CASES | LARGER)
+def test_attention_matches_float64_over_scattered_pages(name, device):
+    check((CASES | LARGER)[name], None)

@@ -6,7 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from anybit.engine.scheduling.blocks import BlockAllocator
-from anybit.engine.scheduling.scheduler import Scheduler, Sequence
+from anybit.engine.scheduling.scheduler import Scheduler
+from anybit.engine.scheduling.sequence import Sequence
 
 SIZE = 4
 

@@ -2,6 +2,7 @@
 from collections.abc import Sequence
 
 from anybit.backends.cpu._native import Element, InstructionSet, Operation, Value
+from anybit.ir.step import Chunk
 
 PAGE_TOKENS: int
 MAX_HEAD_DIM: int
@@ -16,12 +17,14 @@ class Program:
         vocabulary: int,
         positions: int,
         pages: int,
+        window_pages: int,
+        states: int,
         /,
     ) -> None: ...
     def append(self, operation: Operation, section: int, /) -> None: ...
     def run(
         self,
-        chunks: Sequence[tuple[list[int], int, list[int], int]],
+        chunks: Sequence[Chunk],
         adapters: Sequence[int],
         threads: int,
         timed: bool,
@@ -29,18 +32,26 @@ class Program:
         /,
     ) -> list[float]: ...
 
-def head_page_bytes(head_dim: int, element: Element, /) -> int: ...
-def attention(
-    q: Value,
-    k: Value,
-    v: Value,
-    head_dim: int,
-    scale: float,
-    softcap: float,
-    window: int,
-    cache: int,
-    page_stride: int,
-    element: Element,
-    out: Value,
-    /,
-) -> Operation: ...
+class StateSlots:
+    def __init__(self, data: int, stride: int, /) -> None: ...
+
+class AttentionSpec:
+    def __init__(
+        self,
+        kv_heads: int,
+        head_dim: int,
+        value_dim: int,
+        latent: bool,
+        scale: float,
+        softcap: float,
+        sinks: int,
+        window: int,
+        chunked: bool,
+        sees_spans: bool,
+        cache: int,
+        page_stride: int,
+        element: Element,
+    ) -> None: ...
+
+def head_page_bytes(head_dim: int, value_dim: int, element: Element, /) -> int: ...
+def attention(spec: AttentionSpec, q: Value, k: Value, v: Value, out: Value, /) -> Operation: ...

@@ -80,9 +80,7 @@ class NativeProgram:
 
         return [pack(each) if each else None for each in updates]
 
-    @staticmethod
-    def head_page_bytes(head_dim: int, kv_cache_dtype: str) -> int:
-        return Caches.head_page_bytes(head_dim, kv_cache_dtype)
+    page_bytes = staticmethod(Caches.page_bytes)
 
     def run(
         self,
@@ -116,6 +114,8 @@ class NativeProgram:
             capacity.outputs,
             *table_limits(graph, capacity),
             capacity.pages,
+            self._caches.window_pages.count,
+            self._caches.states.count,
         )
         nodes = graph.nodes[: graph.length(hidden_states)]
         for node in nodes:

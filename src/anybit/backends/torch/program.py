@@ -23,7 +23,7 @@ from anybit.ir import ops
 from anybit.ir.batch import Batch, batch_of, flatten
 from anybit.ir.graph import Graph
 from anybit.ir.nodes import Op
-from anybit.ir.step import EMBEDDED, PAGE_TOKENS, Capacity, Chunk, embedded_rows, table_limits
+from anybit.ir.step import EMBEDDED, Capacity, Chunk, embedded_rows, table_limits
 from anybit.ir.values import Matrix, Update, Value
 
 ACTIVATIONS: Mapping[str, Callable[[Tensor], Tensor]] = {
@@ -77,9 +77,7 @@ class TorchProgram:
     def pack_updates(updates: Sequence[Update | None], device: torch.device) -> StackedUpdates:
         return StackedUpdates(updates, device)
 
-    @staticmethod
-    def head_page_bytes(head_dim: int, kv_cache_dtype: str) -> int:
-        return Caches.head_page_bytes(head_dim, kv_cache_dtype)
+    page_bytes = staticmethod(Caches.page_bytes)
 
     def run(
         self,
@@ -105,13 +103,10 @@ class TorchProgram:
         return logits.cpu()
 
     def _check(self, chunks: Sequence[Chunk], least_token: int) -> None:
-        (vocabulary, positions), capacity = self._limits, self._capacity
-        for ids, first, pages, outputs in chunks:
+        for index, chunk in enumerate(chunks):
             if not (
-                0 <= first < first + len(ids) <= min(positions, len(pages) * PAGE_TOKENS)
-                and 0 <= outputs <= len(ids)
-                and least_token <= min(ids) <= max(ids) < vocabulary
-                and 0 <= min(pages) <= max(pages) < capacity.pages
+                self._caches.can_run(chunk, index)
+                and least_token <= min(chunk[0]) <= max(chunk[0]) < self._limits[0]
             ):
                 raise ValueError("a chunk's tokens, positions or pages are out of range")
 

@@ -1,8 +1,8 @@
 """Paged attention.
 
-A cache's entries are [keys and values, slots, heads, head_dim], in fp16, or in int8 with a scale
-for each head of each slot. All the queries that share a KV head are the rows of one product, so
-that they read it once.
+A cache's keys and values are [slots, heads, dim], in fp16, or in int8 with a scale for each head
+of each slot. All the queries that share a KV head are the rows of one product, so that they read
+it once.
 """
 
 from collections.abc import Callable
@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from anybit.backends.torch.attention import LARGEST_HALF, Caches, LayerCache
+from anybit.backends.torch.attention import LARGEST_HALF, Caches, Stored, places
 from anybit.backends.triton import overlap, tilings
 from anybit.backends.triton.launch import launch, power_of_two, vendor
 from anybit.ir.attention import Attention
@@ -44,29 +44,32 @@ def _store_heads(
     tl.store(entries + at * HEAD_DIM + dims, values.to(entries.dtype.element_ty), dims < HEAD_DIM)
 
 
-@triton.jit(do_not_specialize=["count", "slot_count"])
+@triton.jit(do_not_specialize=["count"])
 def _store(
     k,
+    keys,
+    key_scales,
     v,
+    values,
+    value_scales,
     slots,
-    entries,
-    scales,
     count,
     k_stride,
     v_stride,
-    slot_count,
     HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
     D: tl.constexpr,
     LIMIT: tl.constexpr,
     T: tl.constexpr,
 ):
     overlap.wait()
     tokens, head = _tokens(count, T), tl.program_id(1)
-    own = tl.load(slots + tokens)
-    keys, values = k + tokens * k_stride + head * HEAD_DIM, v + tokens * v_stride + head * HEAD_DIM
-    _store_heads(keys, entries, scales, own * HEADS + head, HEAD_DIM, D, LIMIT)
-    _store_heads(values, entries, scales, (slot_count + own) * HEADS + head, HEAD_DIM, D, LIMIT)
+    at = tl.load(slots + tokens) * HEADS + head
+    _store_heads(k + tokens * k_stride + head * HEAD_DIM, keys, key_scales, at, HEAD_DIM, D, LIMIT)
+    if v is not None:
+        own = v + tokens * v_stride + head * VALUE_DIM
+        _store_heads(own, values, value_scales, at, VALUE_DIM, D, LIMIT)
 
 
 @triton.jit
@@ -76,98 +79,113 @@ def _load(start, at, present, first, HEAD_DIM: tl.constexpr, C: tl.constexpr):
     return tl.load(start + at[:, None] + dims, present[:, None] & (dims < HEAD_DIM), 0)
 
 
-@triton.jit(do_not_specialize=["slot_count", "window", "tiles"])
+@triton.jit
+def _oldest(position, window, CHUNKED: tl.constexpr):
+    """The first position that a token sees."""
+    return position // window * window if CHUNKED else tl.maximum(position + 1 - window, 0)
+
+
+@triton.jit(do_not_specialize=["window", "tiles"])
 def _attend(
     q,
-    entries,
-    scales,
+    keys,
+    key_scales,
+    values,
+    value_scales,
+    sinks,
     positions,
-    span_starts,
-    span_pages,
+    reaches,
+    run_starts,
+    run_pages,
     pages,
     out,
     weights,
     q_stride,
-    slot_count,
     window,
     tiles,
     scale,
     SOFTCAP: tl.constexpr,
+    CHUNKED: tl.constexpr,
     HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     HEAD_DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
+    VALUE_STRIDE: tl.constexpr,
     PAGE: tl.constexpr,
     C: tl.constexpr,
     Q: tl.constexpr,
     N: tl.constexpr,
     SPLITS: tl.constexpr,
 ):
-    """Q of a span's queries, over one split of the positions that they see, N at a time.
+    """Q of a run's queries, over one split of the positions that they see, N at a time.
 
     A head wider than C is cut into parts of that width, and a program writes one of them.
-    out: [token, head, split, head_dim]. weights: [token, head, split], the log of each one's sum.
+    out: [token, head, split, value_dim]. weights: [token, head, split], the log of each one's sum.
     """
     overlap.wait()
-    PARTS: tl.constexpr = (HEAD_DIM + C - 1) // C
-    span, split = tl.program_id(0) // tiles, tl.program_id(2)
+    PARTS: tl.constexpr = (VALUE_DIM + C - 1) // C
+    run, split = tl.program_id(0) // tiles, tl.program_id(2)
     head, first_dim = tl.program_id(1) // PARTS, tl.program_id(1) % PARTS * C
-    first_row = tl.load(span_starts + span)
-    count = (tl.load(span_starts + span + 1) - first_row).to(tl.int32)
+    first_row = tl.load(run_starts + run)
+    count = (tl.load(run_starts + run + 1) - first_row).to(tl.int32)
     first_position = tl.load(positions + first_row).to(tl.int32)
-    pages += tl.load(span_pages + span)
+    pages += tl.load(run_pages + run)
     q += first_row * q_stride
     first_query = tl.program_id(0) % tiles * Q
     index = first_query + tl.arange(0, Q)
     tokens, own_heads = index // GROUP, head * GROUP + index % GROUP
     starts, real = tokens * q_stride + own_heads * HEAD_DIM, tokens < count
-    if PARTS == 1:
+    if HEAD_DIM <= C:
         queries = (_load(q, starts, real, 0, HEAD_DIM, C) * scale).to(tl.float16)
 
-    oldest = tl.maximum(first_position + first_query // GROUP + 1 - window, 0)
-    end = first_position + tl.minimum((first_query + Q - 1) // GROUP + 1, count)
-    end = tl.where(first_query // GROUP < count, end, oldest)  # a tile past a short span
+    firsts = _oldest(first_position + tokens, window, CHUNKED)
+    lasts = tl.load(reaches + first_row + tokens, real, -1).to(tl.int32)
+    oldest = _oldest(first_position + first_query // GROUP, window, CHUNKED)
+    end = tl.maximum(tl.max(lasts) + 1, oldest)  # a tile past a short run sees nothing
     share = tl.cdiv(end - oldest, N * SPLITS) * N
     end = tl.minimum(end, oldest + (split + 1) * share)
     top = tl.full([Q], -1e30, tl.float32)
     total = tl.zeros([Q], tl.float32)
+    if sinks is not None:  # they count in the first split
+        top = tl.maximum(top, tl.where(split == 0, tl.load(sinks + own_heads), -1e30))
+        total += tl.where(split == 0, 1.0, 0.0)
     sums = tl.zeros([Q, C], tl.float32)
     unit = 1e-30  # of int8 values: the largest scale so far, which keeps their shares within fp16
     for first in range(oldest + split * share, end, N):
         seen = first + tl.arange(0, N)
         present = seen < end
-        key_at = (tl.load(pages + seen // PAGE, present, 0) * PAGE + seen % PAGE) * HEADS + head
-        value_at = key_at + slot_count.to(tl.int64) * HEADS
+        at = (tl.load(pages + seen // PAGE, present, 0) * PAGE + seen % PAGE) * HEADS + head
         scores = tl.zeros([Q, N], tl.float32)
         for dim in range(0, HEAD_DIM, C):
-            if PARTS > 1:
+            if HEAD_DIM > C:
                 queries = (_load(q, starts, real, dim, HEAD_DIM, C) * scale).to(tl.float16)
-            keys = _load(entries, key_at * HEAD_DIM, present, dim, HEAD_DIM, C).to(tl.float16)
-            scores = tl.dot(queries, tl.trans(keys), scores)
-        if scales is not None:
-            scores *= tl.load(scales + key_at, present, 0.0)[None, :]
+            some = _load(keys, at * HEAD_DIM, present, dim, HEAD_DIM, C).to(tl.float16)
+            scores = tl.dot(queries, tl.trans(some), scores)
+        if key_scales is not None:
+            scores *= tl.load(key_scales + at, present, 0.0)[None, :]
         if SOFTCAP != 0:
             scores = SOFTCAP * (1 - 2 / (tl.exp(tl.minimum(2 * scores / SOFTCAP, 80.0)) + 1))
-        ages = (first_position + tokens)[:, None] - seen[None, :]
-        scores = tl.where((ages >= 0) & (ages < window), scores, float("-inf"))
+        visible = (seen[None, :] >= firsts[:, None]) & (seen[None, :] <= lasts[:, None])
+        scores = tl.where(visible, scores, float("-inf"))
         new_top = tl.maximum(top, tl.max(scores, 1))
         shares, fade = tl.exp(scores - new_top[:, None]), tl.exp(top - new_top)
         top, total = new_top, total * fade + tl.sum(shares, 1)
-        if scales is not None:
-            value_scales = tl.load(scales + value_at, present, 0.0)
-            new_unit = tl.maximum(unit, tl.max(value_scales))
-            shares, fade = shares * (value_scales / new_unit)[None, :], fade * (unit / new_unit)
+        if value_scales is not None:
+            own_scales = tl.load(value_scales + at, present, 0.0)
+            new_unit = tl.maximum(unit, tl.max(own_scales))
+            shares, fade = shares * (own_scales / new_unit)[None, :], fade * (unit / new_unit)
             unit = new_unit
-        values = _load(entries, value_at * HEAD_DIM, present, first_dim, HEAD_DIM, C)
-        sums = tl.dot(shares.to(tl.float16), values.to(tl.float16), sums * fade[:, None])
-    if scales is not None:
+        mixed = _load(values, at * VALUE_STRIDE, present, first_dim, VALUE_DIM, C)
+        sums = tl.dot(shares.to(tl.float16), mixed.to(tl.float16), sums * fade[:, None])
+    if value_scales is not None:
         sums *= unit
     total = tl.maximum(total, 1e-30)  # for a split that saw nothing
-    at = ((first_row + tokens) * HEADS * GROUP + own_heads) * SPLITS + split
+    rows = ((first_row + tokens) * HEADS * GROUP + own_heads) * SPLITS + split
     dims = first_dim + tl.arange(0, C)[None, :]
-    mask = real[:, None] & (dims < HEAD_DIM)
-    tl.store(out + at[:, None] * HEAD_DIM + dims, sums / total[:, None], mask)
+    mask = real[:, None] & (dims < VALUE_DIM)
+    tl.store(out + rows[:, None] * VALUE_DIM + dims, sums / total[:, None], mask)
     if SPLITS > 1:
-        tl.store(weights + at, top + tl.log(total), real)
+        tl.store(weights + rows, top + tl.log(total), real)
 
 
 @triton.jit
@@ -183,41 +201,46 @@ def _merge(partials, weights, out, HEAD_DIM: tl.constexpr, D: tl.constexpr, SPLI
 
 
 def attention(
+    op: Attention,
+    stored: tuple[Stored, Stored],
+    window: int,
     batch: Batch,
     q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    scale: float,
-    window: int,
-    softcap: float | None,
-    cache: LayerCache,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
 ) -> Tensor:
     """Stores k and v, then attends. It reads nothing back from the GPU, so it can be captured."""
-    _, slot_count, heads, head_dim = cache.entries.shape
-    count, group, padded = len(q), q.shape[1] // k.shape[1], max(16, power_of_two(head_dim))
-    launch(
-        _store,
-        (-(-count // _TOKENS), heads),
-        *(k, v, batch.slots, cache.entries, cache.scales, count, k.stride(0), v.stride(0)),
-        *(slot_count, heads, head_dim, padded, LARGEST_HALF, _TOKENS),
-        early=True,
-    )
-    t = tilings.attention(padded, batch.longest_span * group)
-    tiles, spans = -(-batch.longest_span * group // t.queries), len(batch.span_pages)
-    grid = spans * tiles, heads * -(-head_dim // t.dims)
+    (keys, values), (slots, run_pages, reaches) = stored, places(op, batch)
+    heads, head_dim, value_dim = op.cache.heads, op.cache.head_dim, op.cache.value_dim
+    count, group = len(q), q.shape[1] // (heads * head_dim)
+    padded = max(16, power_of_two(max(head_dim, value_dim)))
+    if k is not None:
+        launch(
+            _store,
+            (-(-count // _TOKENS), heads),
+            *(k, keys.entries, keys.scales, v, values.entries, values.scales, slots, count),
+            *(k.stride(0), 0 if v is None else v.stride(0)),
+            *(heads, head_dim, value_dim, padded, LARGEST_HALF, _TOKENS),
+            early=True,
+        )
+    t = tilings.attention(padded, batch.longest_run * group)
+    tiles = -(-batch.longest_run * group // t.queries)
+    grid = len(run_pages) * tiles, heads * -(-value_dim // t.dims)
     # Decoding has too few queries to fill a GPU, so their positions are split among programs.
     wanted = min(_PROGRAMS // (grid[0] * grid[1]), window // (2 * t.positions), _MOST_SPLITS)
-    splits = power_of_two(wanted) if tiles == 1 and t.queries == 16 else 1
-    out = q.new_empty(q.shape)
-    partials = out if splits == 1 else q.new_empty(count, heads * group, splits, head_dim)
+    is_decoding = t.queries == 16 and 1 in (tiles, batch.longest_run)
+    splits = power_of_two(wanted) if is_decoding else 1
+    out = q.new_empty(count, heads * group * value_dim)
+    partials = out if splits == 1 else q.new_empty(count, heads * group, splits, value_dim)
     weights = None if splits == 1 else q.new_empty(count, heads * group, splits)
     launch(
         _attend,
         (*grid, splits),
-        *(q, cache.entries, cache.scales, batch.positions, batch.span_starts, batch.span_pages),
-        *(batch.pages, partials, weights, q.stride(0), slot_count, window, tiles, float(scale)),
-        *(float(softcap or 0), heads, group, head_dim, PAGE_TOKENS),
-        *(t.dims, t.queries, t.positions, splits),
+        *(q, keys.entries, keys.scales, values.entries, values.scales, op.sinks),
+        *(batch.positions, reaches, batch.run_starts, run_pages, batch.pages, partials, weights),
+        *(q.stride(0), window, tiles, float(op.scale), float(op.softcap or 0), op.chunked),
+        *(heads, group, head_dim, value_dim, head_dim if op.cache.is_latent else value_dim),
+        *(PAGE_TOKENS, t.dims, t.queries, t.positions, splits),
         num_warps=t.warps,
         num_stages=t.stages,
         early=True,
@@ -225,16 +248,13 @@ def attention(
         **{"maxnreg": 255} if vendor() == "cuda" else {},
     )
     if splits > 1:
-        arguments = partials, weights, out, head_dim, padded, splits
+        arguments = partials, weights, out, value_dim, padded, splits
         launch(_merge, (count * heads * group,), *arguments, early=True)
     return out
 
 
-def _attention(
-    op: Attention, caches: Caches, batch: Batch, q: Tensor, k: Tensor, v: Tensor
-) -> Tensor:
-    window, cache = caches.window(op), caches.layers[op.cache]
-    return attention(batch, q, k, v, op.scale, window, op.softcap, cache)
+def _attention(op: Attention, caches: Caches, batch: Batch, *inputs: Tensor) -> Tensor:
+    return attention(op, caches.layers[op.cache], caches.window(op), batch, *inputs)
 
 
 OPERATIONS: dict[type[Op], Callable[..., Tensor]] = {Attention: _attention}

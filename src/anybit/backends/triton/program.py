@@ -13,9 +13,9 @@ from anybit.backends.triton.launch import power_of_two
 from anybit.backends.triton.matmul import dense, products
 from anybit.backends.triton.matmul.experts import Bank
 from anybit.ir import ops
-from anybit.ir.batch import batch_of, flatten
+from anybit.ir.batch import Batch, batch_of, flatten, most_values
 from anybit.ir.graph import Graph
-from anybit.ir.step import PAGE_TOKENS, Capacity, Chunk
+from anybit.ir.step import Capacity, Chunk
 from anybit.ir.values import Matrix
 
 # Past this many tokens a step lasts long enough to hide its launches.
@@ -56,8 +56,8 @@ class TritonProgram(TorchProgram):
                 self._most_captured = min(self._most_captured, most)
                 if any(each.updates for layer in layers for each in layer):
                     self._adapted_experts.add(op)
-        # A captured step reads its Batch from here: six entries for each token, and its pages.
-        size = (self._most_captured + 1) * (8 + -(-capacity.positions // PAGE_TOKENS))
+        # A captured step reads its Batch from here.
+        size = most_values(self._most_captured, capacity.positions)
         self._inputs = torch.zeros(size, dtype=torch.int64, device=device)
         self._pinned: Tensor | None = None
 
@@ -74,14 +74,18 @@ class TritonProgram(TorchProgram):
             or sum(chunk[3] for chunk in chunks) < count
         ):
             return super()._logits(chunks)
-        padding: Chunk = [0], 0, [self._capacity.pages], 1
-        values, lengths, longest = flatten([*chunks, *[padding] * (size - count)], token_spans=True)
-        self._inputs[: len(values)].copy_(values)
         replays = self._adapted_replays if self._is_adapting else self._replays
-        if size not in replays:
-            step = partial(self._forward, batch_of(self._inputs, lengths, longest))
-            replays[size] = self._recorder.record(step)
+        if size not in replays:  # on padding alone, since recording runs it and may advance a state
+            replays[size] = self._recorder.record(partial(self._forward, self._padded([], size)()))
+        self._padded(chunks, size - count)
         return replays[size]()[:count]
+
+    def _padded(self, chunks: Sequence[Chunk], padding: int) -> Callable[[], Batch]:
+        """Puts a step where a captured one reads it. The result makes views of that."""
+        chunks = [*chunks, *[self._caches.padding] * padding]
+        values, lengths, longest = flatten(chunks, token_runs=True)
+        self._inputs[: len(values)].copy_(values)
+        return partial(batch_of, self._inputs, lengths, longest)
 
     def _dense_product(self, x: Tensor, weight: Tensor) -> Tensor:
         if self._exact:

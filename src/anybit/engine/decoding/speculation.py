@@ -11,7 +11,8 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from anybit.engine.scheduling.scheduler import Sequence, Work
+from anybit.engine.scheduling.scheduler import Work
+from anybit.engine.scheduling.sequence import Sequence
 from anybit.ir.step import PAGE_TOKENS, Runnable
 
 _LONGEST_MATCH = 16

@@ -16,11 +16,12 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
 
 from anybit.engine.core import interrupts_deferred
 from anybit.engine.parallel.ranks import Ranks
 from anybit.errors import AnybitError, InputError, first_line
-from anybit.ir.step import Chunk, Runnable
+from anybit.ir.step import Chunk, Extras, GraphRunnable
 
 _HEARTBEAT_SECONDS = 1
 _MOST_UNREAD = 4096  # results, since a script may call the engine on rank 0 alone
@@ -29,7 +30,7 @@ _MOST_UNREAD = 4096  # results, since a script may call the engine on rank 0 alo
 class Lockstep:
     """A program whose steps run on every rank."""
 
-    def __init__(self, ranks: Ranks, program: Runnable) -> None:
+    def __init__(self, ranks: Ranks, program: GraphRunnable) -> None:
         self.is_leader = ranks.rank == 0
         self.failure: BaseException | None = None
         self.section_seconds: dict[str, float] | None = None
@@ -43,10 +44,17 @@ class Lockstep:
         self._thread.start()
         atexit.register(self._at_exit)
 
-    def run(self, chunks: Sequence[Chunk], adapters: Sequence[int] = ()) -> NDArray[np.float32]:
+    def run(
+        self,
+        chunks: Sequence[Chunk],
+        adapters: Sequence[int] = (),
+        embeddings: Tensor | None = None,
+    ) -> NDArray[np.float32]:
+        shape = None if embeddings is None else list(embeddings.shape)
         with self._broadcasting():
-            self._ranks.broadcast(["step", chunks, adapters])
-            return self._program.run(chunks, adapters)
+            self._ranks.broadcast(["step", chunks, adapters, shape])
+            given = self._ranks.broadcast_floats(shape, embeddings) if shape else None
+            return self._program.run(chunks, adapters, given)
 
     def run_on_leader(self, call: int, action: Callable[[], Any]) -> Any:
         """Rank 0 runs `action`, and all return its result. `call` must be the same on all."""
@@ -157,8 +165,10 @@ class Lockstep:
     def _repeat(self) -> None:
         while True:
             match self._ranks.broadcast():
-                case ["step", chunks, adapters]:
-                    self._program.run(list(map(tuple, chunks)), adapters)
+                case ["step", chunks, adapters, shape]:
+                    given = self._ranks.broadcast_floats(shape) if shape else None
+                    chunks = [(*each[:4], *(Extras(*x) for x in each[4:])) for each in chunks]
+                    self._program.run(chunks, adapters, given)
                 case ["heartbeat"]:
                     self._ranks.barrier()
                 case ["end"]:

@@ -140,6 +140,15 @@ class Ranks:
                 start += rest.numpy().tobytes()
         return message if self.rank == 0 else json.loads(start[8:])
 
+    def broadcast_floats(self, shape: list[int], own: Tensor | None = None) -> Tensor:
+        """Returns rank 0's, on the CPU."""
+        values = torch.empty(shape, dtype=torch.float32, device="cpu")
+        if own is not None:
+            values.copy_(own.detach())
+        with self._watched():
+            dist.broadcast(values, 0, self._control)
+        return values
+
     def barrier(self) -> None:
         with self._watched():
             dist.all_reduce(torch.zeros(1, device="cpu"), group=self._control)

@@ -1,20 +1,14 @@
-"""Hands out the KV cache's blocks, and remembers what full ones hold, to reuse prefixes."""
+"""Hands out a cache's blocks, and remembers what full ones hold, to reuse prefixes."""
 
-import hashlib
-from array import array
 from collections.abc import Sequence
-
-
-def block_digest(previous: bytes, tokens: Sequence[int]) -> bytes:
-    """Names a block's tokens and all before them."""
-    return hashlib.blake2b(previous + array("q", tokens).tobytes(), digest_size=16).digest()
 
 
 class BlockAllocator:
     """A block is in use, idle (unused, but still holding a prefix), or empty.
 
-    A block's memory is committed when it is first written. So past `idle_limit` idle blocks, the
-    oldest is taken before a new one is.
+    A block's memory is committed when it is first written. So past `idle_limit` idle blocks, an
+    old one is taken before a new one is. Those that are unlikely to be wanted then keep only a
+    third of the room.
     """
 
     def __init__(self, count: int, idle_limit: int) -> None:
@@ -23,6 +17,7 @@ class BlockAllocator:
         self.users: dict[int, int] = {}
         self.idle_limit = idle_limit
         self._idle: dict[int, None] = {}  # oldest first
+        self._unlikely: dict[int, None] = {}
         self._empty: list[int] = []
         self._blocks: dict[bytes, int] = {}
         self._digests: dict[int, bytes] = {}
@@ -32,14 +27,14 @@ class BlockAllocator:
         return self.count - len(self.users)
 
     def allocate(self) -> int:
-        if self._empty:
-            block = self._empty.pop()
-        elif self.touched < self.count and len(self._idle) <= self.idle_limit:
-            block = self.touched
-            self.touched += 1
-        else:
-            block = next(iter(self._idle))
-            del self._idle[block], self._blocks[self._digests.pop(block)]
+        if not self._empty:
+            likely, unlikely = self._idle, self._unlikely
+            if self.touched < self.count and len(likely) + len(unlikely) <= self.idle_limit:
+                self._empty.append(self.touched)
+                self.touched += 1
+            else:
+                self.withdraw(next(iter(unlikely if 2 * len(unlikely) > len(likely) else likely)))
+        block = self._empty.pop()
         self.users[block] = 1
         return block
 
@@ -48,25 +43,43 @@ class BlockAllocator:
 
     def share(self, block: int) -> None:
         self._idle.pop(block, None)
+        self._unlikely.pop(block, None)
         self.users[block] = self.users.get(block, 0) + 1
 
     def publish(self, block: int, digest: bytes) -> None:
         """Offers a full block to others. Nobody writes to it again."""
-        if digest not in self._blocks:
-            self._blocks[digest], self._digests[block] = block, digest
+        twin = self._blocks.get(digest)
+        if twin in self.users:
+            return
+        if twin is not None:  # which would be forgotten sooner
+            self.withdraw(twin)
+        self._blocks[digest], self._digests[block] = block, digest
+
+    def withdraw(self, block: int) -> None:
+        """Offers it no more."""
+        if digest := self._digests.pop(block, None):
+            del self._blocks[digest]
+            if block not in self.users:
+                del (self._idle if block in self._idle else self._unlikely)[block]
+                self._empty.append(block)
 
     def forget_prefixes(self) -> None:
         """Blocks in use stay with their users, and are offered to no others."""
-        self._empty += self._idle
-        self._idle, self._blocks, self._digests = {}, {}, {}
+        self._empty += [*self._idle, *self._unlikely]
+        self._idle, self._unlikely, self._blocks, self._digests = {}, {}, {}, {}
 
-    def release(self, blocks: Sequence[int]) -> None:
+    def clear(self) -> None:
+        """Empties every block."""
+        self.forget_prefixes()
+        self.touched, self.users, self._empty = 0, {}, []
+
+    def release(self, blocks: Sequence[int], likely: bool = True) -> None:
         for block in reversed(blocks):  # so that a prefix outlives what follows it
             self.users[block] -= 1
             if self.users[block]:
                 continue
             del self.users[block]
             if block in self._digests:
-                self._idle[block] = None
+                (self._idle if likely else self._unlikely)[block] = None
             else:
                 self._empty.append(block)

@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Iterable
-from typing import Literal, Protocol, Self
+from typing import Any, Literal, Protocol, Self
 
 from anybit.engine.decoding.sampler import Logits, Sampler, top_logprobs
 from anybit.engine.params import Completion, SamplingParams
-from anybit.engine.scheduling.scheduler import Sequence
+from anybit.engine.scheduling.sequence import Sequence, Span
 from anybit.engine.text.detokenizer import Detokenizer
 from anybit.errors import AnybitError, first_line
 
@@ -42,8 +42,14 @@ class Request:
         constraint: Constraint | None = None,
         adapter: int = 0,
         vocabulary: int | None = None,
+        spans: Iterable[Span] = (),
+        positions: list[list[int]] | None = None,
+        images: Any = None,
     ) -> None:
-        self.sequence = Sequence(list(prompt), adapter)
+        """The prompt's tokens within `spans` are placeholders, which the model never reads."""
+        self.sequence = Sequence(
+            list(prompt), adapter, tuple(spans), positions, params.stop_token_ids, images
+        )
         self.prompt_length = len(prompt)
         self.pieces: list[str] = []
         self.logprobs: list[dict[int, float]] = []
