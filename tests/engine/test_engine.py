@@ -176,7 +176,7 @@ def test_generation_config_gives_the_defaults(load, quantized_llama):
     assert load().generate("x", SamplingParams(seed=1)) == expected
     path.write_text(json.dumps({"num_beams": 4}))
     with pytest.raises(AnybitError, match="num_beams"):
-        load()
+        load(route="native")
 
 
 @pytest.mark.parametrize(

@@ -1,25 +1,20 @@
-"""`anybit.Engine`, and the choice of a model's route."""
+"""`anybit.Engine`."""
 
 import os
-import warnings
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Self
 
 import torch
 
-from anybit.accelerator.choice import requested_accelerator
-from anybit.apps.open_model import OpenedModel, open_folder, open_model
+from anybit.apps.open_model import OpenedModel, open_model
+from anybit.apps.routes import load_route
 from anybit.checkpoint.adapter import Adapter
 from anybit.engine import engine
 from anybit.engine.config import EngineConfig
-from anybit.engine.model import Model
-from anybit.engine.native import load_native
 from anybit.engine.parallel.ranks import launched
-from anybit.engine.route import Route
-from anybit.errors import InputError, UnsupportedModelError
+from anybit.errors import InputError
 
 
 class Engine(engine.Engine):
@@ -39,28 +34,15 @@ class Engine(engine.Engine):
         if not isinstance(model, str | os.PathLike):
             raise InputError(f"model must be a Hub name or a folder, not {type(model).__name__}.")
         opened = open_model(os.fspath(model))
-        return cls(opened.folder, config or EngineConfig(), partial(_load_native, opened.adapter))
-
-
-def native_engine(model: OpenedModel, config: EngineConfig) -> Engine:
-    return Engine(model.folder, config, partial(_load_native, model.adapter))
+        load = partial(load_route, opened.adapter, None)
+        return cls(opened.folder, config or EngineConfig(), load)
 
 
 def any_engine(
-    model: OpenedModel, config: EngineConfig, dtype: torch.dtype = torch.float32
+    model: OpenedModel, config: EngineConfig, dtype: torch.dtype | None = None
 ) -> Engine:
-    """A model that has no graph takes the eager route, in `dtype`, with a warning."""
-    try:
-        return native_engine(model, config)
-    except UnsupportedModelError as error:
-        device = config.device or requested_accelerator() or "cpu"
-        if device != "cpu" or model.adapter or config != EngineConfig(device=config.device):
-            raise  # since Transformers would not honour what was asked for
-        reason = str(error)
-    from anybit.integrations.transformers.eager import load_eager
-
-    warnings.warn(f"Running on Transformers, which is slower, on the CPU. {reason}", stacklevel=3)
-    return Engine(model.folder, config, partial(load_eager, reason=reason, dtype=dtype))
+    """`dtype` is that of the eager route's module."""
+    return Engine(model.folder, config, partial(load_route, model.adapter, dtype))
 
 
 def command_config(config: EngineConfig, adapters: Iterable[tuple[str, str]] = ()) -> EngineConfig:
@@ -78,7 +60,3 @@ def command_config(config: EngineConfig, adapters: Iterable[tuple[str, str]] = (
             "tensor_parallel or pipeline_parallel in --engine-config."
         )
     return replace(config, adapters=named)
-
-
-def _load_native(adapter: Path | None, folder: Path, config: EngineConfig) -> Route:
-    return load_native(folder, config, open_folder, partial(Model, default_adapter=adapter))

@@ -10,6 +10,8 @@ from anybit.measure.engine import ModelReport
 from anybit.measure.layers import LayerReport
 
 if TYPE_CHECKING:
+    from anybit.apps.inspection import Inspection
+    from anybit.apps.routes import RoutePlan
     from anybit.finetune.job import Outcome
     from anybit.measure.accuracy import Scores
     from anybit.measure.analysis import Analysis
@@ -39,7 +41,11 @@ def totals(summary: Summary) -> str:
     )
 
 
-def tensors(summary: Summary) -> str:
+def route(plan: "RoutePlan") -> str:
+    return f"Route: {plan.route or 'none'}. {plan.route_reason}"
+
+
+def inspection(summary: "Inspection") -> str:
     rows = [["tensor", "shape", "format", "group", "bits", "kB"]]
     for each in summary.tensors:
         rows.append(
@@ -53,7 +59,7 @@ def tensors(summary: Summary) -> str:
             ]
         )
     checked = "The checksums match." if summary.checksums else "It has no checksums."
-    return f"{table(rows)}\n\n{checked}\n{totals(summary)}"
+    return f"{table(rows)}\n\n{checked}\n{route(summary)}\n{totals(summary)}"
 
 
 def conversion(result: Conversion) -> str:

@@ -1,9 +1,10 @@
 """The tokenizer, chat template and end tokens that each adapter's requests get."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from anybit.checkpoint.adapter import holds_adapter
+from anybit.checkpoint.adapter import Adapter, holds_adapter
 from anybit.engine.config import EngineConfig
 from anybit.engine.decoding.grammar import Grammars
 from anybit.engine.inputs import InputProcessor
@@ -15,24 +16,41 @@ from anybit.engine.text.tokenizer import Tokenizer
 def input_processors(
     folder: Path, model: Model, config: EngineConfig
 ) -> dict[str | None, InputProcessor]:
+    tokenizer, size = Tokenizer(folder), model.vocabulary
+    base = InputProcessor(
+        tokenizer, Grammars(tokenizer, size), ModelDefaults.read(folder), config, size
+    )
+    return adapted_processors(folder, base, model.adapters, model.vocabularies)
+
+
+def adapted_processors(
+    folder: Path,
+    base: InputProcessor,
+    adapters: Sequence[Adapter | None],
+    vocabularies: Sequence[int],
+) -> dict[str | None, InputProcessor]:
     """By the adapters' names, with None for a request that names none."""
-    tokenizer, defaults = Tokenizer(folder), ModelDefaults.read(folder)
+    defaults = base.defaults
     if holds_adapter(folder):
-        defaults = _ending_also(defaults, tokenizer.eos_id)
-    shared: dict[tuple[Tokenizer, int], Grammars] = {}
+        defaults = _ending_also(defaults, base.tokenizer.eos_id)
+    shared = {(base.tokenizer, base.vocabulary): base.grammars}
     processors = {}
-    for number, name in enumerate([None, *config.adapters]):
-        own_tokenizer, own_defaults, size = tokenizer, defaults, model.vocabularies[number]
-        if adapter := model.adapters[number]:
+    for number, name in enumerate([None, *base.config.adapters]):
+        tokenizer, own, size = base.tokenizer, defaults, vocabularies[number]
+        if adapter := adapters[number]:
             if (adapter.folder / "generation_config.json").exists():
-                stated = ModelDefaults.read(adapter.folder)
-                own_defaults = _ending_also(stated, *defaults.eos_token_ids)
+                own = _ending_also(ModelDefaults.read(adapter.folder), *defaults.eos_token_ids)
             if adapter.has_tokenizer or adapter.has_chat_settings:
-                own_tokenizer = Tokenizer(folder, adapter.folder)
-                own_defaults = _ending_also(own_defaults, own_tokenizer.eos_id)
-        grammars = shared.setdefault((own_tokenizer, size), Grammars(own_tokenizer, size))
-        processors[name] = InputProcessor(
-            own_tokenizer, grammars, own_defaults, config, size, number
+                tokenizer = Tokenizer(folder, adapter.folder)
+                own = _ending_also(own, tokenizer.eos_id)
+        grammars = shared.setdefault((tokenizer, size), Grammars(tokenizer, size))
+        processors[name] = replace(
+            base,
+            tokenizer=tokenizer,
+            grammars=grammars,
+            defaults=own,
+            vocabulary=size,
+            adapter=number,
         )
     return processors
 

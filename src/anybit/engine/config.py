@@ -22,6 +22,7 @@ _RANGES = {
     "rank_timeout_seconds": (2, 86_400),
 }
 _CHOICES = {
+    "route": (None, "native", "eager"),
     "kv_cache_dtype": ("float16", "int8"),
     "activations": (None, "int8", "float"),
     "speculation": (None, "ngram", "draft"),
@@ -29,6 +30,7 @@ _CHOICES = {
 # Other ways to write a choice.
 _SPELLINGS: dict[str, dict[str, str | None]] = {
     "device": {"auto": None},
+    "route": {"auto": None},
     "kv_cache_dtype": dict.fromkeys(("fp16", "half", "auto"), "float16"),
     "activations": {"auto": None},
     "speculation": {"none": None, "off": None, "n-gram": "ngram"},
@@ -40,6 +42,7 @@ class EngineConfig:
     """docs/running.md describes each setting. None means the model's own, or as much as fits."""
 
     device: str | None = None
+    route: str | None = None
     max_input_len: int | None = None
     max_seq_len: int | None = None
     max_batch_size: int = 32

@@ -1,6 +1,7 @@
 """`anybit bench`."""
 
 from argparse import ArgumentParser, Namespace
+from dataclasses import replace
 
 from anybit.cli import options, values
 from anybit.cli.output import report
@@ -32,7 +33,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def execute(arguments: Namespace) -> None:
-    from anybit.apps.engine import command_config, native_engine
+    from anybit.apps.engine import any_engine, command_config
     from anybit.cli import reports
     from anybit.measure.engine import bench_model
     from anybit.measure.layers import DEFAULT_SHAPES, bench_layers
@@ -57,5 +58,8 @@ def execute(arguments: Namespace) -> None:
     engine_config = command_config(options.engine_config(arguments))
     if engine_config.world_size > 1:
         raise InputError("bench times one process. Drop tensor_parallel and pipeline_parallel.")
-    with native_engine(options.open_to_run(arguments), engine_config) as engine:
+    if engine_config.route == "eager":
+        raise InputError("bench times the native route. Drop route from --engine-config.")
+    native = replace(engine_config, route="native")
+    with any_engine(options.open_to_run(arguments), native) as engine:
         report(arguments, bench_model(engine, *arguments.tokens or ()), reports.model_speed)

@@ -61,7 +61,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def execute(arguments: Namespace) -> None:
-    from anybit.apps.engine import Engine, command_config, native_engine
+    from anybit.apps.engine import Engine, any_engine, command_config
 
     try:
         from anybit.serve.server import serve
@@ -83,7 +83,7 @@ def execute(arguments: Namespace) -> None:
     settings.check_adapters(config.adapters)
 
     def load() -> Engine:
-        engine = native_engine(options.open_to_run(arguments), config)
+        engine = any_engine(options.open_to_run(arguments), config)
         print(engine.device_reason, file=sys.stderr)
         return engine
 

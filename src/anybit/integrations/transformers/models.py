@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import transformers
 
-from anybit.checkpoint.adapter import SETTINGS_FILE, Adapter, holds_adapter
+from anybit.checkpoint.adapter import Adapter, holds_adapter
 from anybit.checkpoint.config import quantization_entry, read_json
 from anybit.checkpoint.tensors import TensorFiles, weight_files
 from anybit.checkpoint.unused import report_unused
@@ -55,8 +55,9 @@ def model_class(config: Any) -> Any:
 
 
 def check_writes_text(folder: Path) -> None:
-    kind = model_class(load_config(folder))
-    if not kind.can_generate() or kind.main_input_name != "input_ids":
+    kind = model_class(config := load_config(folder))
+    sees = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    if not kind.can_generate() or not (sees or kind.main_input_name == "input_ids"):
         raise InputError(
             f"{kind.__name__} does not write text from a prompt. Choose a language model."
         )
@@ -74,7 +75,7 @@ def check_predicts_tokens(folder: Path) -> Any:
 
 
 def working_dtype(device: torch.device) -> torch.dtype:
-    """For training: bf16 where the device computes it natively."""
+    """bf16 where the device computes it natively."""
     is_native = device.type in ("cuda", "xpu") and torch.get_device_module(
         device
     ).is_bf16_supported(including_emulation=False)
@@ -90,12 +91,13 @@ def load_model(
     config: Any = None,
     supplied: Callable[[str], bool] = lambda key: False,
     without_adapter: bool = False,
+    kind: Any = None,
 ) -> Any:
     """fp32 by default, since torch's half precision is slow on most CPUs.
 
-    A `config` takes the place of the folder's. `supplied` tells which weights the caller will set,
-    so that the folder may lack them, or hold them in another shape. An adapter beside the weights
-    is applied, as in Transformers, unless `without_adapter` is set.
+    A `config` takes the place of the folder's, and a `kind` of the checkpoint's class. `supplied`
+    tells which weights the caller will set, so that the folder may lack them, or hold them in
+    another shape. Unless `without_adapter` is set, one beside the weights is applied, in fp32.
     """
     if quantization_entry(folder) and quantize:
         raise InputError(f"{folder} is already quantized. Start from the float model.")
@@ -110,10 +112,10 @@ def load_model(
         generation = (
             transformers.GenerationConfig.from_dict(read_json(path)) if path.exists() else None
         )
-        model, report = model_class(config).from_pretrained(
+        model, report = (kind or model_class(config)).from_pretrained(
             folder,
             config=config,
-            dtype=dtype,
+            dtype=torch.float32 if adapter else dtype,
             quantization_config=quantize,
             device_map=None if device is None or device.type == "cpu" else {"": device},
             use_safetensors=True,
@@ -123,15 +125,25 @@ def load_model(
             # Where it finds no adapter, since an adapter's report would replace the model's.
             adapter_kwargs={"subfolder": "config.json"},
         )
-        _check_report(folder, "config.json", report, supplied)
-        if adapter:
-            report = model.load_adapter(str(folder), ignore_mismatched_sizes=True).to_dict()
-            _check_report(folder, SETTINGS_FILE, report, supplied)
+        _check_report(folder, report, supplied)
     if generation is not None and model.can_generate():
         # Transformers saves a doubtful one, such as a temperature without do_sample, only if it
         # is as it was read. This is how its own reader records that.
         model.generation_config._original_object_hash = hash(model.generation_config)
-    return model
+    return with_adapter(model, adapter, folder) if adapter else model
+
+
+def with_adapter(model: Any, adapter: Adapter, folder: Path, merged: bool = False) -> Any:
+    """Changes the model from that folder. Transformers' own loader would drop DoRA's magnitudes."""
+    from anybit.integrations.peft.attach import attach, merge_and_unload, resize_vocabulary
+
+    if model.main_input_name == "input_ids":
+        rows = len(model.get_input_embeddings().weight)
+        if (size := adapter.vocabulary(folder, rows)) != rows:
+            with torch.no_grad():
+                resize_vocabulary(model, size)
+    tuned = attach(model, adapter)
+    return merge_and_unload(tuned) if merged else tuned.get_base_model()
 
 
 @contextmanager
@@ -144,9 +156,7 @@ def _explained(folder: Path) -> Iterator[None]:
         raise CheckpointError(f"Transformers cannot load {folder}: {first_line(error)}") from error
 
 
-def _check_report(
-    folder: Path, settings: str, report: Mapping[str, Any], supplied: Callable[[str], bool]
-) -> None:
+def _check_report(folder: Path, report: Mapping[str, Any], supplied: Callable[[str], bool]) -> None:
     faults = [f"{key} is missing" for key in sorted(report["missing_keys"]) if not supplied(key)]
     faults += [
         f"{key} has shape {list(found)}, not {list(needed)}"
@@ -155,7 +165,7 @@ def _check_report(
     ]
     if faults:
         raise CheckpointError(
-            f"{folder} does not match its {settings}: {'; '.join(faults[:3])}. "
+            f"{folder} does not match its config.json: {'; '.join(faults[:3])}. "
             "Download or copy it again."
         )
     report_unused(folder, report["unexpected_keys"])

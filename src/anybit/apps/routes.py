@@ -1,0 +1,79 @@
+"""Chooses how a model runs: as our graph where there is one, and else as Transformers' module."""
+
+import warnings
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Literal
+
+import torch
+
+from anybit.apps.open_model import open_folder
+from anybit.checkpoint.config import read_json
+from anybit.engine.config import EngineConfig
+from anybit.engine.model import Model
+from anybit.engine.native import load_native
+from anybit.engine.params import ModelDefaults
+from anybit.engine.route import Route
+from anybit.errors import AnybitError, InputError, UnsupportedModelError
+from anybit.models import read_architecture
+
+# What only the native route has, with each setting's neutral value.
+_NATIVE_ONLY = {
+    "tensor_parallel": 1,
+    "pipeline_parallel": 1,
+    "draft_model": None,
+    "speculation": None,
+    "kv_cache_dtype": "float16",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class RoutePlan:
+    route: Literal["native", "eager"] | None  # None where the engine cannot run the model
+    route_reason: str
+
+
+def plan_route(folder: Path) -> RoutePlan:
+    """From the configs alone."""
+    try:
+        read_architecture(read_json(folder / "config.json"))
+        ModelDefaults.read(folder)
+        return RoutePlan(route="native", route_reason="The engine has a graph for this model.")
+    except UnsupportedModelError as error:
+        reason = str(error)
+    except AnybitError as error:
+        return RoutePlan(route=None, route_reason=str(error))
+    from anybit.integrations.transformers.models import check_writes_text
+
+    try:
+        check_writes_text(folder)
+    except AnybitError as error:
+        return RoutePlan(route=None, route_reason=str(error))
+    return RoutePlan(route="eager", route_reason=reason)
+
+
+def load_route(
+    adapter: Path | None, dtype: torch.dtype | None, folder: Path, config: EngineConfig
+) -> Route:
+    """`adapter` serves the requests that name none, and `dtype` is the eager module's."""
+    reason = "The config asks for it."
+    if config.route != "eager":
+        try:
+            return load_native(folder, config, open_folder, partial(Model, default_adapter=adapter))
+        except UnsupportedModelError as error:
+            if config.route == "native":
+                raise
+            reason = str(error)
+    for name, neutral in _NATIVE_ONLY.items():
+        if (value := getattr(config, name)) != neutral:
+            raise (InputError if config.route else UnsupportedModelError)(
+                f"The eager route cannot do {name}={value!r}, so drop that. This model takes that "
+                f"route: {reason}"
+            )
+    from anybit.integrations.transformers.eager.route import load_eager
+
+    route = load_eager(folder, config, reason, dtype, adapter)
+    if not config.route:
+        warnings.warn(f"Running on Transformers, which is slower. {reason}", stacklevel=4)
+    return route
