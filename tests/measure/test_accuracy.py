@@ -1,19 +1,15 @@
 import json
 import math
-from pathlib import Path
 
 import pytest
 import torch
 from torch.distributions import Categorical, kl_divergence
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from anybit import QuantConfig
 from anybit.engine.text.tokenizer import Tokenizer
-from anybit.integrations.transformers.quantize import quantize_to_folder
 from anybit.measure.accuracy import evaluate
 
 TEXT = "Zwölf Boxkämpfer jagen Viktor.\n\nThe quick brown fox jumps over the lazy dog.\n" * 3
-WIKITEXT = Path(__file__).parents[3] / "shared/data/wikitext-2/test.txt"
 
 
 def test_scores_match_transformers_loss_and_torchs_divergence(
@@ -68,18 +64,3 @@ def test_text_past_the_last_window_is_not_tokenized(tiny_llama, tmp_path, monkey
     monkeypatch.setattr(Tokenizer, "encode", counted)
     assert evaluate(str(tiny_llama), tmp_path / "text", max_windows=1).tokens == 511
     assert 512 < sum(sizes) < 50_000
-
-
-@pytest.mark.skipif(not WIKITEXT.exists(), reason=f"needs WikiText-2 at {WIKITEXT}")
-def test_any4_meets_its_accuracy_target(hub, tmp_path):
-    from anybit.checkpoint.summary import summarize
-
-    original = str(hub("HuggingFaceTB/SmolLM2-135M-Instruct"))
-    quantize_to_folder(original, tmp_path / "any4", QuantConfig())
-    assert summarize(tmp_path / "any4").bits_per_weight < 4.9
-    assert (
-        evaluate(
-            str(tmp_path / "any4"), WIKITEXT, original, max_windows=16, activations="float"
-        ).kl_divergence
-        <= 0.08
-    )

@@ -95,11 +95,6 @@ def scored_windows(
     return [torch.tensor(each) for each in islice(windows, count)]
 
 
-def split_windows(ids: list[int], window: int, max_windows: int | None) -> list[Tensor]:
-    """The last window may be short."""
-    return [each for each in torch.tensor(ids).split(window) if len(each) > 1][:max_windows]
-
-
 def logits_of(model: Any) -> Logits:
     return lambda ids: model(input_ids=ids[None], use_cache=False).logits[0]
 
