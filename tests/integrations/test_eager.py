@@ -114,7 +114,7 @@ def test_requests_share_steps_and_each_gets_what_it_would_alone(quantized_llama)
     expected = [alone.generate(*each)[0] for each in zip(prompts, params, strict=True)]
     together = eager(quantized_llama, max_num_tokens=32)
     assert together.generate(prompts, params) == expected
-    assert together.core.steps < alone.core.steps / 2
+    assert together.core.steps < alone.core.steps / 2 and together.core.program.decoder
     traits = together.core.program.traits
     tight = eager(quantized_llama, max_num_tokens=32, kv_cache_bytes=traits.token_bytes * 96)
     assert tight.generate(prompts, params) == expected

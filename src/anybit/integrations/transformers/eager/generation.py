@@ -32,7 +32,10 @@ _PER_TOKEN = ("attention_mask", "position_ids", "token_type_ids")  # as their na
 class Generation:
     """Of one batch of prompts. `ids` are the decoder's, of which `computed` are in the cache."""
 
-    def __init__(self, module: Any, ids: Tensor, mask: Tensor, room: int, **inputs: Any) -> None:
+    def __init__(
+        self, module: Any, ids: Tensor, mask: Tensor, room: int, images_end: int = 0, **inputs: Any
+    ) -> None:
+        """`inputs` are for the images, which lie before `images_end`."""
         self.module, self.computed = module, 0
         self.ids: Tensor
         self.ids, self._process, self.inputs = module.generate(
@@ -43,7 +46,7 @@ class Generation:
             **_LEFT_TO_THE_ENGINE,
             **inputs,
         )
-        self._prompt_length = self.ids.shape[1]
+        self._first_iterations_end = images_end or self.ids.shape[1]
 
     @property
     def cache(self) -> Any:
@@ -82,7 +85,7 @@ class Generation:
         prepared = self.module.prepare_inputs_for_generation(
             self.ids[:, :end],
             next_sequence_length=end - self.computed if self.computed else None,
-            is_first_iteration=self.computed < self._prompt_length,
+            is_first_iteration=self.computed < self._first_iterations_end,
             **inputs,
         )
         cache, count = self.cache, end - self.computed

@@ -25,7 +25,7 @@ def load_modules(
     if holds_adapter(folder):
         adapters = [None if each and each.is_copy_of(folder) else each for each in adapters]
         base = with_adapter(base, Adapter(folder), folder, merged=any(adapters))
-    return [with_adapter(_twin(base), each, folder) if each else base for each in adapters]
+    return [with_adapter(twin(base), each, folder) if each else base for each in adapters]
 
 
 def weight_bytes(modules: Sequence[Any]) -> int:
@@ -40,8 +40,8 @@ def weight_bytes(modules: Sequence[Any]) -> int:
     return sum(floats.values()) + sum(each.nbytes for each in packed)
 
 
-def _twin(module: Any) -> Any:
-    """Layers and parameters of its own, which PEFT may replace, over the same memory."""
+def twin(module: Any) -> Any:
+    """Layers and parameters of its own, which may be replaced, over the same memory."""
 
     def alias(tensor: Tensor) -> Tensor:
         is_parameter = isinstance(tensor, nn.Parameter)

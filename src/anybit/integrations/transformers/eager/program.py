@@ -1,12 +1,15 @@
 """Runs the core's steps on Transformers' module."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
+from anybit.integrations.transformers.eager.batching import BatchedDecoder, batched_decoder
 from anybit.integrations.transformers.eager.generation import running
 from anybit.integrations.transformers.eager.prefixes import Prefixes
 from anybit.integrations.transformers.eager.session import Session
@@ -27,24 +30,45 @@ class EagerProgram:
         self.sessions: dict[int, Session] = {}  # the next step's, which the scheduler sets
         self._vocabulary = vocabulary
 
-    def start(self, prompt: list[int], adapter: int) -> Session:
+    def start(self, prompt: list[int], adapter: int, images: Any = None) -> Session:
         with running():
-            return Session(self.modules[adapter], self.traits, prompt, adapter, self.prefixes)
+            module = self.modules[adapter]
+            return Session(module, self.traits, prompt, adapter, self.prefixes, images)
 
     def run(self, chunks: Sequence[Chunk], adapters: Sequence[int] = ()) -> NDArray[np.float32]:
         planned, self.sessions = self.sessions, {}
-        rows = []
+        step = {
+            planned.get(chunk[2][0]) or self.start(chunk[0], adapter): chunk[0]
+            for chunk, adapter in zip(chunks, adapters or [0] * len(chunks), strict=True)
+        }
         with running():
-            for (ids, _, pages, outputs, *_), adapter in zip(
-                chunks, adapters or [0] * len(chunks), strict=True
-            ):
-                logits = (planned.get(pages[0]) or self.start(ids, adapter)).compute(ids)
-                rows += [logits] * outputs
+            found = self._decode_together(step)
+            logits = [found[each] if each in found else each.compute(step[each]) for each in step]
+        rows = [
+            own[0].cpu().numpy()
+            for own, chunk in zip(logits, chunks, strict=True)
+            if own is not None and chunk[3]
+        ]
         # A model may have more embeddings than logits, and an adapter more of both.
         result = np.full((len(rows), self._vocabulary), -np.inf, np.float32)
-        for row, logits in zip(result, rows, strict=True):
-            row[: len(logits)] = logits.cpu().numpy()
+        for padded, row in zip(result, rows, strict=True):
+            padded[: len(row)] = row
         return result
+
+    @cached_property
+    def decoder(self) -> BatchedDecoder | None:
+        return batched_decoder(self.modules[0], self.traits)
+
+    def _decode_together(self, step: dict[Session, list[int]]) -> dict[Session, Tensor]:
+        plain = [
+            each
+            for each, ids in step.items()
+            if each.is_decoding and len(ids) == 1 and not each.adapter and not each.places
+        ]
+        if len(plain) < 2 or not self.decoder:
+            return {}
+        logits = self.decoder.decode([each.append(*step[each]) for each in plain])
+        return dict(zip(plain, logits, strict=True))
 
     def search(self, prompt: list[int], **options: Any) -> list[list[int]]:
         """The new tokens of whole sequences, for what cannot go step by step, such as beams."""

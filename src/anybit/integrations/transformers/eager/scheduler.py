@@ -5,7 +5,8 @@ from dataclasses import replace
 
 from anybit.engine.config import EngineConfig
 from anybit.engine.scheduling.blocks import BlockAllocator
-from anybit.engine.scheduling.scheduler import Scheduler, Sequence, Work
+from anybit.engine.scheduling.scheduler import Scheduler, Work
+from anybit.engine.scheduling.sequence import Sequence
 from anybit.errors import InputError
 from anybit.integrations.transformers.eager.program import EagerProgram
 from anybit.integrations.transformers.eager.session import Session
@@ -71,8 +72,8 @@ class EagerScheduler(Scheduler):
         sequence = work.sequence
         if (session := self._sessions.get(sequence)) is None:
             prompt = sequence.tokens[: self._prompt_lengths[sequence]]
-            session = self._sessions[sequence] = self._program.start(prompt, sequence.adapter)
-            sequence.computed = session.computed
+            session = self._program.start(prompt, sequence.adapter, sequence.images)
+            self._sessions[sequence], sequence.computed = session, session.computed
         if session.is_decoding:
             return work
         return replace(work, count=session.chunk_length(self.max_num_tokens))

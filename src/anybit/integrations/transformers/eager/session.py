@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from anybit.integrations.transformers.eager import caches
@@ -19,28 +20,44 @@ _MOST_SNAPSHOTS = 8
 
 class Session:
     def __init__(
-        self, module: Any, traits: Traits, prompt: list[int], adapter: int, prefixes: Prefixes
+        self,
+        module: Any,
+        traits: Traits,
+        prompt: list[int],
+        adapter: int,
+        prefixes: Prefixes,
+        images: Any = None,
     ) -> None:
         self.adapter, self._traits, self._prompt_length = adapter, traits, len(prompt)
+        self.places = images.places if images else ()
         self._is_long = len(prompt) > traits.short_context
-        self._least = traits.short_context + 1 if self._is_long else 0  # of its first chunk
         match = Match()
         if not traits.reads_whole:  # the last token is always computed, for its logits
-            match = prefixes.find((adapter, self._is_long), np.array(prompt[:-1], np.int64))
-        ids = torch.tensor([prompt])
+            match = prefixes.find((adapter, self._is_long), self._contents(prompt)[:-1])
+        least = traits.short_context + 1 if self._is_long else 0
+        start = match.reach if match.reach >= max(PAGE_TOKENS, least) else 0
+        inputs: dict[str, Any] | None = {}
+        if images:
+            is_inside = any(each.start < start < each.end for each in self.places)
+            if is_inside or (inputs := images.model_inputs(start, adapter)) is None:
+                start, inputs = 0, images.model_inputs(0, adapter)
+        ids, inputs = torch.tensor([prompt]), inputs or {}
+        images_end = max((each.end for each in self.places), default=0)
         room = max(1, traits.context - len(prompt))
-        self.generation = Generation(module, ids, torch.ones_like(ids), room)
-        self.computed = 0
+        self.generation = Generation(module, ids, torch.ones_like(ids), room, images_end, **inputs)
+        self.computed = start
         self.snapshots: dict[int, Snapshot] = {}
-        if match.prefix and match.reach >= max(PAGE_TOKENS, self._least):
-            self.computed = match.reach
-            self.generation.resume(match.prefix.cache_at(match.reach), match.reach)
+        if match.prefix and start:
+            self.generation.resume(match.prefix.cache_at(start), start)
             self.snapshots = {
-                at: each for at, each in match.prefix.snapshots.items() if at <= match.reach
+                at: each for at, each in match.prefix.snapshots.items() if at <= start
             }
+        # The first chunk holds all the images, and for LongRoPE passes the short context.
+        is_whole = traits.reads_whole or "cross_attention_mask" in inputs
+        self._first_cut = len(prompt) if is_whole else max(least, images_end)
         # Where later prompts may part from this one.
         self._forks = [len(prompt) - _OPENING_TOKENS] if traits.needs_snapshots else []
-        if traits.needs_snapshots and match.shared >= self.computed + PAGE_TOKENS:
+        if traits.needs_snapshots and match.shared >= start + PAGE_TOKENS:
             self._forks.append(match.shared)
 
     @property
@@ -49,27 +66,29 @@ class Session:
 
     def chunk_length(self, most: int) -> int:
         """Of the prompt's next. The cuts ignore other requests, and so the rounding does."""
-        if self._traits.reads_whole:
-            return self._prompt_length
-        start = max(self.computed, self._least - 1)
+        start = max(self.computed, self._first_cut - 1)
         forks = (each for each in self._forks if each >= PAGE_TOKENS and each > start)
         return min(self._prompt_length, (start // most + 1) * most, *forks) - self.computed
 
     def compute(self, ids: list[int]) -> Tensor | None:
-        """Returns the last token's logits, unless the prompt goes on."""
-        generation, was_decoding = self.generation, self.is_decoding
-        self.computed += len(ids)
-        if was_decoding:  # there are several after a preemption
-            for token in ids:
-                generation.append([token])
-                logits = generation.finish()
-            return logits[0]
+        """Returns the last token's [1, vocabulary] logits, unless the prompt goes on."""
         if self.is_decoding:
-            return generation.finish()[0]
-        generation.compute(self.computed)
+            for token in ids[:-1]:  # after a preemption
+                self.append(token).finish()
+            return self.append(ids[-1]).finish()
+        self.computed += len(ids)
+        if self.computed == self._prompt_length:
+            return self.generation.finish()
+        self.generation.compute(self.computed)
         if self._traits.needs_snapshots:
             self._take_snapshot()
         return None
+
+    def append(self, token: int) -> Generation:
+        """For a token that the caller will compute."""
+        self.computed += 1
+        self.generation.append([token])
+        return self.generation
 
     def as_prefix(self, tokens: list[int]) -> Prefix | None:
         traits = self._traits
@@ -77,9 +96,16 @@ class Session:
             return None
         if self._is_long != (self.computed > traits.short_context):
             return None
-        computed = np.array(tokens[: self.computed], np.int64)
+        computed = self._contents(tokens)[: self.computed]
         kind = self.adapter, self._is_long
         return Prefix(kind, computed, self.generation.cache, self.snapshots)
+
+    def _contents(self, tokens: list[int]) -> NDArray[np.int64]:
+        """The ids, with each image's digest in place of its tokens."""
+        contents = np.array(tokens, np.int64)
+        for each in self.places:
+            contents[each.start : each.end] = -1 - int.from_bytes(each.digest[:8]) // 2
+        return contents
 
     def _take_snapshot(self) -> None:
         """Past the limit, the one that is nearest to its predecessor goes, but for the last two."""
