@@ -23,3 +23,18 @@ def test_a_model_without_a_tokenizer_is_named(anybit, tiny_llama, tmp_path):
     (text := tmp_path / "text").write_text("Some words")
     for command in (("eval", bare, "--text"), ("finetune", bare, "-o", tmp_path / "a", "--data")):
         assert "Save the model's tokenizer" in anybit(*command, text, fails=True)
+
+
+def test_the_engine_is_scored_with_its_own_cache_and_route(anybit, quantized_llama, tmp_path):
+    text, config = tmp_path / "text.txt", tmp_path / "engine.json"
+    text.write_text("Some words to score, and then some more. " * 4)
+    command = "eval", quantized_llama, "--text", text, "--reference", quantized_llama, "--json"
+
+    def divergence(**settings):
+        config.write_text(json.dumps({"max_num_tokens": 50} | settings))
+        return json.loads(anybit(*command, "--engine-config", config))["kl_divergence"]
+
+    usual = json.loads(anybit(*command, "--engine"))["kl_divergence"]
+    assert divergence(route="eager") == 0 < usual == divergence()
+    assert usual < divergence(kv_cache_dtype="int8") < 0.01
+    assert "--text" in anybit("eval", quantized_llama, "--tasks", "piqa", "--engine", fails=True)

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -11,13 +11,16 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from anybit.apps.open_model import open_folder
+from anybit.apps.engine import Engine, any_engine
+from anybit.apps.open_model import OpenedModel, open_folder
 from anybit.data.examples import Example
 from anybit.data.files import read_examples
 from anybit.data.tokens import as_windows, check_tokenizer, example_ids
+from anybit.engine.config import EngineConfig
 from anybit.engine.text.tokenizer import Tokenizer
 from anybit.errors import InputError
 from anybit.integrations.transformers.models import check_predicts_tokens, load_model
+from anybit.ir.step import PAGE_TOKENS, Capacity
 from anybit.nn.layers import set_activations
 from anybit.quantization.divergence import divergence_terms
 
@@ -46,8 +49,15 @@ def evaluate(
     window: int | None = None,
     max_windows: int | None = None,
     activations: str | None = None,
+    engine_config: EngineConfig | None = None,
 ) -> Scores:
-    """`activations` replaces the model's own setting."""
+    """`activations` replaces the model's own setting. With an `engine_config`, the model runs on
+    the engine. Otherwise it runs in Transformers, as the reference always does."""
+    if engine_config and (engine_config.world_size > 1 or engine_config.adapters):
+        raise InputError(
+            "eval scores one model in one process. Drop adapters, tensor_parallel and "
+            "pipeline_parallel from the engine's config."
+        )
     examples = read_examples(file)
     folders = [open_folder(name) for name in (model, reference) if name is not None]
     size = _window_size(folders, window)
@@ -67,10 +77,15 @@ def evaluate(
             f"{file} has under two tokens, so nothing can be predicted. Give a longer text."
         )
     del examples, others
-    models = [load_model(folder) for folder in folders]
+    references = [logits_of(load_model(folder)) for folder in folders[1:]]
+    if engine_config:
+        config = replace(engine_config, activations=activations or engine_config.activations)
+        with any_engine(OpenedModel(folders[0]), config) as engine:
+            return score(windows, engine_logits(engine, size), *references)
+    module = load_model(folders[0])
     if activations is not None:
-        set_activations(models[0], activations)
-    return score(windows, *(logits_of(each) for each in models))
+        set_activations(module, activations)
+    return score(windows, logits_of(module), *references)
 
 
 def _window_size(folders: list[Path], asked: int | None) -> int:
@@ -97,6 +112,27 @@ def scored_windows(
 
 def logits_of(model: Any) -> Logits:
     return lambda ids: model(input_ids=ids[None], use_cache=False).logits[0]
+
+
+def engine_logits(engine: Engine, window: int) -> Logits:
+    """From the engine's own kernels and kind of cache, in its chunks."""
+    if window > (longest := engine.config.max_seq_len or 0):
+        raise InputError(f"A window of {window} is past max_seq_len. Use {longest} or less.")
+    if engine.route == "eager":
+        eager: Any = engine.core.program
+        forward = logits_of(eager.modules[0])
+        return lambda ids: forward(ids.to(engine.device)).cpu()
+    step, pages = min(window, engine.config.max_num_tokens), list(range(-(-window // PAGE_TOKENS)))
+    program = engine.model.capture(engine.config, Capacity(step, step, window, len(pages)))
+
+    def logits(ids: Tensor) -> Tensor:
+        chunks = (
+            (each.tolist(), index * step, pages, len(each))
+            for index, each in enumerate(ids.split(step))
+        )
+        return torch.cat([torch.tensor(program.run([each])) for each in chunks])
+
+    return logits
 
 
 @torch.no_grad()

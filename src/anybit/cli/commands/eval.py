@@ -8,6 +8,7 @@ from anybit.errors import InputError
 from anybit.quantization.config import ACTIVATIONS
 
 PURPOSE = "Measure perplexity and divergence on a text, or scores on tasks."
+_FOR_TEXTS = ("window", "max_windows", "engine", "engine_config")
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -37,13 +38,20 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--fewshot", type=values.at_least(0), metavar="N", help="solved examples in each prompt"
     )
+    parser.add_argument(
+        "--engine",
+        action="store_true",
+        default=None,
+        help="score MODEL as `run` and `serve` compute it; --engine-config implies this",
+    )
+    options.add_engine(parser)
     columns.add_arguments(parser)
 
 
 def execute(arguments: Namespace) -> None:
     from anybit.cli import reports
 
-    strays = ("window", "max_windows") if arguments.tasks else ("limit", "fewshot")
+    strays = _FOR_TEXTS if arguments.tasks else ("limit", "fewshot")
     for name in (each for each in strays if getattr(arguments, each) is not None):
         needed = "--text" if arguments.tasks else "--tasks"
         raise InputError(f"--{name.replace('_', '-')} goes with {needed}. Drop it.")
@@ -58,6 +66,7 @@ def execute(arguments: Namespace) -> None:
         arguments.window,
         arguments.max_windows,
         arguments.activations,
+        options.engine_config(arguments) if arguments.engine or arguments.engine_config else None,
     )
     report(arguments, scores, reports.scores)
 
