@@ -1,6 +1,5 @@
 // A mixture of experts: tokens are sorted by expert, so that each expert is one product.
 #include <algorithm>
-#include <cmath>
 #include <numeric>
 
 #include "operations.h"
@@ -16,37 +15,13 @@ struct Choice {
     int64_t row;  // among the sorted rows
 };
 
-void route_token(const float* logits, int experts, int top_k, bool renormalize, float* choices,
-                 float* shares) {
-    std::vector<int32_t> order(experts);
-    std::iota(order.begin(), order.end(), 0);
-    const auto score = [&](int32_t e) { return std::isnan(logits[e]) ? -INFINITY : logits[e]; };
-    std::partial_sort(order.begin(), order.begin() + top_k, order.end(), [&](int32_t a, int32_t b) {
-        return score(a) != score(b) ? score(a) > score(b) : a < b;
-    });
-    const auto weight = [&](int rank) { return std::exp(logits[order[rank]] - logits[order[0]]); };
-    float total = 0;
-    for (int rank = 0; rank < (renormalize ? top_k : experts); ++rank) total += weight(rank);
-    for (int rank = 0; rank < top_k; ++rank)
-        choices[rank] = float(order[rank]), shares[rank] = weight(rank) / total;
-}
-
 }  // namespace
 
-Operation route(Value logits, bool renormalize, Value choices, Value shares) {
-    return [=](Step& step) {
-        step.for_each_row(step.rows(logits), [=](int64_t row) {
-            route_token(logits.row(row), int(logits.width), int(choices.width), renormalize,
-                        choices.row(row), shares.row(row));
-        });
-    };
-}
-
 Operation experts(Value x, Value chosen, Value shares, std::vector<Expert> experts, int first,
-                  Activation kind, Value out) {
+                  Formula activation, Value out) {
     return [=](Step& step) {
         step.flush();  // the tasks depend on the choices
-        const int64_t tokens = step.rows(x), inner = experts[0].gate.dense.rows;
+        const int64_t tokens = step.rows(x), inner = experts[0].down.weight.dense.cols;
         std::vector<Choice> choices;
         std::vector<size_t> ends{0};  // of each token's choices
         for (int64_t token = 0; token < tokens; ++token) {
@@ -72,28 +47,32 @@ Operation experts(Value x, Value chosen, Value shares, std::vector<Expert> exper
         const auto take = [&](int64_t width) {
             return Value{step.scratch.take<float>(rows * width), width, width, false};
         };
-        const Value sorted = take(x.width), gates = take(inner), ups = take(inner);
+        const size_t widening = experts[0].widening.size();
+        const Value sorted = take(x.width), wide[] = {take(inner), take(inner)},
+                    hidden = take(inner);
         Projections widen, narrow;
         UpdateTasks widen_updates, narrow_updates;
-        std::vector<size_t> gate_of(experts.size()), down_of(experts.size());
+        std::vector<size_t> last_of(experts.size()), down_of(experts.size());
         for (size_t e = 0; e < experts.size(); ++e) {
             if (!counts[e]) continue;
-            gate_of[e] = widen.add(step, experts[e].gate, sorted.row(starts[e]),
-                                   gates.row(starts[e]), counts[e]);
-            widen.add(step, experts[e].up, sorted.row(starts[e]), ups.row(starts[e]), counts[e]);
-            down_of[e] = narrow.add(step, experts[e].down, gates.row(starts[e]),
-                                    sorted.row(starts[e]), counts[e]);
             const int64_t from = starts[e], to = from + counts[e];
-            widen_updates.add(step, experts[e].gate_updates, sorted, gates, from, to, adapter_of);
-            widen_updates.add(step, experts[e].up_updates, sorted, ups, from, to, adapter_of);
-            narrow_updates.add(step, experts[e].down_updates, gates, sorted, from, to, adapter_of);
+            for (size_t i = 0; i < widening; ++i) {
+                const Layer& layer = experts[e].widening[i];
+                last_of[e] =
+                    widen.add(step, layer.weight, sorted.row(from), wide[i].row(from), counts[e]);
+                widen_updates.add(step, layer.updates, sorted, wide[i], from, to, adapter_of);
+            }
+            const Layer& down = experts[e].down;
+            down_of[e] =
+                narrow.add(step, down.weight, hidden.row(from), sorted.row(from), counts[e]);
+            narrow_updates.add(step, down.updates, hidden, sorted, from, to, adapter_of);
         }
 
         step.for_each_task(rows, [&](int64_t index) {
             const Choice& c = choices[index];
             std::copy_n(x.row(c.token), x.width, sorted.row(c.row));
-            widen.prepare(gate_of[c.expert], c.row - starts[c.expert]);
-            widen.prepare(gate_of[c.expert] + 1, c.row - starts[c.expert]);
+            for (size_t i = 0; i < widening; ++i)
+                widen.prepare(last_of[c.expert] - i, c.row - starts[c.expert]);
         });
         step.for_each_task(
             widen.tasks(), [&](int64_t task) { widen.compute(task); },
@@ -101,8 +80,8 @@ Operation experts(Value x, Value chosen, Value shares, std::vector<Expert> exper
         std::move(widen_updates).queue(step);
         step.for_each_task(rows, [&](int64_t index) {
             const Choice& c = choices[index];
-            step.kernels.layers.activate(kind, gates.row(c.row), ups.row(c.row), gates.row(c.row),
-                                         inner);
+            const float* inputs[] = {wide[0].row(c.row), wide[1].row(c.row)};
+            activation.evaluate(step.kernels, inputs, 0, hidden.row(c.row));
             narrow.prepare(down_of[c.expert], c.row - starts[c.expert]);
         });
         step.for_each_task(

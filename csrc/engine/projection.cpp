@@ -89,4 +89,33 @@ Operation project(Value x, std::vector<Weight> weights, std::vector<Value> outs)
     };
 }
 
+Operation project_heads(Value x, Weight weight, Value out) {
+    const DenseMatrix whole = weight.dense;
+    const int64_t heads = x.width / whole.cols, rows = whole.rows / heads;
+    const int64_t tile_bytes =
+        kTileRows * whole.cols * (whole.element == Element::kFloat32 ? 4 : 2);
+    return [=](Step& step) {
+        const int64_t tokens = step.rows(x), passes = (tokens + kDenseTokens - 1) / kDenseTokens;
+        step.for_each_task(heads * passes, [=, &step](int64_t task) {
+            const int64_t head = task / passes, first = task % passes * kDenseTokens;
+            const int64_t count = std::min(kDenseTokens, tokens - first);
+            // The tiles that hold the head's rows, which may start inside one.
+            const int64_t skipped = head * rows % kTileRows;
+            const DenseMatrix own{skipped + rows, whole.cols, whole.element,
+                                  whole.data + head * rows / kTileRows * tile_bytes};
+            thread_local Scratch scratch;
+            scratch.reset();
+            float* inputs = scratch.take<float>(count * own.cols);
+            float* products = scratch.take<float>(count * own.rows);
+            for (int64_t t = 0; t < count; ++t)
+                std::copy_n(x.row(first + t) + head * own.cols, own.cols, inputs + t * own.cols);
+            for (int64_t tile = 0; tile < tiles_of(own); ++tile)
+                step.kernels.layers.dense({own, inputs, nullptr, products}, tile, 0, count);
+            for (int64_t t = 0; t < count; ++t)
+                std::copy_n(products + t * own.rows + skipped, rows,
+                            out.row(first + t) + head * rows);
+        });
+    };
+}
+
 }  // namespace anybit

@@ -33,7 +33,8 @@ float sum_of(int64_t count, Term term) {
 Operation embed(Weight table, int64_t first, bool by_position, float scale, Value out) {
     return rowwise(out, [=](const Step& step, int64_t row) {
         float* y = out.row(row);
-        const int64_t index = (by_position ? step.positions : step.tokens)[row] - first;
+        const int64_t index =
+            std::max(0, (by_position ? step.positions : step.tokens)[row]) - first;
         if (index < 0 || index >= table.dense.rows) return void(std::fill_n(y, out.width, 0.0f));
         read_row(table, index, y);
         for (int64_t i = 0; i < out.width; ++i) y[i] *= scale;
@@ -83,27 +84,62 @@ Operation soft_cap(Value x, float cap, Value out) {
     });
 }
 
-Operation angles(const float* frequencies, float factor, Value out) {
+Operation angles(const float* frequencies, std::vector<int> axes, float factor, Value out) {
     return rowwise(out, [=](const Step& step, int64_t row) {
         for (int64_t i = 0, half = out.width / 2; i < half; ++i) {
-            const float angle = float(step.positions[row]) * frequencies[i];
+            const int32_t position =
+                axes.empty() ? step.positions[row] : step.axis_positions[3 * row + axes[i]];
+            const float angle = float(position) * frequencies[i];
             out.row(row)[i] = std::cos(angle) * factor;
             out.row(row)[half + i] = std::sin(angle) * factor;
         }
     });
 }
 
-Operation rope(Value x, Value angles, int64_t head_dim, Value out) {
+Operation rope(Value x, Value angles, int64_t head_dim, int64_t first, bool interleaved,
+               Value out) {
     return rowwise(out, [=](const Step&, int64_t row) {
         const int64_t half = angles.width / 2;
         const float *cosines = angles.row(row), *sines = cosines + half;
-        for (int64_t first = 0; first < out.width; first += head_dim) {
-            const float* __restrict in = x.row(row) + first;
-            float* __restrict y = out.row(row) + first;
-            for (int64_t i = 0; i < half; ++i) y[i] = in[i] * cosines[i] - in[half + i] * sines[i];
-            for (int64_t i = 0; i < half; ++i)
-                y[half + i] = in[half + i] * cosines[i] + in[i] * sines[i];
-            std::copy(in + 2 * half, in + head_dim, y + 2 * half);
+        if (angles.width < head_dim) std::copy_n(x.row(row), x.width, out.row(row));
+        for (int64_t start = first; start < out.width; start += head_dim) {
+            const float* __restrict in = x.row(row) + start;
+            float* __restrict y = out.row(row) + start;
+            const auto rotate = [&](int64_t stride, int64_t apart) {
+                for (int64_t i = 0, at = 0; i < half; ++i, at += stride)
+                    y[at] = in[at] * cosines[i] - in[at + apart] * sines[i];
+                for (int64_t i = 0, at = 0; i < half; ++i, at += stride)
+                    y[at + apart] = in[at + apart] * cosines[i] + in[at] * sines[i];
+            };
+            interleaved ? rotate(2, 1) : rotate(1, half);
+        }
+    });
+}
+
+Operation concat(std::vector<Value> inputs, Value out) {
+    return rowwise(out, [=](const Step&, int64_t row) {
+        float* y = out.row(row);
+        for (const Value& x : inputs) y = std::copy_n(x.row(row), x.width, y);
+    });
+}
+
+Operation top_k(Value keys, Value scores, int64_t group, Value choices, Value picked) {
+    const int64_t k = choices.width / (keys.width / group);
+    return rowwise(choices, [=](const Step&, int64_t row) {
+        for (int64_t run = 0; run * group < keys.width; ++run) {
+            // The best so far stay sorted, so most keys take one comparison.
+            float *places = choices.row(row) + run * k, *best = picked.row(row) + run * k;
+            for (int64_t i = 0; i < group; ++i) {
+                const float given = keys.row(row)[run * group + i];
+                const float key = std::isnan(given) ? -INFINITY : given;
+                if (i >= k && key <= best[k - 1]) continue;
+                int64_t rank = std::min(i, k - 1);
+                for (; rank > 0 && key > best[rank - 1]; --rank)
+                    best[rank] = best[rank - 1], places[rank] = places[rank - 1];
+                best[rank] = key, places[rank] = float(i);
+            }
+            for (int64_t rank = 0; rank < k; ++rank)
+                best[rank] = scores.row(row)[run * group + int64_t(places[rank])];
         }
     });
 }

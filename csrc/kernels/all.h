@@ -8,6 +8,7 @@
 #include "elementwise.h"
 #include "exact.h"
 #include "feedback.h"
+#include "formula.h"
 #include "int8.h"
 #include "read.h"
 #include "transposed.h"
@@ -30,7 +31,7 @@ constexpr Kernels kernels_for() {
         run_trial<I>,
         audition<I>,
         read<I>,
-        {dense<I>, activate<I>, soft_cap<I>},
+        {dense<I>, activate<I>, soft_cap<I>, apply<I>, reduce<I>},
         attention_kernels<I>(),
     };
 }

@@ -112,11 +112,24 @@ struct DenseProduct {
 
 enum class Activation : int { kSilu, kGeluTanh, kGelu, kRelu };
 
+// What a formula's term may be. anybit/ir/formula.py defines them.
+// clang-format off
+enum class Function : int {
+    kSilu, kGelu, kGeluTanh, kRelu,
+    kNeg, kAbs, kFloor, kSqrt, kRsqrt, kExp, kLog, kTanh, kSigmoid, kSoftplus,
+    kAdd, kSub, kMul, kDiv, kMin, kMax, kGreater, kEqual, kWhere,
+};
+// clang-format on
+
 struct LayerKernels {
     void (*dense)(const DenseProduct&, int64_t tile, int64_t first_token, int64_t end_token);
     // out = activation(x) * gate, where `gate` may be null.
     void (*activate)(Activation, const float* x, const float* gate, float* out, int64_t count);
     void (*soft_cap)(const float* x, float cap, float* out, int64_t count);
+    // operands: [3], of which it reads as many as it takes. In these two, `out` may be an operand.
+    void (*apply)(Function, const float* const* operands, float* out, int64_t count);
+    // Fills each run of `group` with its sum, for kAdd, or its largest, for kMax.
+    void (*reduce)(Function, int64_t group, const float* x, float* out, int64_t count);
 };
 
 struct Kernels {

@@ -1,7 +1,8 @@
-// The engine's operations against float64: float products, experts and activations.
+// The engine's operations against float64: float products, experts, activations and formulas.
 #include <algorithm>
 #include <cmath>
 #include <cstring>
+#include <numeric>
 
 #include "engine/operations.h"
 #include "rows.h"
@@ -41,6 +42,12 @@ struct Dense {
     }
 };
 
+Term input(int index) { return {Term::Kind::kInput, {}, {index}, 0, {}, {}}; }
+
+Term applied(Function function, std::vector<int> operands) {
+    return {Term::Kind::kApply, function, std::move(operands), 0, {}, {}};
+}
+
 void check_experts(const Kernels& kernels, Random& random) {
     const int tokens = 1 + random.below(60), width = 1 + random.below(40),
               inner = 1 + random.below(40);
@@ -48,29 +55,28 @@ void check_experts(const Kernels& kernels, Random& random) {
     layers.reserve(6);
     std::vector<Expert> both;
     for (int e = 0; e < 2; ++e)
-        both.push_back({layers.emplace_back(inner, width, random).weight,
-                        layers.emplace_back(inner, width, random).weight,
-                        layers.emplace_back(width, inner, random).weight,
-                        {},
-                        {},
-                        {}});
+        both.push_back({{{layers.emplace_back(inner, width, random).weight, {}},
+                         {layers.emplace_back(inner, width, random).weight, {}}},
+                        {layers.emplace_back(width, inner, random).weight, {}}});
     Rows x(tokens, width, random), logits(tokens, 2, random), y(tokens, width);
     Rows choices(tokens, 1), shares(tokens, 1);
-    run(kernels, route(logits.from(), false, choices.from(), shares.from()), tokens);
-    run(kernels,
-        experts(x.from(), choices.from(), shares.from(), both, 0, Activation::kRelu, y.from()),
+    run(kernels, top_k(logits.from(), logits.from(), 2, choices.from(), shares.from()), tokens);
+    const Formula gated(
+        {input(0), input(1), applied(Function::kRelu, {0}), applied(Function::kMul, {2, 1})},
+        inner);
+    run(kernels, experts(x.from(), choices.from(), shares.from(), both, 0, gated, y.from()),
         tokens);
     for (int t = 0; t < tokens; ++t) {
         const Dense* expert = &layers[logits.at(t, 1) > logits.at(t, 0) ? 3 : 0];
-        const double share = 1 / (1 + std::exp(-std::fabs(logits.at(t, 0) - logits.at(t, 1))));
-        const auto input = [&](int col) { return x.at(t, col); };
+        const double share = std::max(logits.at(t, 0), logits.at(t, 1));
+        const auto own = [&](int col) { return x.at(t, col); };
         std::vector<double> hidden;
         for (int i = 0; i < inner; ++i)
-            hidden.push_back(std::max(0.0, expert[0].dot(i, input)) * expert[1].dot(i, input));
+            hidden.push_back(std::max(0.0, expert[0].dot(i, own)) * expert[1].dot(i, own));
         for (int i = 0; i < width; ++i)
             require(
                 std::fabs(y.at(t, i) -
-                          share * expert[2].dot(i, [&](int col) { return hidden[col]; })) < 2e-3,
+                          share * expert[2].dot(i, [&](int col) { return hidden[col]; })) < 4e-3,
                 "experts");
     }
 }
@@ -91,9 +97,40 @@ void check_activations(const Kernels& kernels, Random& random) {
     });
 }
 
+void check_formulas(const Kernels& kernels, Random& random) {
+    const int group = 1 + random.below(40), width = group * (1 + random.below(20));
+    Rows x(3, width, random), y(1, width);
+    const float* inputs[] = {x.from(0).data, x.from(1).data, x.from(2).data};
+    const auto compare = [&](Term last, auto exact) {
+        Formula({input(0), input(1), input(2), last}, width)
+            .evaluate(kernels, inputs, 0, y.data.data());
+        for (int i = 0; i < width; ++i) {
+            const double expected = exact(x.at(0, i), x.at(1, i), i);
+            require(std::fabs(y.data[i] - expected) <= 2e-6 * std::fabs(expected), "a formula");
+        }
+    };
+    const auto of = [](Function function) { return applied(function, {0, 1, 2}); };
+    compare(of(Function::kNeg), [](double a, double, int) { return -a; });
+    compare(of(Function::kExp), [](double a, double, int) { return std::exp(a); });
+    compare(of(Function::kTanh), [](double a, double, int) { return std::tanh(a); });
+    compare(of(Function::kSoftplus), [](double a, double, int) { return std::log1p(std::exp(a)); });
+    compare(of(Function::kMin), [](double a, double b, int) { return std::min(a, b); });
+    compare(of(Function::kMax), [](double a, double b, int) { return std::max(a, b); });
+    compare(of(Function::kGreater), [](double a, double b, int) { return a > b; });
+    compare(of(Function::kEqual), [](double a, double b, int) { return a == b; });
+    compare(of(Function::kWhere), [&](double a, double b, int i) { return a ? b : x.at(2, i); });
+    const auto run_of = [&](int i) { return inputs[0] + i / group * group; };
+    compare({Term::Kind::kReduce, Function::kAdd, {0}, group, {}, {}}, [&](double, double, int i) {
+        return std::accumulate(run_of(i), run_of(i) + group, 0.0);
+    });
+    compare({Term::Kind::kReduce, Function::kMax, {0}, group, {}, {}},
+            [&](double, double, int i) { return *std::max_element(run_of(i), run_of(i) + group); });
+}
+
 }  // namespace
 
 void check_layers(const Kernels& kernels, Random& random) {
     check_experts(kernels, random);
     check_activations(kernels, random);
+    check_formulas(kernels, random);
 }

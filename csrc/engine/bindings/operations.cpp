@@ -16,6 +16,46 @@ void bind_engine(nb::module_& module) {
         .value("gelu_tanh", Activation::kGeluTanh)
         .value("gelu", Activation::kGelu)
         .value("relu", Activation::kRelu);
+    nb::enum_<Function>(module, "Function")
+        .value("silu", Function::kSilu)
+        .value("gelu", Function::kGelu)
+        .value("gelu_tanh", Function::kGeluTanh)
+        .value("relu", Function::kRelu)
+        .value("neg", Function::kNeg)
+        .value("abs", Function::kAbs)
+        .value("floor", Function::kFloor)
+        .value("sqrt", Function::kSqrt)
+        .value("rsqrt", Function::kRsqrt)
+        .value("exp", Function::kExp)
+        .value("log", Function::kLog)
+        .value("tanh", Function::kTanh)
+        .value("sigmoid", Function::kSigmoid)
+        .value("softplus", Function::kSoftplus)
+        .value("add", Function::kAdd)
+        .value("sub", Function::kSub)
+        .value("mul", Function::kMul)
+        .value("div", Function::kDiv)
+        .value("min", Function::kMin)
+        .value("max", Function::kMax)
+        .value("gt", Function::kGreater)
+        .value("eq", Function::kEqual)
+        .value("where", Function::kWhere);
+
+    nb::class_<Term>(module, "Term");
+    module.def("input_term", [](int index, std::vector<int32_t> columns) {
+        return Term{Term::Kind::kInput, {}, {index}, 0, std::move(columns), {}};
+    });
+    module.def("constant_term", [](std::vector<float> values) {
+        return Term{Term::Kind::kConstant, {}, {}, 0, {}, std::move(values)};
+    });
+    module.def("position_term", [] { return Term{Term::Kind::kPosition, {}, {}, 0, {}, {}}; });
+    module.def("apply_term", [](Function function, std::vector<int> operands) {
+        return Term{Term::Kind::kApply, function, std::move(operands), 0, {}, {}};
+    });
+    module.def("reduce_term", [](Function function, int operand, int64_t group) {
+        return Term{Term::Kind::kReduce, function, {operand}, group, {}, {}};
+    });
+    nb::class_<Formula>(module, "Formula").def(nb::init<std::vector<Term>, int64_t>());
 
     nb::class_<Value>(module, "Value")
         .def("__init__",
@@ -35,8 +75,8 @@ void bind_engine(nb::module_& module) {
         return Weight{
             std::nullopt, {rows, cols, element, at<uint8_t>(tiles)}, at<float>(bias), true};
     });
-    nb::class_<Expert>(module, "Expert")
-        .def(nb::init<Weight, Weight, Weight, Updates, Updates, Updates>());
+    nb::class_<Layer>(module, "Layer").def(nb::init<Weight, Updates>());
+    nb::class_<Expert>(module, "Expert").def(nb::init<std::vector<Layer>, Layer>());
     nb::class_<Update>(module, "Update")
         .def("__init__", [](Update* self, Weight down, Weight up, Address gains) {
             new (self) Update{down, up, at<float>(gains)};
@@ -53,14 +93,17 @@ void bind_engine(nb::module_& module) {
     module.def("project", handle_of(project));
     module.def("adapt", handle_of(adapt));
     module.def("call_out", handle_of(call_out));
-    module.def("route", handle_of(route));
+    module.def("elementwise", handle_of(elementwise));
+    module.def("concat", handle_of(concat));
+    module.def("project_heads", handle_of(project_heads));
+    module.def("top_k", handle_of(top_k));
     module.def("experts", handle_of(experts));
     module.def("norm", [](Value x, Address weight, Address bias, int64_t size, float epsilon,
                           bool centre, Value out) {
         return Handle{norm(x, at<float>(weight), at<float>(bias), size, epsilon, centre, out)};
     });
-    module.def("angles", [](Address frequencies, float factor, Value out) {
-        return Handle{angles(at<float>(frequencies), factor, out)};
+    module.def("angles", [](Address frequencies, std::vector<int> axes, float factor, Value out) {
+        return Handle{angles(at<float>(frequencies), std::move(axes), factor, out)};
     });
 
     bind_attention(module);

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from anybit.ir import ops
 from anybit.ir.attention import AttentionNodes
+from anybit.ir.formula import Formula, Input, Position, numbered, softmax, width_of
 from anybit.ir.nodes import Node, require
 from anybit.ir.values import Matrix, Table, Value
 
@@ -44,10 +45,10 @@ class Graph(AttentionNodes):
                 return count
         raise ValueError("this graph has no hidden states")
 
-    def embed(self, table: Table, scale: float = 1) -> Value:
-        """Each token's embedding, or the one that the step gives in its place."""
+    def embed(self, table: Table, scale: float = 1, substitute: bool = True) -> Value:
+        """Each token's embedding, or with `substitute` the one that the step gives in its place."""
         x = self._looked_up(table, scale, by_position=False)
-        return self._one(ops.Substitute(), (x,), x.width)
+        return self._one(ops.Substitute(), (x,), x.width) if substitute else x
 
     def embed_positions(self, table: Table) -> Value:
         return self._looked_up(table, 1, by_position=True)
@@ -58,7 +59,8 @@ class Graph(AttentionNodes):
 
     def linears(self, x: Value, *weights: Matrix) -> tuple[Value, ...]:
         """Of a split matrix, each output has only this process's rows."""
-        require(x.whole is None and all(each.cols == x.width for each in weights), "a linear layer")
+        require(all(each.cols == x.width for each in weights), "a linear layer")
+        x = self._contiguous(x)
         outputs = self._append(ops.Linears(weights), (x,), [each.rows for each in weights])
         adapted = {
             y: each.updates for y, each in zip(outputs, weights, strict=True) if each.updates
@@ -75,11 +77,31 @@ class Graph(AttentionNodes):
         (y,) = self.linears(self._gathered(x, weight.cols), weight)
         return self._gathered(y, weight.whole_rows)
 
+    def head_linears(self, x: Value, weight: Matrix) -> Value:
+        """`weight` is the heads' float matrices, one above another."""
+        heads, rest = divmod(x.width, weight.cols)
+        is_plain = weight.spec is None and weight.bias is None and weight.updates is None
+        require(is_plain and not rest and weight.rows % heads == 0, "the heads' products")
+        return self._one(ops.HeadLinears(weight), (x,), weight.rows)
+
     def split(self, x: Value, widths: Sequence[int]) -> list[Value]:
         """Views of its columns, which cost nothing."""
-        require(sum(widths) == x.width and x.whole is None, "a fused projection")
-        offsets = accumulate(widths, initial=0)
-        return [Value(each, x.per_output, x, at) for each, at in zip(widths, offsets, strict=False)]
+        require(sum(widths) == x.width, "a fused projection")
+        places = zip(widths, accumulate(widths, initial=x.offset), strict=False)
+        return [Value(width, x.per_output, x.whole or x, at) for width, at in places]
+
+    def concat(self, *values: Value) -> Value:
+        require(len({each.per_output for each in values}) == 1, "a concatenation")
+        return self._one(ops.Concat(), values, sum(each.width for each in values))
+
+    def elementwise(self, formula: Formula, *inputs: Value, width: int | None = None) -> Value:
+        """`width` is needed only where no term shows it."""
+        kinds = {each.per_output for each in inputs}
+        if any(isinstance(each, Position) for each in numbered(formula)):
+            kinds.add(False)
+        width = width_of(formula, [each.width for each in inputs], width)
+        require(width is not None and len(kinds) <= 1, "a formula")
+        return self._one(ops.Elementwise(formula), inputs, width or 0)
 
     def add(self, a: Value, b: Value) -> Value:
         require(a.width == b.width, "a residual")
@@ -92,23 +114,47 @@ class Graph(AttentionNodes):
     def soft_cap(self, x: Value, cap: float) -> Value:
         return self._one(ops.SoftCap(cap), (x,), x.width)
 
-    def angles(self, frequencies: Tensor, factor: float) -> Value:
+    def angles(self, frequencies: Tensor, factor: float, axes: Tensor | None = None) -> Value:
         """For `rope`. Layers with the same frequencies share them."""
         for node in self.nodes:
             op = node.op
-            if isinstance(op, ops.Angles) and op.frequencies is frequencies and op.factor == factor:
+            if (
+                isinstance(op, ops.Angles)
+                and op.frequencies is frequencies
+                and op.factor == factor
+                and op.axes is axes
+            ):
                 return node.outputs[0]
-        return self._one(ops.Angles(frequencies, factor), (), 2 * len(frequencies))
+        fits = axes is None or (axes.shape == frequencies.shape and {*axes.tolist()} <= {0, 1, 2})
+        require(fits, "the rotary embedding")
+        return self._one(ops.Angles(frequencies, factor, axes), (), 2 * len(frequencies))
 
-    def rope(self, x: Value, angles: Value, head_dim: int) -> Value:
-        require(x.width % head_dim == 0 and angles.width <= head_dim, "the rotary embedding")
-        return self._one(ops.Rope(head_dim), (x, angles), x.width)
+    def rope(
+        self, x: Value, angles: Value, head_dim: int, first: int = 0, interleaved: bool = False
+    ) -> Value:
+        fits = x.width % head_dim == angles.width % 2 == 0 <= first <= head_dim - angles.width
+        require(fits, "the rotary embedding")
+        return self._one(ops.Rope(head_dim, first, interleaved), (x, angles), x.width)
+
+    def top_k(
+        self, keys: Value, scores: Value, k: int, group: int | None = None
+    ) -> tuple[Value, Value]:
+        """The choices, as floats, and their scores. A group is all the columns unless given."""
+        group = group or keys.width
+        require(0 < k <= group and keys.width == scores.width and not keys.width % group, "a top-k")
+        width = keys.width // group * k
+        choices, picked = self._append(ops.TopK(k, group), (keys, scores), [width, width])
+        return choices, picked
 
     def route(self, logits: Value, top_k: int, renormalize: bool) -> tuple[Value, Value]:
-        """The choices and their shares, for `experts`."""
+        """The choices and their shares, for `experts`: the softmax of all the logits, or with
+        `renormalize` of the chosen ones."""
         require(top_k <= logits.width, "the router")
-        choices, shares = self._append(ops.Route(top_k, renormalize), (logits,), [top_k, top_k])
-        return choices, shares
+        if not renormalize:
+            shares = self.elementwise(softmax(Input(0), logits.width), logits)
+            return self.top_k(logits, shares, top_k)
+        choices, best = self.top_k(logits, logits, top_k)
+        return choices, self.elementwise(softmax(Input(0), top_k), best)
 
     def experts(
         self,
@@ -116,15 +162,27 @@ class Graph(AttentionNodes):
         choices: Value,
         shares: Value,
         experts: Sequence[ops.Expert],
-        kind: ops.Activation,
+        kind: ops.Activation | Formula,
         first: int = 0,
     ) -> Value:
-        """In a split model, each process has only some, from `first` on."""
-        inner = experts[0].gate.rows
-        shapes = {tuple((each.rows, each.cols) for each in expert) for expert in experts}
-        require(shapes == {((inner, x.width), (inner, x.width), (x.width, inner))}, "the experts")
+        """A formula's inputs are the gate's product, if there is one, and up's. In a split model,
+        each process has only some experts, from `first` on."""
+        inner, widening = experts[0].up.rows, len(experts[0].matrices) - 1
+        if isinstance(kind, str):
+            activation = Input(0).apply(kind) * Input(1) if widening == 2 else Input(0).apply(kind)
+        else:
+            activation = kind
+        shapes = {tuple((each.rows, each.cols) for each in expert.matrices) for expert in experts}
+        require(
+            shapes == {(*[(inner, x.width)] * widening, (x.width, inner))}
+            and width_of(activation, [inner] * widening) == inner
+            and not any(isinstance(each, Position) for each in numbered(activation))
+            and choices.width == shares.width
+            and not x.per_output,
+            "the experts",
+        )
         is_split = self.peers is not None and self.peers.parts > 1
-        op = ops.Experts(tuple(experts), kind, first if is_split else None)
+        op = ops.Experts(tuple(experts), activation, first if is_split else None)
         y = self._one(op, (x, choices, shares), x.width)
         return self._total(y) if is_split else y
 
@@ -137,8 +195,12 @@ class Graph(AttentionNodes):
     def exchange(self, call: Callable[..., object], output: Value, *inputs: Value) -> Value:
         """Calls back with the rows of the inputs and of the output, in a step that has any."""
         op = ops.Exchange(call, output.width, output.per_output)
+        inputs = tuple(map(self._contiguous, inputs))
         self.nodes.append(Node(op, inputs, (output,), self.section))
         return output
+
+    def _contiguous(self, x: Value) -> Value:
+        return x if x.whole is None else self.concat(x)
 
     def _looked_up(self, table: Table, scale: float, by_position: bool) -> Value:
         def rows_of(matrix: Matrix) -> Value:

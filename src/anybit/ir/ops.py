@@ -2,21 +2,21 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from anybit.ir.formula import Activation as Activation
+from anybit.ir.formula import Formula
 from anybit.ir.nodes import Op
 from anybit.ir.values import Matrix
-
-Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
 
 
 @dataclass(frozen=True, eq=False)
 class Embed(Op):
     """-> each token's row of the table, or its position's, times `scale`.
 
-    A token that the table does not hold gives zeros.
+    A token that the table does not hold gives zeros, and an EMBEDDED one counts as token 0.
     """
 
     table: Matrix
@@ -43,6 +43,13 @@ class Linears(Op):
     """x -> its product with each weight."""
 
     weights: tuple[Matrix, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class HeadLinears(Op):
+    """x -> each run of weight.cols columns, times its own equal share of the weight's rows."""
+
+    weight: Matrix  # float
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,34 +80,54 @@ class SoftCap(Op):
 
 
 @dataclass(frozen=True, eq=False)
+class Elementwise(Op):
+    """Any values -> the formula of them."""
+
+    formula: Formula
+
+
+@dataclass(frozen=True, eq=False)
+class Concat(Op):
+    """Any values -> their columns, side by side."""
+
+
+@dataclass(frozen=True, eq=False)
 class Angles(Op):
     """-> the cosines and then the sines of position * frequencies, times `factor`."""
 
     frequencies: Tensor
     factor: float
+    axes: Tensor | None = None  # int64: which of a token's three positions each frequency takes
 
 
 @dataclass(frozen=True, eq=False)
 class Rope(Op):
-    """x, angles -> x, with the first columns of each head rotated."""
+    """x, angles -> x, with angles.width columns of each head rotated, from `first` on."""
 
     head_dim: int
+    first: int = 0
+    interleaved: bool = False  # neighbours make a pair, and not the two halves
 
 
 @dataclass(frozen=True, eq=False)
-class Route(Op):
-    """logits -> each token's best experts, and their shares."""
+class TopK(Op):
+    """keys, scores -> in each run of `group` columns, the places of the k largest keys, and the
+    scores there. The largest comes first, and of equals the earliest. NaN counts as least."""
 
-    top_k: int
-    renormalize: bool  # the softmax is of the chosen ones alone
+    k: int
+    group: int
 
 
 class Expert(NamedTuple):
-    """A gated MLP."""
+    """An MLP."""
 
-    gate: Matrix
+    gate: Matrix | None
     up: Matrix
     down: Matrix
+
+    @property
+    def matrices(self) -> tuple[Matrix, ...]:
+        return tuple(each for each in self if each is not None)
 
 
 @dataclass(frozen=True, eq=False)
@@ -111,7 +138,7 @@ class Experts(Op):
     """
 
     experts: tuple[Expert, ...]
-    kind: Activation
+    activation: Formula  # of the gate's product, if there is one, and up's
     first: int | None  # if other processes hold the rest, the number of the first one here
 
 
@@ -134,13 +161,16 @@ Stateless = (
     | Substitute
     | Norm
     | Linears
+    | HeadLinears
     | Adapt
     | Add
     | Activate
     | SoftCap
+    | Elementwise
+    | Concat
     | Angles
     | Rope
-    | Route
+    | TopK
     | Experts
     | SelectOutputs
     | Exchange

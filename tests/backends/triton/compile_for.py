@@ -14,6 +14,7 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
+from typing import get_args
 
 # Each target's warp size, and the most shared memory that a program may have.
 TARGETS = {
@@ -124,17 +125,27 @@ def attend(heads, group, head_dim, dtype, softcap, latent_dim=None, sinks=False)
         batch = batch_of(*flatten([([0] * tokens, 0, list(range(64)), 1)]))
         q, k = (torch.empty(tokens, heads * each * head_dim) for each in (group, 1))
         attention.attention(op, (stored, stored), 8192, batch, q, k, None if latent_dim else k)
-    rowwise.rope(q, torch.empty(tokens, head_dim), head_dim)
+    rowwise.rope(q, torch.empty(tokens, head_dim), head_dim, interleaved=dtype is torch.int8)
 
 
 def small_operations(width, kind):
     import torch
 
-    from anybit.backends.triton import rowwise
+    from anybit.backends.triton import elementwise, rowwise
+    from anybit.ir import formula
 
     pretend.case, x = f"{kind} and a norm of {width}", torch.empty(2, width)
     rowwise.norm(x, x[0], x[0], 1e-5)
     rowwise.combine(kind, x, x)
+    rowwise.top_k(x[:, :96], x[:, :96], 8, 96)
+    a, b = formula.Input(0), formula.Input(0, torch.arange(width))
+    term = formula.softmax(a * formula.Constant(x[0]) + formula.Position(), width)
+    for name in get_args(formula.Unary):
+        term = term.apply(name)
+    for name in get_args(formula.Binary):
+        term = term.apply(name, 2)
+    every_term = elementwise.TritonFormula(term.apply("where", a, b), width, x.device)
+    every_term([x], torch.empty(2, dtype=torch.int64))
 
 
 def experts(spec):

@@ -39,7 +39,8 @@ def too_large(kernels):
 
 
 def kernel_names():
-    """The functions of Triton's that no other one calls, and one that is also launched alone."""
+    """The functions of Triton's that no other one calls, one that is also launched alone, and
+    the one that is written for each formula."""
     functions = {
         each
         for module in pkgutil.walk_packages(backend.__path__, f"{backend.__name__}.")
@@ -48,7 +49,9 @@ def kernel_names():
     }
     source = "".join(each.src for each in functions)
     names = {each.__name__ for each in functions}
-    return {name for name in names if len(re.findall(rf"\b{name}\(", source)) == 1} | {"product"}
+    source += "_tanh( _softplus("  # which only formulas' kernels call
+    uncalled = {name for name in names if len(re.findall(rf"\b{name}\(", source)) == 1}
+    return uncalled | {"product", "_evaluate"}
 
 
 @cache

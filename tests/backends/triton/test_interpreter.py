@@ -15,6 +15,7 @@ FILES = [
     "test_products.py",
     "test_program.py",
     "test_rowwise.py",
+    "test_operations.py",
 ]
 
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from anybit.backends.torch.program import ACTIVATIONS
+from anybit.backends.torch.formula import ACTIVATIONS
 from anybit.backends.triton import rowwise
 
 pytestmark = pytest.mark.gpu

@@ -18,6 +18,7 @@ from anybit.backends.cpu.memory import allocate, reserve
 from anybit.backends.cpu.threads import thread_count
 from anybit.backends.dispatch import dispatch_for
 from anybit.ir import ops
+from anybit.ir.formula import Apply, Constant, Formula, Input, Reduce, numbered
 from anybit.ir.graph import Graph
 from anybit.ir.nodes import SECTIONS, Node, Op
 from anybit.ir.step import Capacity, Chunk, embedded_rows, table_limits
@@ -142,6 +143,8 @@ class NativeProgram:
                 return _native.norm(inputs[0], *vectors, len(weight), op.epsilon, centre, out)
             case ops.Linears():
                 return _native.project(inputs[0], list(map(self._weight, op.weights)), outputs)
+            case ops.HeadLinears():
+                return _native.project_heads(inputs[0], self._weight(op.weight), out)
             case ops.Adapt():
                 return _native.adapt(inputs[0], list(map(self._updates, op.updates)), outputs)
             case ops.Add():
@@ -151,16 +154,23 @@ class NativeProgram:
                 return _native.activate(_native.Activation[op.kind], inputs[0], gate, out)
             case ops.SoftCap():
                 return _native.soft_cap(inputs[0], op.cap, out)
+            case ops.Elementwise():
+                return _native.elementwise(_formula(op.formula, node.outputs[0].width), inputs, out)
+            case ops.Concat():
+                return _native.concat(inputs, out)
             case ops.Angles():
-                return _native.angles(_floats(op.frequencies), op.factor, out)
+                axes = [] if op.axes is None else op.axes.tolist()
+                return _native.angles(_floats(op.frequencies), axes, op.factor, out)
             case ops.Rope():
-                return _native.rope(inputs[0], inputs[1], op.head_dim, out)
-            case ops.Route():
-                return _native.route(inputs[0], op.renormalize, outputs[0], outputs[1])
+                return _native.rope(
+                    inputs[0], inputs[1], op.head_dim, op.first, op.interleaved, out
+                )
+            case ops.TopK():
+                return _native.top_k(inputs[0], inputs[1], op.group, out, outputs[1])
             case ops.Experts():
-                x, choices, shares = inputs
-                experts, kind = list(map(self._expert, op.experts)), _native.Activation[op.kind]
-                return _native.experts(x, choices, shares, experts, op.first or 0, kind, out)
+                (x, choices, shares), experts = inputs, list(map(self._expert, op.experts))
+                activation = _formula(op.activation, op.experts[0].up.rows)
+                return _native.experts(x, choices, shares, experts, op.first or 0, activation, out)
             case ops.SelectOutputs():
                 return _native.select_outputs(inputs[0], out)
             case ops.Exchange(call=call):
@@ -169,8 +179,11 @@ class NativeProgram:
         assert_never(op)
 
     def _expert(self, expert: ops.Expert) -> _native.Expert:
-        gate, up, down = map(self._weight, expert)
-        return _native.Expert(gate, up, down, *(self._updates(each.updates) for each in expert))
+        layers = [
+            _native.Layer(self._weight(each), self._updates(each.updates))
+            for each in expert.matrices
+        ]
+        return _native.Expert(layers[:-1], layers[-1])
 
     def _value(self, value: Value) -> _native.Value:
         whole = value.whole or value
@@ -194,6 +207,27 @@ class NativeProgram:
             return _native.quantized_weight(*native, order, bias, self._exact)
         element = _native.Element[str(matrix.data.dtype).removeprefix("torch.")]
         return _native.dense_weight(matrix.rows, matrix.cols, element, matrix.data.data_ptr(), bias)
+
+
+def _formula(formula: Formula, width: int) -> _native.Formula:
+    numbers = numbered(formula)
+
+    def lowered(term: Formula) -> _native.Term:
+        match term:
+            case Input(columns=columns):
+                return _native.input_term(term.index, [] if columns is None else columns.tolist())
+            case Constant(value=value):
+                values = value.tolist() if isinstance(value, Tensor) else [value]
+                return _native.constant_term(values)
+            case Apply():
+                operands = [numbers[each] for each in term.operands]
+                return _native.apply_term(_native.Function[term.function], operands)
+            case Reduce():
+                function = _native.Function["add" if term.function == "sum" else "max"]
+                return _native.reduce_term(function, numbers[term.operand], term.group)
+        return _native.position_term()
+
+    return _native.Formula(list(map(lowered, numbers)), width)
 
 
 def _exchange(call: Callable[..., object], buffers: list[Tensor], rows: int) -> None:

@@ -1,12 +1,12 @@
 """Runs a Graph in plain torch, on any device, with that device's backend for quantized matrices.
 
-Values are fp32 rows, except a router's choices. A faster program overrides single operations.
+Values are fp32 rows. A faster program overrides single operations.
 """
 
+import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import ClassVar, Self, assert_never
 
 import numpy as np
@@ -18,6 +18,7 @@ from torch.nn import functional
 from anybit.backends.dispatch import backend_for
 from anybit.backends.torch import attention
 from anybit.backends.torch.attention import Caches
+from anybit.backends.torch.formula import ACTIVATIONS, TorchFormula
 from anybit.backends.torch.updates import StackedUpdates
 from anybit.ir import ops
 from anybit.ir.batch import Batch, batch_of, flatten
@@ -26,18 +27,13 @@ from anybit.ir.nodes import Op
 from anybit.ir.step import EMBEDDED, Capacity, Chunk, embedded_rows, table_limits
 from anybit.ir.values import Matrix, Update, Value
 
-ACTIVATIONS: Mapping[str, Callable[[Tensor], Tensor]] = {
-    "silu": functional.silu,
-    "gelu": functional.gelu,
-    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
-    "relu": functional.relu,
-}
 # For each operation that keeps state: (op, caches, batch, *inputs) -> its output, or a list.
 Stateful = Mapping[type[Op], Callable[..., Tensor | list[Tensor]]]
 
 
 class TorchProgram:
     _stateful: ClassVar[Stateful] = {**attention.OPERATIONS}
+    _formula_type: ClassVar[type[TorchFormula]] = TorchFormula
 
     def __init__(
         self,
@@ -53,6 +49,13 @@ class TorchProgram:
         self._backend = backend_for(device)
         self._limits = table_limits(graph, capacity)
         self._ops = [_on_device(node.op, device) for node in graph.nodes]
+        self._formulas: dict[Op, TorchFormula] = {}
+        for node in graph.nodes:
+            if isinstance(op := node.op, ops.Elementwise):
+                self._formulas[op] = self._formula_type(op.formula, node.outputs[0].width, device)
+            elif isinstance(op, ops.Experts):
+                inner = op.experts[0].up.rows
+                self._formulas[op] = self._formula_type(op.activation, inner, device)
         self._caches: Caches = (
             caches_of._caches if caches_of else Caches(graph, capacity, kv_cache_dtype, device)
         )
@@ -160,8 +163,14 @@ class TorchProgram:
                 return self._adapt(op, batch, *inputs)
             case ops.Activate():
                 return self._activate(op, *inputs)
-            case ops.Route():
-                return _route(op, *inputs)
+            case ops.Elementwise():
+                return self._formulas[op](inputs, batch.positions)
+            case ops.Concat():
+                return torch.cat(inputs, 1)
+            case ops.HeadLinears():
+                return self._head_linears(op.weight, *inputs)
+            case ops.TopK():
+                return self._top_k(op, *inputs)
             case ops.Experts():
                 return self._experts(op, *inputs)
             case ops.Exchange():
@@ -171,7 +180,12 @@ class TorchProgram:
             case ops.Substitute():
                 return self._substitute(*inputs)
             case ops.Angles():
-                angles = batch.positions[:, None] * op.frequencies
+                positions = (
+                    batch.positions[:, None]
+                    if op.axes is None
+                    else batch.axis_positions.index_select(1, op.axes)
+                )
+                angles = positions * op.frequencies
                 return torch.cat([angles.cos(), angles.sin()], 1) * op.factor
             case ops.SelectOutputs():
                 return inputs[0].index_select(0, batch.output_rows)
@@ -194,7 +208,7 @@ class TorchProgram:
     def _embed(self, op: ops.Embed, rows: Tensor) -> Tensor:
         table, held = op.table, rows
         if table.part_of or self._embeddings:
-            rows = rows - (table.part_of[0] if table.part_of else 0)
+            rows = rows.clamp(min=0) - (table.part_of[0] if table.part_of else 0)
             held = rows.clamp(0, table.rows - 1)
         if table.spec is None:
             x = table.data.index_select(0, held).float()
@@ -219,6 +233,15 @@ class TorchProgram:
     def _linears(self, weights: Sequence[Matrix], x: Tensor) -> list[Tensor]:
         return [self._product(x, each) for each in weights]
 
+    def _head_linears(self, weight: Matrix, x: Tensor) -> Tensor:
+        heads = x.shape[1] // weight.cols
+        inputs = x.unflatten(1, (heads, weight.cols)).transpose(0, 1)
+        products = self._batched_product(inputs, weight.data.view(heads, -1, weight.cols))
+        return products.transpose(0, 1).flatten(1).contiguous()
+
+    def _batched_product(self, x: Tensor, weights: Tensor) -> Tensor:
+        return x @ weights.float().mT
+
     def _adapt(self, op: ops.Adapt, batch: Batch, x: Tensor, *products: Tensor) -> list[Tensor]:
         if not self._is_adapting:
             return list(products)
@@ -234,12 +257,21 @@ class TorchProgram:
 
     def _rope(self, op: ops.Rope, x: Tensor, angles: Tensor) -> Tensor:
         cos, sin = angles[:, None].chunk(2, -1)
-        half, size = cos.shape[-1], op.head_dim
-        a, b, rest = x.unflatten(1, (-1, size)).split([half, half, size - 2 * half], -1)
-        return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], -1).flatten(1)
+        heads, width = x.unflatten(1, (-1, op.head_dim)), angles.shape[1]
+        before, turning, after = heads.tensor_split([op.first, op.first + width], -1)
+        pairs, axis = ((width // 2, 2), -1) if op.interleaved else ((2, width // 2), -2)
+        a, b = turning.unflatten(-1, pairs).unbind(axis)
+        turned = torch.stack([a * cos - b * sin, b * cos + a * sin], axis).flatten(-2)
+        return torch.cat([before, turned, after], -1).flatten(1)
+
+    def _top_k(self, op: ops.TopK, keys: Tensor, scores: Tensor) -> list[Tensor]:
+        keys = keys.masked_fill(keys.isnan(), -math.inf).unflatten(1, (-1, op.group))
+        places = keys.argsort(dim=2, descending=True, stable=True)[..., : op.k]
+        picked = scores.unflatten(1, (-1, op.group)).gather(2, places)
+        return [places.flatten(1).float().contiguous(), picked.flatten(1)]
 
     def _experts(self, op: ops.Experts, x: Tensor, choices: Tensor, shares: Tensor) -> Tensor:
-        adapters = self._adapters[: len(x)]
+        adapters, choices = self._adapters[: len(x)], choices.long()
         if op.first is None:
             outputs = self._chosen_experts(op, x, choices, adapters).view(*choices.shape, -1)
         else:
@@ -265,21 +297,16 @@ class TorchProgram:
         order, outputs = order.to(x.device), x.new_empty(choices.numel(), x.shape[1])
         used, counts = sorted_choices.unique_consecutive(return_counts=True)
         for index, rows in zip(used.tolist(), order.split(counts.tolist()), strict=True):
-            (gate, up, down), tokens = op.experts[index], rows // choices.shape[1]
+            (*widening, down), tokens = op.experts[index].matrices, rows // choices.shape[1]
             inputs = x[tokens]
-            inner = ACTIVATIONS[op.kind](product(inputs, gate, tokens))
-            outputs[rows] = product(inner * product(inputs, up, tokens), down, tokens)
+            inner = self._formulas[op]([product(inputs, each, tokens) for each in widening], tokens)
+            outputs[rows] = product(inner, down, tokens)
         return outputs
 
 
 def _on_device(op: Op, device: torch.device) -> Op:
     vectors = {name: each.to(device) for name, each in vars(op).items() if isinstance(each, Tensor)}
     return replace(op, **vectors) if vectors else op  # type: ignore[arg-type]
-
-
-def _route(op: ops.Route, logits: Tensor) -> list[Tensor]:
-    best, choices = logits.topk(op.top_k)
-    return [choices, best.softmax(1) if op.renormalize else logits.softmax(1).gather(1, choices)]
 
 
 def _exchange(op: ops.Exchange, batch: Batch, *inputs: Tensor) -> Tensor:

@@ -7,8 +7,9 @@ from typing import ClassVar, Self
 import torch
 from torch import Tensor
 
-from anybit.backends.torch.program import ACTIVATIONS, Stateful, TorchProgram
+from anybit.backends.torch.program import Stateful, TorchProgram
 from anybit.backends.triton import attention, capture, kernels, rowwise
+from anybit.backends.triton.elementwise import TritonFormula
 from anybit.backends.triton.launch import power_of_two
 from anybit.backends.triton.matmul import dense, products
 from anybit.backends.triton.matmul.experts import Bank
@@ -26,6 +27,7 @@ _CHOICES_FOR_EACH_EXPERT = 2
 
 class TritonProgram(TorchProgram):
     _stateful: ClassVar[Stateful] = {**TorchProgram._stateful, **attention.OPERATIONS}
+    _formula_type = TritonFormula
 
     def __init__(
         self,
@@ -49,7 +51,7 @@ class TritonProgram(TorchProgram):
         self._adapted_experts: set[ops.Experts] = set()
         for node in graph.nodes:
             if isinstance(op := node.op, ops.Experts) and op.first is None:
-                layers, most = list(zip(*op.experts, strict=True)), 0
+                layers, most = list(zip(*(each.matrices for each in op.experts), strict=True)), 0
                 if all(map(Bank.holds, layers)):
                     most = _CHOICES_FOR_EACH_EXPERT * len(op.experts) // node.inputs[1].width
                     self._banks[op] = list(map(Bank, layers)), most
@@ -94,6 +96,11 @@ class TritonProgram(TorchProgram):
         rounded = x.clamp(-largest, largest).to(weight.dtype)
         return dense.product(rounded, weight.T)
 
+    def _batched_product(self, x: Tensor, weights: Tensor) -> Tensor:
+        if self._exact or weights.dtype is not torch.bfloat16:  # fp16's sums could overflow
+            return super()._batched_product(x, weights)
+        return (x.to(weights.dtype) @ weights.mT).float()
+
     def _linears(self, weights: Sequence[Matrix], x: Tensor) -> list[Tensor]:
         """Quantized matrices share the input's rounding, and for a few tokens one launch."""
         layers = [
@@ -126,7 +133,12 @@ class TritonProgram(TorchProgram):
         return self._pinned[: len(logits)].copy_(logits)
 
     def _rope(self, op: ops.Rope, x: Tensor, angles: Tensor) -> Tensor:
-        return rowwise.rope(x, angles, op.head_dim)
+        return rowwise.rope(x, angles, op.head_dim, op.first, op.interleaved)
+
+    def _top_k(self, op: ops.TopK, keys: Tensor, scores: Tensor) -> list[Tensor]:
+        if op.group > rowwise.LONGEST_TOP_K:
+            return super()._top_k(op, keys, scores)
+        return rowwise.top_k(keys, scores, op.k, op.group)
 
     def _chosen_experts(
         self, op: ops.Experts, x: Tensor, choices: Tensor, adapters: Tensor
@@ -134,6 +146,6 @@ class TritonProgram(TorchProgram):
         banks, most = self._banks.get(op, ([], 0))
         if len(x) > most or (self._is_adapting and op in self._adapted_experts):
             return super()._chosen_experts(op, x, choices, adapters)
-        gate, up, down = banks
-        inner = ACTIVATIONS[op.kind](gate.multiply(x, choices)) * up.multiply(x, choices)
+        *widening, down = banks
+        inner = self._formulas[op]([each.multiply(x, choices) for each in widening], choices)
         return down.multiply(inner, choices)

@@ -8,6 +8,7 @@ from anybit.backends.triton import overlap
 from anybit.backends.triton.launch import launch, power_of_two
 
 LONGEST_NORM = 16384  # a run is held in registers
+LONGEST_TOP_K = 2048
 _COLS = 1024  # for each program of the elementwise kernel
 _TOKENS = 8  # for each program of the rotary embedding
 
@@ -37,7 +38,7 @@ def norm(x: Tensor, weight: Tensor, bias: Tensor | None, epsilon: float) -> Tens
 
 
 @triton.jit
-def _activated(x, KIND: tl.constexpr):
+def activated(x, KIND: tl.constexpr):
     if KIND == "silu":
         x *= tl.sigmoid(x)
     elif KIND == "gelu":
@@ -56,7 +57,7 @@ def _combine(a, b, y, a_stride, b_stride, KIND: tl.constexpr, WIDTH: tl.constexp
     token, cols = tl.program_id(0).to(tl.int64), tl.program_id(1) * C + tl.arange(0, C)
     values = tl.load(a + token * a_stride + cols, cols < WIDTH, 0.0)
     other = 1.0 if b is None else tl.load(b + token * b_stride + cols, cols < WIDTH, 0.0)
-    values = values + other if KIND == "add" else _activated(values, KIND) * other
+    values = values + other if KIND == "add" else activated(values, KIND) * other
     tl.store(y + token * WIDTH + cols, values, cols < WIDTH)
 
 
@@ -77,6 +78,8 @@ def _rotate(
     stride,
     HEAD_DIM: tl.constexpr,
     HALF: tl.constexpr,
+    FIRST: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
     WIDTH: tl.constexpr,
     T: tl.constexpr,
 ):
@@ -84,18 +87,61 @@ def _rotate(
     # Tokens past the end repeat the last one's work, which needs no mask.
     tokens = tl.minimum(tl.program_id(0) * T + tl.arange(0, T)[:, None], count - 1).to(tl.int64)
     cols = tl.program_id(1) * 128 + tl.arange(0, 128)[None, :]
-    place = cols % HEAD_DIM
-    lower, turns = place < HALF, (place < 2 * HALF) & (cols < WIDTH)
+    place = cols % HEAD_DIM - FIRST
+    turns = (place >= 0) & (place < 2 * HALF) & (cols < WIDTH)
+    if INTERLEAVED:
+        lower, pair, apart = place % 2 == 0, place // 2, 1
+    else:
+        lower, pair, apart = place < HALF, place % HALF, HALF
     own = tl.load(x + tokens * stride + cols, cols < WIDTH)
-    other = tl.load(x + tokens * stride + cols + tl.where(lower, HALF, -HALF), turns, 0.0)
-    cosines = angles + tokens * 2 * HALF + place % HALF
+    other = tl.load(x + tokens * stride + cols + tl.where(lower, apart, -apart), turns, 0.0)
+    cosines = angles + tokens * 2 * HALF + pair
     cos, sin = tl.load(cosines, turns, 1.0), tl.load(cosines + HALF, turns, 0.0)
     turned = own * cos + tl.where(lower, -other, other) * sin
     tl.store(y + tokens * WIDTH + cols, turned, cols < WIDTH)
 
 
-def rope(x: Tensor, angles: Tensor, head_dim: int) -> Tensor:
+def rope(
+    x: Tensor, angles: Tensor, head_dim: int, first: int = 0, interleaved: bool = False
+) -> Tensor:
     (count, width), y = x.shape, x.new_empty(x.shape)
-    arguments = x, angles, y, count, x.stride(0), head_dim, angles.shape[1] // 2, width, _TOKENS
-    launch(_rotate, (-(-count // _TOKENS), -(-width // 128)), *arguments, early=True)
+    arguments = x, angles.contiguous(), y, count, x.stride(0), head_dim, angles.shape[1] // 2
+    grid = -(-count // _TOKENS), -(-width // 128)
+    launch(_rotate, grid, *arguments, first, interleaved, width, _TOKENS, early=True)
     return y
+
+
+@triton.jit
+def _choose(
+    keys,
+    scores,
+    choices,
+    picked,
+    keys_stride,
+    scores_stride,
+    K: tl.constexpr,
+    GROUP: tl.constexpr,
+    C: tl.constexpr,
+):
+    overlap.wait()
+    token, run, cols = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, C)
+    left = cols < GROUP
+    own = tl.load(keys + token * keys_stride + run * GROUP + cols, left, 0.0)
+    own = tl.where(own == own, own, -float("inf"))
+    ranks = tl.full((C,), K, tl.int32)
+    for rank in range(K):
+        best = tl.max(tl.where(left, own, -float("inf")))
+        place = tl.min(tl.where(left & (own == best), cols, C))
+        ranks, left = tl.where(cols == place, rank, ranks), left & (cols != place)
+    at = (token * tl.num_programs(1) + run) * K + ranks
+    found = tl.load(scores + token * scores_stride + run * GROUP + cols, ranks < K)
+    tl.store(choices + at, cols.to(tl.float32), ranks < K)
+    tl.store(picked + at, found, ranks < K)
+
+
+def top_k(keys: Tensor, scores: Tensor, k: int, group: int) -> list[Tensor]:
+    count, runs, padded = len(keys), keys.shape[1] // group, power_of_two(group)
+    outputs = [keys.new_empty(count, runs * k) for _ in range(2)]
+    arguments = keys, scores, *outputs, keys.stride(0), scores.stride(0), k, group, padded
+    launch(_choose, (count, runs), *arguments, num_warps=max(padded // 512, 1), early=True)
+    return outputs

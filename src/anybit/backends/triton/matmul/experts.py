@@ -20,14 +20,16 @@ class Bank:
         addresses = [each.data.data_ptr() for each in matrices]
         unsigned = torch.tensor(addresses, dtype=torch.uint64, device="cpu")  # XPU's use 64 bits
         self._addresses = unsigned.view(torch.int64).to(matrices[0].data.device)
+        biases = [each.bias for each in matrices if each.bias is not None]
+        self._biases = torch.stack(biases) if biases else None
 
     @staticmethod
     def holds(matrices: Sequence[Matrix]) -> bool:
         """One compiled kernel must be able to read them all."""
-        alike = len({(each.spec, each.data.dtype) for each in matrices}) == 1
+        alike = len({(each.spec, each.data.dtype, each.bias is None) for each in matrices}) == 1
         spec = matrices[0].spec
         is_permuted = spec is not None and spec.permuted
-        return alike and not is_permuted and all(each.bias is None for each in matrices)
+        return alike and not is_permuted
 
     def multiply(self, x: Tensor, choices: Tensor) -> Tensor:
         """A row for each choice. Each row of x serves an equal run of the choices."""
@@ -43,4 +45,4 @@ class Bank:
             t = tilings.one_token(layout)[0]
             grid, sizes = (-(-first.rows // t.rows), count), (layout, t.rows, t.blocks)
             launch.launch(one_token.chosen_quantized, grid, *arguments, *sizes, num_warps=t.warps)
-        return y
+        return y if self._biases is None else y.add_(self._biases[choices.flatten()])
