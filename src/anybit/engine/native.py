@@ -1,7 +1,7 @@
 """Loads a model as our own graph, in one process or split between several."""
 
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,12 +17,10 @@ from anybit.engine.parallel.lockstep import Lockstep
 from anybit.engine.parallel.ranks import Ranks, checksum, launched
 from anybit.engine.params import ModelDefaults
 from anybit.engine.route import Route
-from anybit.engine.scheduling.blocks import BlockAllocator
-from anybit.engine.scheduling.capacity import count_pages, fit_limits, idle_pages
-from anybit.engine.scheduling.scheduler import Scheduler
+from anybit.engine.scheduling.capacity import common_footprint, fit, measure
 from anybit.engine.text.tokenizer import Tokenizer
 from anybit.errors import InputError, first_line
-from anybit.ir.step import PAGE_TOKENS, Capacity
+from anybit.ir.step import Capacity
 from anybit.models import read_architecture
 
 
@@ -54,12 +52,10 @@ class _Loader:
             raise InputError("The ranks were given different models or configs. Give all the same.")
         model = self._model
         neighbours = ranks.connect(model.placement.device) if ranks else 1
-        models = [model, self._draft] if self._draft else [model]
-        pages = min(self._on_all_ranks(lambda: count_pages(asked, models, neighbours)))
-        config, capacity = fit_limits(asked, model.context, pages)
+        sizes = self._on_all_ranks(lambda: measure(asked, model, self._draft, neighbours))
+        on_cpu = model.placement.device.type == "cpu"
+        config, capacity, scheduler = fit(asked, model.context, common_footprint(sizes), on_cpu)
         self._on_all_ranks(lambda: self._prepare(config, capacity))
-        allocator = BlockAllocator(pages, idle_pages(config, model, pages))
-        scheduler = Scheduler(allocator, PAGE_TOKENS, config.max_batch_size, config.max_num_tokens)
         lockstep, place = None, str(model.placement)
         if ranks:
             lockstep = Lockstep(ranks, self._program)
@@ -105,6 +101,11 @@ class _Loader:
 
     def _load_draft(self, folder: Path) -> Model:
         draft = Model(folder, self._model.placement)
+        if draft.graph.states:
+            raise InputError(
+                f"The draft model {self._config.draft_model} has recurrent layers, whose state "
+                "cannot take back a wrong guess. Choose another, or use speculation='ngram'."
+            )
         ours, theirs = Tokenizer(self._folder).backend, Tokenizer(folder).backend
         if ours and theirs and ours.get_vocab(False) != theirs.get_vocab(False):
             raise InputError(
@@ -118,7 +119,8 @@ class _Loader:
         drafting = None
         if draft := self._draft:
             shared = min(draft.vocabulary, *self._model.vocabularies)
-            drafting = draft.capture(config, capacity), config.max_num_tokens, shared, draft.context
+            program = draft.capture(config, replace(capacity, window_pages=None))
+            drafting = program, config.max_num_tokens, shared, draft.context
         self._speculator = (
             Speculator(config.max_draft_tokens, drafting) if config.speculation else None
         )

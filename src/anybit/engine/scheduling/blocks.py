@@ -11,8 +11,8 @@ class BlockAllocator:
     third of the room.
     """
 
-    def __init__(self, count: int, idle_limit: int) -> None:
-        self.count = count
+    def __init__(self, count: int, idle_limit: int, block_bytes: int = 0) -> None:
+        self.count, self.block_bytes = count, block_bytes
         self.touched = 0  # blocks from here on were never handed out
         self.users: dict[int, int] = {}
         self.idle_limit = idle_limit

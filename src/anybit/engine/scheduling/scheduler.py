@@ -36,7 +36,7 @@ class Scheduler:
     """No sequence may outgrow the whole cache; the engine's limits see to that.
 
     `allocator` has the blocks that hold all of a sequence. A model may also have `windows`, and
-    recurrent `states`, which needs two slots at least.
+    recurrent `states`.
     """
 
     def __init__(
@@ -58,6 +58,12 @@ class Scheduler:
         self.running: list[Sequence] = []
         self.preemptions = 0
         self._partial: list[Windows | States] = [each for each in (windows, states) if each]
+
+    @property
+    def touched_bytes(self) -> int:
+        """Of all the blocks and slots that were ever handed out."""
+        allocators = [self.allocator, *(each.allocator for each in self._partial)]
+        return sum(each.touched * each.block_bytes for each in allocators)
 
     def clear(self) -> None:
         """Forgets every sequence, and all that the cache holds."""
