@@ -1,7 +1,8 @@
 """A conversation with a model."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import closing
+from typing import Any
 
 from anybit.engine.engine import Engine
 from anybit.engine.params import SamplingParams
@@ -16,12 +17,18 @@ class Chat:
         self._has_template = "default" in engine.inputs(params.adapter).tokenizer.chat_templates
         if system is not None and not self._has_template:
             raise InputError("This model has no chat template, so it takes no system message.")
-        self.messages = [] if system is None else [{"role": "system", "content": system}]
+        self.messages: list[dict[str, Any]] = []
+        if system is not None:
+            self.messages.append({"role": "system", "content": system})
 
-    def reply(self, message: str, on_text: Callable[[str], object]) -> bool:
+    def reply(
+        self, message: str, on_text: Callable[[str], object], images: Sequence[Any] = ()
+    ) -> bool:
         """Returns whether the model ended its answer by itself."""
-        messages = [*self.messages, {"role": "user", "content": message}]
-        prompt = messages if self._has_template else message
+        parts = [{"type": "image", "image": each} for each in images]
+        content = [*parts, {"type": "text", "text": message}] if parts else message
+        messages = [*self.messages, {"role": "user", "content": content}]
+        prompt = messages if self._has_template else messages[-1:] if parts else message
         with closing(self._engine.stream(prompt, self._params)) as pieces:
             try:
                 while True:

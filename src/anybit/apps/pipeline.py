@@ -13,13 +13,19 @@ from anybit.apps.engine import Engine, any_engine
 from anybit.apps.open_model import OpenedModel, open_model
 from anybit.checkpoint.adapter import Adapter
 from anybit.engine.config import EngineConfig
+from anybit.engine.images import ImagePrompt
+from anybit.engine.inputs import InputProcessor
 from anybit.engine.params import SamplingParams
+from anybit.engine.text.image_parts import take_images
 from anybit.errors import AnybitError, InputError
 from anybit.quantization.config import QuantConfig
 from anybit.store.hub import with_revision
 
 # Where the model does not say, Transformers' pipeline samples, unlike its `generate`.
 _SAMPLING = {"do_sample": True, "temperature": 0.7, "top_k": 50}
+_TASKS = ("text-generation", "image-text-to-text")
+
+Encoded = list[int] | ImagePrompt
 
 
 def pipeline(
@@ -32,9 +38,10 @@ def pipeline(
     **options: Any,
 ) -> Any:
     """Called like Transformers' `pipeline`. A `quantization_config` quantizes, into the cache."""
-    if task != "text-generation":
+    if task not in _TASKS:
         raise InputError(
-            f"anybit.pipeline does 'text-generation', not {task!r}. Use Transformers' pipeline."
+            f"anybit.pipeline does {' and '.join(map(repr, _TASKS))}, not {task!r}. Use "
+            "Transformers' pipeline."
         )
     if not isinstance(model, str | os.PathLike):
         raise InputError(
@@ -63,15 +70,21 @@ def pipeline(
     if engine.route == "native":
         rules.check_dtype(opened.folder, dtype)
     if not engine.inputs().continues_prompt:
-        raise InputError(f"{name} is not a causal language model, which 'text-generation' needs.")
-    return _TextGeneration(engine, opened, rules.merged({}, options, engine.route))
+        raise InputError(f"{name} is not a causal language model, which {task!r} needs.")
+    if task == "image-text-to-text" and engine.inputs().vision is None:
+        raise InputError(f"{name} cannot see images, which {task!r} needs.")
+    kind = _TextGeneration if task == "text-generation" else _ImageTextToText
+    return kind(engine, opened, rules.merged({}, options, engine.route))
 
 
 class _TextGeneration:
     def __init__(self, engine: Engine, model: OpenedModel, options: dict[str, Any]) -> None:
         self._model = model
-        self._engine, self._inputs = engine, engine.inputs()
-        self._options = options
+        self._engine, self._options = engine, options
+
+    @property
+    def _inputs(self) -> InputProcessor:
+        return self._engine.inputs()
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -84,6 +97,9 @@ class _TextGeneration:
         return load_tokenizer(str(source), load_config(folder))
 
     def __call__(self, text_inputs: Any, **options: Any) -> list[Any]:
+        return self._answer(text_inputs, options)
+
+    def _answer(self, text_inputs: Any, options: dict[str, Any]) -> list[Any]:
         # Transformers needs to be handed its own tokenizer along with stop_strings.
         if "tokenizer" in options and options.pop("tokenizer") not in (None, self.tokenizer):
             raise InputError("The engine uses the model's own tokenizer. Drop `tokenizer`.")
@@ -99,16 +115,19 @@ class _TextGeneration:
         prompts = [prompts] if is_one else prompts
         encode = partial(self._encode, options=options)
         with ThreadPoolExecutor(options.get("num_workers") or 1) as pool:
-            ids = list((pool.map if options.get("num_workers") else map)(encode, prompts))
+            route, each_of = None, pool.map if options.get("num_workers") else map
+            while route != self._engine.route:  # which an image may change
+                route, ids = self._engine.route, list(each_of(encode, prompts))
         size = options.get("batch_size") or len(ids) or 1
         batches = (ids[first : first + size] for first in range(0, len(ids), size))
         answers = [each for batch in batches for each in self._generate(batch, options)]
         results = [
-            self._records(*each, options) for each in zip(prompts, ids, answers, strict=True)
+            self._records(*each, options)
+            for each in zip(prompts, map(_ids, ids), answers, strict=True)
         ]
         return results[0] if is_one else results
 
-    def _encode(self, prompt: Any, options: dict[str, Any]) -> list[int]:
+    def _encode(self, prompt: Any, options: dict[str, Any]) -> Encoded:
         rules.check_kind(prompt, options)
         tokenizer = self._inputs.tokenizer
         if isinstance(prompt, str):
@@ -117,7 +136,10 @@ class _TextGeneration:
         else:
             variables = {key: options.get(key) for key in ("tools", "documents")}
             variables |= options.get("tokenizer_encode_kwargs", {})
-            ids = tokenizer.encode_chat(prompt, _continues(prompt, options), **variables)
+            variables["continue_last"] = _continues(prompt, options)
+            if take_images(prompt)[1]:  # it is never cut, since an image is whole or nothing
+                return self._engine.encode(prompt, **variables)
+            ids = tokenizer.encode_chat(prompt, **variables)
         config = self._engine.config
         limit = min(options.get("max_length") or len(ids), config.max_input_len or 0)
         if rules.is_truncating(options) and len(ids) > limit:
@@ -135,7 +157,7 @@ class _TextGeneration:
             ids = ids[-room:]
         return self._inputs.token_ids(ids)
 
-    def _generate(self, prompts: list[list[int]], options: dict[str, Any]) -> list[list[list[int]]]:
+    def _generate(self, prompts: list[Encoded], options: dict[str, Any]) -> list[list[list[int]]]:
         """For each prompt, the new tokens of each of its sequences."""
         settings = {**_SAMPLING, **self._inputs.defaults.settings, **options}
         if rules.lacking(options) or settings.get("num_beams", 1) > 1:
@@ -149,7 +171,7 @@ class _TextGeneration:
         return [tokens[first : first + n] for first in range(0, len(tokens), n)]
 
     def _search(
-        self, prompt: list[int], settings: dict[str, Any], options: dict[str, Any]
+        self, prompt: Encoded, settings: dict[str, Any], options: dict[str, Any]
     ) -> list[list[int]]:
         """Only the eager route gets here."""
         program: Any = self._engine.core.program
@@ -157,7 +179,9 @@ class _TextGeneration:
         own |= {"max_new_tokens": self._max_new_tokens(len(prompt), options), "max_length": None}
         if own.get("stop_strings"):
             own["tokenizer"] = self.tokenizer
-        return list(program.search(prompt, **own | rules.lacking(options)))
+        if isinstance(prompt, ImagePrompt) and prompt.images:
+            own |= prompt.images.model_inputs() or {}
+        return list(program.search(_ids(prompt), **own | rules.lacking(options)))
 
     def _max_new_tokens(self, prompt_length: int, options: dict[str, Any]) -> int:
         asked = options.get("max_new_tokens")
@@ -219,8 +243,36 @@ class _TextGeneration:
         content = last.get("content") or ""
         if isinstance(content, str):
             return [*earlier, {**last, "content": content + whole}]
-        parts = [*content[:-1], {**content[-1], "text": content[-1]["text"] + whole}]
+        parts = [*content[:-1], {**content[-1], "text": content[-1].get("text", "") + whole}]
         return [*earlier, {**last, "content": parts}]
+
+
+class _ImageTextToText(_TextGeneration):
+    def __call__(self, images: Any = None, text: Any = None, **options: Any) -> list[Any]:  # type: ignore[override]
+        """Takes chats, or a text with one or more images, which become a message of the user's."""
+        options = {**options.pop("generate_kwargs", {}), **options}
+        if images is None or text is None:
+            chats = text if images is None else images
+            return _with_inputs(self._answer(chats, options), chats)
+        if not isinstance(text, str):
+            raise InputError("With `images`, `text` must be one text. For more, give chats.")
+        given = images if isinstance(images, list | tuple) else [images]
+        parts = [*({"type": "image", "image": each} for each in given), {"text": text}]
+        records = self._answer([{"role": "user", "content": parts}], options)
+        for record in records:
+            if isinstance(chat := record.get("generated_text"), list):
+                record["generated_text"] = text + chat[-1]["content"]
+        return _with_inputs(records, text)
+
+
+def _with_inputs(results: list[Any], given: Any) -> list[Any]:
+    if results and isinstance(results[0], list):
+        return list(map(_with_inputs, results, given))
+    return [{"input_text": given, **each} for each in results]
+
+
+def _ids(prompt: Encoded) -> list[int]:
+    return prompt.ids if isinstance(prompt, ImagePrompt) else prompt
 
 
 def _continues(chat: Any, options: dict[str, Any]) -> bool:

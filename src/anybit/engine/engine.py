@@ -1,5 +1,6 @@
 """Generates text from prompts: whole or streamed, on one rank or on all."""
 
+import threading
 import warnings
 import weakref
 from collections.abc import Callable, Generator, Mapping, Sequence
@@ -13,6 +14,7 @@ import torch
 
 from anybit.engine.config import EngineConfig
 from anybit.engine.core import CLOSED, Core
+from anybit.engine.images import ImagePrompt
 from anybit.engine.inputs import InputProcessor
 from anybit.engine.model import Model
 from anybit.engine.native import load_native
@@ -24,7 +26,7 @@ from anybit.engine.scheduling.request import Request
 from anybit.engine.text.tokenizer import Chat, Tokenizer
 from anybit.errors import AnybitError, InputError, UnsupportedModelError, suggestion
 
-Prompt = str | Sequence[int] | Chat
+Prompt = str | Sequence[int] | Chat | ImagePrompt
 
 
 class Engine:
@@ -39,7 +41,10 @@ class Engine:
         config: EngineConfig,
         load: Callable[[Path, EngineConfig], Route] = load_native,
     ) -> None:
-        route = load(folder, config)
+        self._moving = threading.Lock()
+        self._take(load(folder, config))
+
+    def _take(self, route: Route) -> None:
         self.route, self.route_reason = route.name, route.reason
         self.config = route.config  # with the limits that were left open filled in
         self.device: torch.device = route.device
@@ -89,6 +94,25 @@ class Engine:
             )
         return inputs[adapter]
 
+    def encode(
+        self, prompt: Prompt, adapter: str | None = None, **options: Any
+    ) -> list[int] | ImagePrompt:
+        """As `InputProcessor.encode` does for a chat of the caller's own, which may name files.
+
+        If the graph cannot show a model its images, the engine moves to the eager route. Requests
+        that are under way finish where they began.
+        """
+        route = self._route
+        try:
+            return self.inputs(adapter).encode(prompt, opens_paths=True, **options)
+        except UnsupportedModelError as error:
+            if route.load_eager is None:
+                raise
+            with self._moving:
+                if self._loaded is route:
+                    self._take(route.load_eager(str(error)))
+        return self.encode(prompt, adapter, **options)
+
     @property
     def tokenizer(self) -> Tokenizer:
         return self.inputs().tokenizer
@@ -120,15 +144,14 @@ class Engine:
         A prompt is a text, token ids or a chat's messages. A bad one among good ones gives a
         warning and completions with an `error`; if none can run, the first error is raised.
         """
-        core = self.core
-        if not self._lockstep:
-            return self._generate(core, prompts, params)
-        found = self._lockstep.run_on_leader(
-            checksum(prompts), lambda: list(map(asdict, self._generate(core, prompts, params)))
+        if not self._route.lockstep:
+            return self._generate(prompts, params)
+        found = self._route.lockstep.run_on_leader(
+            checksum(prompts), lambda: list(map(asdict, self._generate(prompts, params)))
         )
         return list(map(_completion_from_json, found))
 
-    def _generate(self, core: Core, prompts: Any, params: Any) -> list[Completion]:
+    def _generate(self, prompts: Any, params: Any) -> list[Completion]:
         batch = _as_batch(prompts)
         each_params = list(params) if isinstance(params, Sequence) else [params] * len(batch)
         if len(each_params) != len(batch):
@@ -137,9 +160,12 @@ class Engine:
             )
         slots: list[Request | Completion] = []
         errors = []
+        by_core: dict[Core, list[Request]] = {}
         for index, (prompt, own) in enumerate(zip(batch, each_params, strict=True)):
             try:
-                slots += self._requests(prompt, own)
+                core, requests = self._requests(prompt, own)
+                slots += requests
+                by_core.setdefault(core, []).extend(requests)
             except InputError as error:
                 errors.append((index, error))
                 slots += [
@@ -150,28 +176,32 @@ class Engine:
             raise errors[0][1]
         for index, failure in errors:
             warnings.warn(f"Prompt {index} was not run. {failure}", stacklevel=3)
-        core.run([each for each in slots if isinstance(each, Request)])
+        for core, requests in by_core.items():
+            core.run(requests)
         return [each.completion() if isinstance(each, Request) else each for each in slots]
 
     def stream(
         self, prompt: Prompt, params: SamplingParams | None = None
     ) -> Generator[str, None, Completion]:
         """Yields pieces that join to `generate`'s text. Closing it cancels the request."""
-        request, *others = self._requests(prompt, params)
+        core, (request, *others) = self._requests(prompt, params)
         if others:
             raise InputError("stream gives one completion, so n must be 1.")
-        return self._stream(request, checksum(prompt) if self._lockstep else 0)
+        return self._stream(core, request, checksum(prompt) if self._lockstep else 0)
 
-    def _stream(self, request: Request, call: int) -> Generator[str, None, Completion]:
+    def _stream(self, core: Core, request: Request, call: int) -> Generator[str, None, Completion]:
         """It keeps the engine alive, and with it the ranks."""
-        pieces = _pieces(self.core, request)
+        pieces = _pieces(core, request)
         return (yield from _from_leader(self._lockstep, call, pieces) if self._lockstep else pieces)
 
-    def _requests(self, prompt: Any, params: SamplingParams | None) -> list[Request]:
+    def _requests(self, prompt: Any, params: SamplingParams | None) -> tuple[Core, list[Request]]:
         if not isinstance(params, SamplingParams | None):
             raise InputError(f"params must be an anybit.SamplingParams, not {params!r}.")
         params = params or SamplingParams()
-        return self.inputs(params.adapter).requests(prompt, params)
+        while True:  # again, if `encode` or another thread has moved the engine
+            route, encoded = self._route, self.encode(prompt, params.adapter)
+            if route is self._route:
+                return route.core, route.inputs[params.adapter].requests(encoded, params)
 
 
 def _pieces(core: Core, request: Request) -> Generator[str, None, Completion]:

@@ -7,10 +7,12 @@ from typing import Any
 from anybit.engine.config import EngineConfig
 from anybit.engine.decoding.grammar import Grammars
 from anybit.engine.decoding.sampler import Filter, Sampler
+from anybit.engine.images import ImagePrompt, Vision
 from anybit.engine.params import ModelDefaults, SamplingParams
 from anybit.engine.scheduling.request import Constraint, Request
 from anybit.engine.text.detokenizer import Detokenizer
-from anybit.engine.text.tokenizer import Tokenizer
+from anybit.engine.text.image_parts import take_images
+from anybit.engine.text.tokenizer import Chat, Tokenizer
 from anybit.engine.values import number
 from anybit.errors import InputError
 
@@ -34,6 +36,7 @@ class InputProcessor:
     adapter: int = 0  # counted from 1
     continues_prompt: bool = True  # an encoder-decoder's answer starts afresh
     last_filter: Filter | None = None
+    vision: Vision | None = None
 
     def requests(
         self,
@@ -44,7 +47,9 @@ class InputProcessor:
     ) -> list[Request]:
         """One for each of `n`. `shown` are special tokens to keep in the text, and `constraint`
         takes the place of a schema."""
-        ids = self.token_ids(prompt)
+        prompt = self.encode(prompt)
+        encoded = prompt if isinstance(prompt, ImagePrompt) else ImagePrompt(prompt)
+        ids = encoded.ids
         for token in (*params.logit_bias, *params.stop_token_ids):
             number(
                 "A token id in logit_bias or stop_token_ids", token, 0, self.vocabulary - 1, True
@@ -54,6 +59,8 @@ class InputProcessor:
         max_length = min(len(ids) + (filled.max_tokens or 0), self.config.max_seq_len or 0)
         if params.json_schema is not None:
             constraint = self.grammars.compile(params.json_schema)
+        if isinstance(prompt, ImagePrompt):  # a placeholder may lie past the vocabulary
+            context = [token for token in context if token < self.vocabulary]
         decode = self.tokenizer.decoder(shown)
         return [
             Request(
@@ -65,13 +72,46 @@ class InputProcessor:
                 constraint and constraint.copy(),
                 self.adapter,
                 self.vocabulary,
+                spans=encoded.spans,
+                positions=encoded.positions,
+                images=encoded.images,
             )
             for index in range(params.n)
         ]
 
-    def token_ids(self, prompt: Any) -> list[int]:
-        """Of a text, a chat or ids."""
+    def encode(
+        self, prompt: Any, opens_paths: bool = False, **options: Any
+    ) -> list[int] | ImagePrompt:
+        """Of any prompt. A chat may hold images, and takes the `options` of `encode_chat`.
+
+        Leave `opens_paths` off for a chat from elsewhere, which could name any file.
+        """
+        if isinstance(prompt, ImagePrompt):
+            return prompt
         prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt
+        if not _is_chat(prompt):
+            return self.token_ids(prompt)
+        chat, sources = take_images(prompt)
+        self.check_length(sum(map(_characters, chat)))
+        if sources:
+            return self._image_prompt(chat, sources, opens_paths, options)
+        return self.token_ids(self.tokenizer.encode_chat(prompt, **options))
+
+    def _image_prompt(
+        self, messages: Chat, sources: list[Any], opens_paths: bool, options: dict[str, Any]
+    ) -> ImagePrompt:
+        from anybit.data.images import read_images
+
+        if self.vision is None:
+            raise InputError(
+                "This model cannot see images. Leave them out, or choose a vision-language model."
+            )
+        chat = self.tokenizer.render_image_chat(messages, **options)
+        images = read_images(sources, opens_paths)
+        return self.vision(chat, [images[number] for number in chat.order], self._check_tokens)
+
+    def token_ids(self, prompt: Any) -> list[int]:
+        """Of a text or ids."""
         if not isinstance(prompt, str | list | tuple):
             raise InputError(
                 "A prompt is a text, a list of token ids or a list of messages, not "
@@ -80,14 +120,9 @@ class InputProcessor:
         if prompt and isinstance(prompt, str):
             self.check_length(len(prompt))
             prompt = self.tokenizer.encode(prompt)
-        elif prompt and isinstance(prompt[0], Mapping):
-            texts = (each.get("content") for each in prompt if isinstance(each, Mapping))
-            self.check_length(sum(len(each) for each in texts if isinstance(each, str)))
-            prompt = self.tokenizer.encode_chat(prompt)
         if not prompt:
             raise InputError("The prompt is empty. It needs at least 1 token.")
-        if len(prompt) > (self.config.max_input_len or 0):
-            raise self._too_long(f"{len(prompt):,} tokens, and")
+        self._check_tokens(len(prompt))
         return [
             token if type(token) is int and 0 <= token < self.vocabulary else self._token_id(token)
             for token in prompt
@@ -97,6 +132,10 @@ class InputProcessor:
         """Refuses a text that is surely too long, before it takes time to tokenize."""
         if characters > (self.config.max_input_len or 0) * _MAX_TOKEN_CHARACTERS:
             raise self._too_long(f"{characters:,} characters, too many: in tokens,")
+
+    def _check_tokens(self, count: int) -> None:
+        if count > (self.config.max_input_len or 0):
+            raise self._too_long(f"{count:,} tokens, and")
 
     def _token_id(self, token: object) -> int:
         if isinstance(token, str):  # "7" is more likely a text in the wrong place than an id
@@ -108,3 +147,14 @@ class InputProcessor:
             f"The prompt has {size} the limit is {self.config.max_input_len:,} (max_input_len, "
             f"with max_seq_len {self.config.max_seq_len:,}). Shorten it."
         )
+
+
+def _is_chat(prompt: Any) -> bool:
+    return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)
+
+
+def _characters(message: Any) -> int:
+    content = message.get("content") if isinstance(message, Mapping) else None
+    parts = content if isinstance(content, list) else [content]
+    texts = (each.get("text") if isinstance(each, Mapping) else each for each in parts)
+    return sum(len(each) for each in texts if isinstance(each, str))

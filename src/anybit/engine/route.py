@@ -1,6 +1,6 @@
 """What an engine is made of, whichever way its model runs."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
@@ -26,3 +26,5 @@ class Route:
     inputs: Mapping[str | None, InputProcessor]  # by adapter
     model: Model | None = None
     lockstep: Lockstep | None = None
+    # Takes the reason, where a native route finds that its graph lacks what images need.
+    load_eager: "Callable[[str], Route] | None" = None

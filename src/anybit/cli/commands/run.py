@@ -3,7 +3,7 @@
 import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from anybit.cli import options, streams, values
 from anybit.errors import InputError
@@ -21,6 +21,13 @@ def add_arguments(parser: ArgumentParser) -> None:
         metavar="PROMPT",
         nargs="?",
         help="piped text joins it, and - is all of stdin; without it, a chat begins",
+    )
+    parser.add_argument(
+        "--image",
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="a picture for the first message; give it again for more",
     )
     parser.add_argument("--system", metavar="TEXT", help="a system message")
     parser.add_argument(
@@ -61,23 +68,35 @@ def execute(arguments: Namespace) -> None:
         seed=arguments.seed,
         adapter=adapter,
     )
+    images = _read_images(arguments.image)
     model = options.open_to_run(arguments)
     if model.adapter and adapter is not None:
         raise InputError(f"{arguments.model} is an adapter already. Drop --adapter.")
     with any_engine(model, config) as engine:
         if engine.route == "native":  # the other has warned
             print(engine.device_reason, file=sys.stderr)
+        if images and engine.inputs(adapter).vision is None:
+            raise InputError(f"{arguments.model} cannot see. Drop --image, or choose one that can.")
         if engine.is_follower:
             return engine.follow()
-        _converse(Chat(engine, params, arguments.system), arguments.prompt)
+        _converse(Chat(engine, params, arguments.system), arguments.prompt, images)
 
 
-def _converse(chat: "Chat", prompt: str | None) -> None:
+def _read_images(files: list[str]) -> list[Any]:
+    if not files:
+        return []
+    from anybit.data.images import read_images
+
+    return read_images(files, opens_paths=True)
+
+
+def _converse(chat: "Chat", prompt: str | None, images: list[Any]) -> None:
     interactive = prompt is None and sys.stdin.isatty()
     for message in _messages(interactive) if prompt is None else [_with_stdin(prompt)]:
         try:
-            if not chat.reply(message, lambda text: print(text, end="", flush=True)):
+            if not chat.reply(message, lambda text: print(text, end="", flush=True), images):
                 print("\n[cut off at the limit on tokens]", end="", file=sys.stderr, flush=True)
+            images = []
         except (KeyboardInterrupt, InputError) as error:
             if not interactive:
                 raise

@@ -14,6 +14,7 @@ from anybit.errors import CheckpointError, first_line
 
 _OLDER_FILES = ("tokenizer.model", "vocab.json")
 _SETTINGS_FILES = ("tokenizer_config.json", "special_tokens_map.json")
+_PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
 _LEAST_REAL_VOCABULARY = 10_000
 
 
@@ -26,6 +27,7 @@ class TokenizerParts:
     control_tokens: Sequence[str] = ()  # those that the files declare, beside the special ones
     bos_id: int | None = None
     end_ids: Sequence[int] = ()  # the tokenizer's own comes first
+    has_processor: bool = False  # which puts the start token before a chat that lacks it
 
 
 def read_parts(folders: Sequence[Path]) -> TokenizerParts:
@@ -45,9 +47,14 @@ def read_parts(folders: Sequence[Path]) -> TokenizerParts:
     # GPT-2's and other older files leave these tokens to the model's config.
     configs = [_json(folders, name) for name in ("generation_config.json", "config.json")]
     starts, ends = (_ids(backend, name, named, configs) for name in ("bos_token", "eos_token"))
+    start, has_processor = next(iter(starts), None), any(map(_has_processor, folders))
     return TokenizerParts(
-        str(folders[-1]), backend, named, templates, controls, next(iter(starts), None), ends
+        str(folders[-1]), backend, named, templates, controls, start, ends, has_processor
     )
+
+
+def _has_processor(folder: Path) -> bool:
+    return any((folder / name).exists() for name in _PROCESSOR_FILES)
 
 
 def _find(folders: Sequence[Path], name: str) -> Path | None:
@@ -89,6 +96,9 @@ def _ids(
 
 def _templates(folder: Path) -> dict[str, str]:
     stored = _json([folder], "tokenizer_config.json").get("chat_template") or {}
+    if not stored or _has_processor(folder):  # whose template knows images, where the two differ
+        for name in ("chat_template.json", _PROCESSOR_FILES[0]):
+            stored = _json([folder], name).get("chat_template") or stored
     if isinstance(stored, list):
         stored = {each["name"]: each["template"] for each in stored}
     templates = {"default": stored} if isinstance(stored, str) else dict(stored)

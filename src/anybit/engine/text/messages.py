@@ -3,7 +3,7 @@
 It is the one that Transformers' chat templates read:
 
     {"role": "system" | "user" | "assistant" | "tool",
-     "content": a text, or a list of {"type": "text", "text": ...},
+     "content": a text, or a list of {"type": "text", "text": ...} and {"type": "image", ...},
      "reasoning_content": ..., "tool_call_id": ...,
      "tool_calls": [{"type": "function", "function": {"name": ..., "arguments": {...}}}]}
 """
@@ -13,7 +13,7 @@ import difflib
 import json
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 from anybit.errors import InputError, first_line, suggestion
 
@@ -41,18 +41,19 @@ def _no_role(role: str) -> bool:
 
 
 def normalize_messages(
-    messages: Any, is_own_role: Callable[[str], bool] = _no_role
+    messages: Any, is_own_role: Callable[[str], bool] = _no_role, keeps_images: bool = False
 ) -> list[Message]:
     """Raises InputError for whatever a text model cannot be shown. Other keys pass through.
 
-    `is_own_role` admits a template's further roles.
+    `is_own_role` admits a template's further roles, and `keeps_images` the parts that
+    `take_images` leaves.
     """
     if not isinstance(messages, list | tuple):
         raise InputError(f"A chat is a list of messages, not {type(messages).__name__}.")
     normalized = []
     for number, message in enumerate(messages, 1):
         try:
-            normalized += _messages(plain_data(message), is_own_role)
+            normalized += _messages(plain_data(message), is_own_role, keeps_images)
         except InputError as error:
             raise InputError(f"Message {number}: {error}") from error
     return normalized
@@ -143,7 +144,7 @@ def _described(function: Callable[..., Any]) -> dict[str, Any]:
         raise InputError(f"A function cannot be a tool: {first_line(error)}") from error
 
 
-def _messages(given: Any, is_own_role: Callable[[str], bool]) -> list[Message]:
+def _messages(given: Any, is_own_role: Callable[[str], bool], keeps_images: bool) -> list[Message]:
     """Several where Anthropic's shape has tools' results inside a user's message."""
     if not isinstance(given, dict):
         raise InputError("It must be a dict with a role and a content.")
@@ -152,7 +153,7 @@ def _messages(given: Any, is_own_role: Callable[[str], bool]) -> list[Message]:
     if not isinstance(role, str):
         raise InputError("It must be a dict with a role and a content.")
     for key in filter(message.get, _MEDIA):
-        _refuse_medium(key)
+        raise InputError(f"It holds {key!r}, and only its content is read. Move or drop that.")
     for key in ("name", "tool_call_id", *REASONING_KEYS):
         if not isinstance(message.get(key, ""), str):
             raise InputError(f"Its {key} must be a text.")
@@ -170,7 +171,7 @@ def _messages(given: Any, is_own_role: Callable[[str], bool]) -> list[Message]:
         content = json.dumps(content, ensure_ascii=False)
     results: list[Message] = []
     if isinstance(content, list):
-        content = _text_parts(content, message, calls, results)
+        content = _content_parts(content, message, calls, results, keeps_images)
     elif not isinstance(content, str):
         raise InputError(f"Its content must be a text or a list of parts, not {content!r:.40}.")
     if calls and role != "assistant":
@@ -208,18 +209,24 @@ def _is_text_or_parts(content: Any) -> bool:
     return any(isinstance(each, dict) and each.get("type") in kinds for each in content)
 
 
-def _text_parts(
-    parts: Sequence[Any], message: Message, calls: list[Any], results: list[Message]
-) -> list[dict[str, str]]:
-    """Moves the other parts to where they belong."""
-    texts = []
+def _content_parts(
+    parts: Sequence[Any],
+    message: Message,
+    calls: list[Any],
+    results: list[Message],
+    keeps_images: bool,
+) -> list[dict[str, Any]]:
+    """The texts and images. It moves the other parts to where they belong."""
+    kept = []
     for part in parts:
         part = {"text": part} if isinstance(part, str) else part
         if not isinstance(part, dict):
             raise InputError(f"A part of its content must be a dict, not {part!r:.40}.")
         kind = str(part.get("type") or next(iter(part), "text"))
         if kind in _TEXT_PARTS:
-            texts.append({"type": "text", "text": _text_of(part, _TEXT_PARTS[kind])})
+            kept.append({"type": "text", "text": _text_of(part, _TEXT_PARTS[kind])})
+        elif kind == "image" and keeps_images and "number" in part:
+            kept.append(part)
         elif kind == "thinking":
             earlier = message.get("reasoning_content")
             thought = _text_of(part, "thinking")
@@ -229,20 +236,17 @@ def _text_parts(
         elif kind == "tool_result":
             result = {"role": "tool", "content": part.get("content") or ""}
             result |= {"tool_call_id": part.get("tool_use_id"), "is_error": part.get("is_error")}
-            results += _messages(result, _no_role)
+            results += _messages(result, _no_role, keeps_images)
         else:
-            _refuse_medium(kind)
-    return texts
+            known = "text and images are" if keeps_images else "text is"
+            raise InputError(f"It holds {kind[:40]!r}, and only {known} supported. Leave that out.")
+    return kept
 
 
 def _text_of(part: Mapping[str, Any], key: str) -> str:
     if not isinstance(text := part.get(key), str):
         raise InputError(f"A part of its content lacks its {key}.")
     return text
-
-
-def _refuse_medium(kind: str) -> NoReturn:
-    raise InputError(f"It holds {kind[:40]!r}, and only text is supported. Leave that out.")
 
 
 def _listed(calls: Any) -> list[Any]:

@@ -86,11 +86,14 @@ class ControlTokens:
         }
         # A template may trim parts and run them together, and so join two halves of a token.
         if isinstance(parts := escaped["content"], list):
-            for part in parts[:-1]:
+            for part in (each for each in parts[:-1] if "text" in each):
                 text = part["text"].rstrip()
                 if any(text[-size:] in self._beginnings for size in range(1, self._longest)):
                     part["text"] = text + self._escape + part["text"][len(text) :]
         return escaped
+
+    def has_escapes(self, rendered: str) -> bool:
+        return self._escape in rendered
 
     def unescape(self, rendered: str) -> str:
         return rendered.replace(self._escape, "")

@@ -7,6 +7,7 @@ from datetime import datetime
 from functools import cached_property
 from typing import Any, NoReturn
 
+from anybit.engine.text.image_parts import image_numbers
 from anybit.engine.text.messages import Message, message_text
 from anybit.errors import AnybitError, InputError, first_line
 
@@ -46,6 +47,8 @@ class ChatTemplate:
         mark, content = f"{_CONTINUES} ", last["content"]
         if isinstance(content, str):
             content += mark
+        elif "text" not in content[-1]:
+            content = [*content, {"type": "text", "text": mark}]
         else:
             content = [*content[:-1], {"type": "text", "text": content[-1]["text"] + mark}]
         text = self.render([*earlier, last | {"content": content}], variables, cue=False)
@@ -68,7 +71,10 @@ class ChatTemplate:
     def _fitted(self, message: Message) -> Message:
         """Templates take content as a text, as parts or as either, and never say which."""
         role, content = message["role"], message["content"]
-        if isinstance(content, str) or self._shows(role, parts=True) < len(_PROBES):
+        if image_numbers(message):
+            if not self._shows(role, parts=True):
+                raise InputError(f"The chat template has no place for an image from the {role}.")
+        elif isinstance(content, str) or self._shows(role, parts=True) < len(_PROBES):
             content = message_text(message)
             if not self._shows(role, parts=False) and self._shows(role, parts=True):
                 content = [{"type": "text", "text": content}]

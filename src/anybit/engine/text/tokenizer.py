@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from anybit.engine.text.detokenizer import Decoder
 from anybit.engine.text.files import TokenizerParts, prepared, read_parts
+from anybit.engine.text.image_parts import image_numbers
 from anybit.engine.text.masks import AnswerFinder, Span
 from anybit.engine.text.messages import (
     Message,
@@ -26,11 +27,26 @@ from anybit.errors import InputError, check_unicode, suggestion
 Chat = Sequence[Mapping[str, Any]]
 
 _MOST_TEMPLATES = 16  # kept compiled
+# For models that see and do not chat, such as captioners. Their processors place the images.
+_ONLY_TEXT = (
+    "{% if messages | length > 1 %}{{ raise_exception('the model has none, so give one message') }}"
+    "{% endif %}{{ messages[0].content | map(attribute='text', default='') | join }}"
+)
 
 
 class LabelledIds(NamedTuple):
     ids: list[int]
     learned: list[bool]  # for each id, and never the first
+
+
+class ImageChat(NamedTuple):
+    """A rendered chat, for a processor to widen its images' placeholders."""
+
+    text: str  # with typed control tokens escaped
+    controls: ControlTokens  # which encodes it
+    start_ids: list[int]  # to go before it
+    order: list[int]  # the images' numbers, as they appear
+    has_placeholders: bool
 
 
 class Tokenizer:
@@ -105,12 +121,22 @@ class Tokenizer:
         It takes `tools`, `add_generation_prompt`, `chat_template` and the template's own variables
         as `apply_chat_template` does. A control token that a user typed stays text.
         """
-        controls, text = self._render(messages, continue_last, **variables)
-        return controls.encode(text)
+        controls, text, _ = self._render(messages, continue_last, False, **variables)
+        return self._missing_start(text) + controls.encode(text)
+
+    def render_image_chat(
+        self, messages: Chat, continue_last: bool = False, **variables: Any
+    ) -> ImageChat:
+        """Like `encode_chat`, for the messages that `take_images` returns."""
+        if not (has_template := bool(self.chat_templates or variables.get("chat_template"))):
+            variables["chat_template"] = _ONLY_TEXT
+        controls, text, chat = self._render(messages, continue_last, True, **variables)
+        order = [number for message in chat for number in image_numbers(message)]
+        return ImageChat(text, controls, self._missing_start(text), order, has_template)
 
     def render_chat(self, messages: Chat, continue_last: bool = False, **variables: Any) -> str:
         """The text of `encode_chat`. Encoding it would make tokens of those that were typed."""
-        controls, text = self._render(messages, continue_last, **variables)
+        controls, text, _ = self._render(messages, continue_last, False, **variables)
         return controls.unescape(text)
 
     def encode_transcript(self, messages: Chat, tools: Any = None) -> list[int]:
@@ -146,7 +172,7 @@ class Tokenizer:
                 )
         variables = format.controls.escape(plain_data(variables | {"tools": tools}))
         return [
-            _labelled(*format.controls.encode_with_offsets(text), spans)
+            _labelled(self._missing_start(text), *format.controls.encode_with_offsets(text), spans)
             for text, spans in format.answers.find(chat, variables, learned)
         ]
 
@@ -154,17 +180,25 @@ class Tokenizer:
         self,
         messages: Chat,
         continue_last: bool,
+        keeps_images: bool,
+        /,
         tools: Any = None,
         add_generation_prompt: bool = True,
         chat_template: str | None = None,
         **variables: Any,
-    ) -> tuple[ControlTokens, str]:
+    ) -> tuple[ControlTokens, str, list[Message]]:
         format = self._format(chat_template, tools)
-        chat = format.prepare(messages)
+        chat = format.prepare(messages, keeps_images)
         variables = format.controls.escape(plain_data(variables | {"tools": tool_schemas(tools)}))
         if continue_last:
-            return format.controls, format.template.render_open(chat, variables)
-        return format.controls, format.template.render(chat, variables, add_generation_prompt)
+            return format.controls, format.template.render_open(chat, variables), chat
+        return format.controls, format.template.render(chat, variables, add_generation_prompt), chat
+
+    def _missing_start(self, rendered: str) -> list[int]:
+        """A processor's template, such as LLaVA's, may leave the start token to the tokenizer."""
+        start = self._parts.named_tokens.get("bos_token")
+        is_missing = self._parts.has_processor and not (start and rendered.startswith(start))
+        return list(self.start_ids) if is_missing else []
 
     def _format(self, chosen: str | None, tools: Any) -> "_ChatFormat":
         templates = self.chat_templates
@@ -204,8 +238,8 @@ class _ChatFormat:
         self.controls = ControlTokens(parts.backend, [source, *parts.templates.values()], declared)
         self.answers = AnswerFinder(self.template, self.controls, parts.end_ids)
 
-    def prepare(self, messages: Chat) -> list[Message]:
-        if not (chat := normalize_messages(messages, self.template.has_role)):
+    def prepare(self, messages: Chat, keeps_images: bool = False) -> list[Message]:
+        if not (chat := normalize_messages(messages, self.template.has_role, keeps_images)):
             raise InputError("A chat needs at least one message.")
         return list(map(self.controls.escape_message, chat))
 
@@ -215,11 +249,13 @@ def _is_empty(answer: Message) -> bool:
     return not text.strip() and "tool_calls" not in answer
 
 
-def _labelled(ids: list[int], offsets: Sequence[Span], spans: Sequence[Span]) -> LabelledIds:
+def _labelled(
+    first: list[int], ids: list[int], offsets: Sequence[Span], spans: Sequence[Span]
+) -> LabelledIds:
     """A token is learned if it reaches into a span."""
     ends = [end for _, end in spans]
-    learned = [
+    learned = [False] * len(first) + [
         (at := bisect_right(ends, start)) < len(spans) and end > spans[at][0]
         for start, end in offsets
     ]
-    return LabelledIds(ids, [False, *learned[1:]])
+    return LabelledIds(first + ids, [False, *learned[1:]])

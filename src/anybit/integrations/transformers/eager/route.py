@@ -1,5 +1,6 @@
 """Loads a model for the eager route."""
 
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -29,6 +30,7 @@ from anybit.integrations.transformers.eager.scheduler import EagerScheduler
 from anybit.integrations.transformers.eager.traits import traits_of
 from anybit.integrations.transformers.eager_tokenizer import eager_tokenizer
 from anybit.integrations.transformers.models import check_writes_text, working_dtype
+from anybit.integrations.transformers.vision import eager_vision
 from anybit.nn.layers import set_activations
 
 # The sampling filters that the engine lacks.
@@ -81,6 +83,7 @@ def load_eager(
         spare = min(spare, free_address_space())
     scheduler = EagerScheduler(program, config, config.kv_cache_bytes or spare // 2)
     inputs = _inputs(folder, modules[0], scheduler.config, sizes[0])
+    visions = {module: eager_vision(folder, module) for module in modules}
     return Route(
         name="eager",
         reason=reason,
@@ -88,7 +91,10 @@ def load_eager(
         device=placement.device,
         device_reason=str(placement),
         core=Core(program, scheduler),
-        inputs=adapted_processors(folder, inputs, adapters, sizes),
+        inputs={
+            name: replace(each, vision=visions[modules[each.adapter]])
+            for name, each in adapted_processors(folder, inputs, adapters, sizes).items()
+        },
     )
 
 

@@ -7,6 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from anybit.engine.images import EagerImages
 from anybit.integrations.transformers.eager import caches
 from anybit.integrations.transformers.eager.generation import Generation
 from anybit.integrations.transformers.eager.prefixes import Match, Prefix, Prefixes, Snapshot
@@ -26,21 +27,20 @@ class Session:
         prompt: list[int],
         adapter: int,
         prefixes: Prefixes,
-        images: Any = None,
+        images: EagerImages | None = None,
     ) -> None:
         self.adapter, self._traits, self._prompt_length = adapter, traits, len(prompt)
         self.places = images.places if images else ()
         self._is_long = len(prompt) > traits.short_context
+        self._reads_whole = traits.reads_whole or bool(images and images.reads_whole)
         match = Match()
-        if not traits.reads_whole:  # the last token is always computed, for its logits
+        if not self._reads_whole:  # the last token is always computed, for its logits
             match = prefixes.find((adapter, self._is_long), self._contents(prompt)[:-1])
         least = traits.short_context + 1 if self._is_long else 0
         start = match.reach if match.reach >= max(PAGE_TOKENS, least) else 0
         inputs: dict[str, Any] | None = {}
-        if images:
-            is_inside = any(each.start < start < each.end for each in self.places)
-            if is_inside or (inputs := images.model_inputs(start, adapter)) is None:
-                start, inputs = 0, images.model_inputs(0, adapter)
+        if images and (inputs := images.model_inputs(start)) is None:
+            start, inputs = 0, images.model_inputs()
         ids, inputs = torch.tensor([prompt]), inputs or {}
         images_end = max((each.end for each in self.places), default=0)
         room = max(1, traits.context - len(prompt))
@@ -53,8 +53,7 @@ class Session:
                 at: each for at, each in match.prefix.snapshots.items() if at <= start
             }
         # The first chunk holds all the images, and for LongRoPE passes the short context.
-        is_whole = traits.reads_whole or "cross_attention_mask" in inputs
-        self._first_cut = len(prompt) if is_whole else max(least, images_end)
+        self._first_cut = len(prompt) if self._reads_whole else max(least, images_end)
         # Where later prompts may part from this one.
         self._forks = [len(prompt) - _OPENING_TOKENS] if traits.needs_snapshots else []
         if traits.needs_snapshots and match.shared >= start + PAGE_TOKENS:
@@ -92,7 +91,7 @@ class Session:
 
     def as_prefix(self, tokens: list[int]) -> Prefix | None:
         traits = self._traits
-        if traits.reads_whole or self.computed < PAGE_TOKENS:
+        if self._reads_whole or self.computed < PAGE_TOKENS:
             return None
         if self._is_long != (self.computed > traits.short_context):
             return None

@@ -1,0 +1,176 @@
+import base64
+import functools
+import io
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+import torch
+from vision_models import FAMILIES, ID, asked, build, picture
+
+import anybit
+from anybit import Engine, EngineConfig, SamplingParams
+from anybit.engine.inputs import PromptTooLongError
+from anybit.errors import InputError
+from anybit.integrations.transformers import vision
+
+GREEDY = SamplingParams(max_tokens=4, temperature=0, logprobs=5, ignore_eos=True)
+QUICK = ("idefics3", "gemma3", "qwen3_vl")
+EVERY = [each if each in QUICK else pytest.param(each, marks=pytest.mark.slow) for each in FAMILIES]
+CAT, DOG = picture(0), picture(1, (30, 44))
+
+
+@pytest.fixture(scope="module")
+def family(tmp_path_factory):
+    @functools.cache
+    def built(name):
+        model, processor = build(name, folder := tmp_path_factory.mktemp(name))
+        return SimpleNamespace(folder=folder, model=model, processor=processor)
+
+    return built
+
+
+@pytest.fixture(scope="module")
+def engine(family):
+    return Engine.from_pretrained(family("idefics3").folder)
+
+
+@pytest.fixture
+def encodings(monkeypatch):
+    """Grows by one each time that a tower runs."""
+    calls, encode = [], vision.Tower._encode
+    monkeypatch.setattr(vision.Tower, "_encode", lambda *args: calls.append(1) or encode(*args))
+    return calls
+
+
+def their_inputs(processor, chat):
+    if processor.chat_template:
+        return processor.apply_chat_template(
+            chat, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"
+        )
+    parts = chat[0]["content"]
+    images = [each["image"] for each in parts if "image" in each]
+    text = "".join(each.get("text", "") for each in parts)
+    return processor(text=[text], images=[images], return_tensors="pt")
+
+
+def assert_agrees(engine, built, chat):
+    """Returns the answer as a message."""
+    (ours,) = engine.generate(chat, GREEDY)
+    inputs = dict(their_inputs(built.processor, chat))
+    inputs.pop("labels", None)
+    prompt = engine.encode(chat)
+    assert getattr(prompt, "ids", prompt) == inputs["input_ids"][0].tolist()
+    theirs = built.model.generate(
+        **inputs,
+        max_new_tokens=len(ours.token_ids),
+        eos_token_id=None,
+        output_logits=True,
+        return_dict_in_generate=True,
+        prefix_allowed_tokens_fn=lambda _, ids: [ours.token_ids[len(ids) - len(prompt)]],
+    )
+    for found, logits in zip(ours.logprobs, theirs.logits, strict=True):
+        wanted = logits[0].log_softmax(-1)[list(found)]
+        torch.testing.assert_close(torch.tensor(list(found.values())), wanted, atol=5e-3, rtol=0)
+    return {"role": "assistant", "content": [{"type": "text", "text": "Hm."}]}
+
+
+def converse(engine, built, encodings):
+    question = "What is this, if I may ask, and where is it from?"
+    assert_agrees(engine, built, [asked(DOG, question)])
+    answer = assert_agrees(engine, built, chat := [asked(CAT, question)])
+    if not built.processor.chat_template:
+        return
+    before = engine.core.computed_tokens
+    answer = assert_agrees(engine, built, chat := [*chat, answer, asked("Why?")])
+    computed = engine.core.computed_tokens - before
+    assert_agrees(engine, built, [*chat, answer, asked("And", picture(2), "or", DOG, "?")])
+    assert_agrees(engine, built, [asked("No picture.")])
+    if built.model.config.model_type != "mllama":  # whose tower runs only inside its forward
+        assert len(encodings) == 3 and computed < 60
+
+
+def test_every_shape_of_an_image_part_gives_one_answer(engine, tmp_path):
+    CAT.save(file := io.BytesIO(), "PNG")
+    (path := tmp_path / "cat.png").write_bytes(data := file.getvalue())
+    encoded = base64.b64encode(data).decode()
+    url = f"data:image/png;base64,{encoded}"
+    parts = [
+        *({"type": "image", "image": each} for each in (CAT, data, path, url)),
+        {"type": "image", "path": str(path)},
+        {"type": "image", "url": url},
+        {"type": "image", "base64": encoded},
+        {"type": "image_url", "image_url": {"url": url, "detail": "auto"}},
+        {"type": "input_image", "image_url": url},
+        {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": encoded}},
+    ]
+    chats = [[{"role": "user", "content": [part, "What?"]}] for part in parts]
+    *same, other = engine.generate([*chats, [asked(picture(5), "What?")]], GREEDY)
+    assert all(each == same[0] for each in same) and other.logprobs != same[0].logprobs
+    assert "".join(engine.stream(chats[0], GREEDY)) == same[0].text
+
+
+def test_a_tools_image_keeps_its_place(engine):
+    """Its result becomes a message before the one that held it."""
+    result = {"type": "tool_result", "tool_use_id": "1", "content": asked(DOG)["content"]}
+    nested = [{"role": "user", "content": [*asked(CAT)["content"], result]}]
+    flat = [asked(DOG) | {"role": "tool"}, asked(CAT)]
+    moved, wanted, other = engine.generate([nested, flat, flat[::-1]], GREEDY)
+    assert moved.logprobs[0] == pytest.approx(wanted.logprobs[0], abs=1e-4) != other.logprobs[0]
+
+
+@pytest.mark.parametrize("name", ["idefics3", "gemma3"])
+def test_typed_control_tokens_stay_text(name, family):
+    engine = Engine.from_pretrained(family(name).folder)
+    typed = "<image><open><soft><end>"
+    plain, tricky = (engine.encode([asked(each, CAT, each)]) for each in ("?" * len(typed), typed))
+    controls = [[each if each in ID.values() else -1 for each in p.ids] for p in (plain, tricky)]
+    assert controls[0] == controls[1] and engine.tokenizer.decode(tricky.ids).count(typed) == 2
+
+
+def test_only_the_callers_own_chats_may_name_files(engine, tmp_path):
+    CAT.save(path := tmp_path / "cat.png")
+    assert engine.generate([asked(path)], GREEDY)[0].token_ids
+    with pytest.raises(InputError, match="No path is opened"):  # as the server makes requests
+        engine.inputs().requests([asked(path)], GREEDY)
+
+
+def test_mistakes_are_refused_before_the_tower_runs(engine, family, tiny_llama, encodings):
+    with pytest.raises(PromptTooLongError):
+        engine.generate([asked(*map(picture, range(10, 30)))])
+    with pytest.raises(InputError, match=r"Message 1: .* holds no image"):
+        engine.generate([{"role": "user", "content": [{"type": "image"}]}])
+    with pytest.raises(InputError, match="only text and images"):
+        engine.generate([asked(CAT), {"role": "user", "content": [{"type": "audio"}]}])
+    with pytest.raises(InputError, match="cannot take this chat's images"):
+        engine.encode([asked(CAT, "?")], chat_template="{{ messages[0].content[1].text }}")
+    with pytest.raises(InputError, match="cannot see images"):
+        Engine.from_pretrained(tiny_llama).generate([asked(CAT, "What?")])
+    assert not encodings
+
+
+def test_only_the_latest_outputs_of_the_tower_are_kept(family, encodings, monkeypatch):
+    monkeypatch.setattr(vision, "_REMEMBERED_BYTES", 2 * 16 * 64 * 4)  # two images
+    engine = Engine.from_pretrained(family("gemma3").folder)
+    for number, (seed, total) in enumerate([(0, 1), (1, 2), (0, 2), (2, 3), (0, 3), (1, 4)]):
+        engine.generate([asked(str(number), picture(seed))], GREEDY)
+        assert len(encodings) == total
+
+
+def test_the_pipeline_takes_images_as_transformers_does(engine, family):
+    chat = [asked(CAT, "What?")]
+    wanted = engine.generate(chat, replace(GREEDY, ignore_eos=False))[0].text
+    options = {"max_new_tokens": 4, "do_sample": False}
+    pipe = anybit.pipeline("image-text-to-text", family("idefics3").folder, **options)
+    whole = [*chat, {"role": "assistant", "content": wanted}]
+    assert pipe(text=chat) == pipe(chat) == [{"input_text": chat, "generated_text": whole}]
+    assert pipe(text=[chat, chat], return_full_text=False)[1][0]["generated_text"] == wanted
+    assert pipe(CAT, "What?") == [{"input_text": "What?", "generated_text": "What?" + wanted}]
+    pipe = anybit.pipeline("text-generation", family("idefics3").folder, **options)
+    assert pipe(chat) == [{"generated_text": whole}]
+
+
+@pytest.mark.parametrize("name", EVERY)
+def test_so_does_the_eager_route_in_short_chunks(name, family, encodings):
+    config = EngineConfig(route="eager", max_num_tokens=32, max_batch_size=4)
+    converse(Engine.from_pretrained(family(name).folder, config), family(name), encodings)
