@@ -9,7 +9,6 @@ import tempfile
 import time
 import warnings
 from pathlib import Path
-from unittest.mock import patch
 
 import torch
 import transformers as tf
@@ -20,7 +19,6 @@ from anybit.apps.routes import plan_route
 from anybit.errors import first_line
 from anybit.integrations.transformers.models import load_config, load_model
 from anybit.integrations.transformers.quantize import quantize_to_folder
-from anybit.quantization.calibration import sources, windows
 
 MANUAL = Path(__file__).parents[1] / "docs/models.md"
 _ROW = re.compile(r"^\| `([\w-]+)` \| (native|eager|none) \|.*\n", re.MULTILINE)
@@ -71,8 +69,8 @@ def _compare(kind, scratch):
     """Two requests share steps, past the windows and in chunks. Two more reuse their prefixes."""
     save_small_model(kind, scratch / "float")
     folder = scratch / "quantized"
-    with patch.dict(sources.TOKENS, fast=(32, 32)), patch.object(windows, "_WINDOW", 32):
-        quantize_to_folder(str(scratch / "float"), folder, QuantConfig("int4", activations="float"))
+    settings = QuantConfig("int4", activations="float")
+    quantize_to_folder(str(scratch / "float"), folder, settings, calibration="A few words will do.")
     config = load_config(folder)
     if getattr(config.get_text_config(), "attn_logit_softcapping", None):
         config._attn_implementation = "eager"
