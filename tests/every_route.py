@@ -83,11 +83,13 @@ def _compare(kind, scratch):
         before = engine.core.computed_tokens
         turns = [_IDS[:50] + found[1].token_ids + _IDS[60:70], _IDS[:45] + _IDS[70:80]]
         found += engine.generate(turns, params)
-        reuses = engine.core.computed_tokens - before < sum(map(len, turns)) / 2
+        reuses = engine.core.computed_tokens - before < sum(map(len, turns)) * 0.75
         for prompt, completion in zip(prompts + turns, found, strict=True):
             _check_tokens(model, prompt, completion, _TOLERANCE[engine.route])
         notes = [] if engine.route == "native" else [_short(engine.route_reason)]
         notes += [] if reuses else ["It reads each prompt whole, and reuses no prefix."]
+        if engine.route == "eager" and engine.core.program.traits.continues_singly:
+            notes.append("It goes on from a prefix a token at a time, so only where little is new.")
         return engine.route, " ".join(filter(None, notes))
 
 

@@ -104,8 +104,7 @@ def bench_model(
         decode_tokens_per_second=decode,
         decode_split=splits[1],
         weight_bytes=weight_bytes,
-        kv_cache_bytes_used=engine.core.scheduler.allocator.touched
-        * engine.model.page_bytes(engine.config),
+        kv_cache_bytes_used=engine.core.scheduler.touched_bytes,
         peak_memory_bytes=peak,
         read_gigabytes_per_second=bandwidth / 1e9,
         share_of_read_bandwidth=decode * engine.model.bytes_per_token / bandwidth,

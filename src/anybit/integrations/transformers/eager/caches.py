@@ -11,13 +11,16 @@ from typing import Any
 from torch import Tensor, nn
 from transformers import cache_utils as kinds
 
+from anybit.integrations.transformers.eager.quirks import LAYER_STATES
+
 _APPENDING = (kinds.DynamicLayer, kinds.LinearAttentionAndFullAttentionLayer)
 
 
 def holds_only_keys(cache: Any, windows: bool = False) -> bool:
     """And values: whether all its layers have full attention, or with `windows` either kind."""
     plain = [kinds.DynamicLayer, kinds.DummyLayer] + [kinds.DynamicSlidingWindowLayer] * windows
-    return type(cache) is kinds.DynamicCache and all(type(each) in plain for each in cache.layers)
+    is_usual = type(cache) is kinds.DynamicCache and not hasattr(cache, LAYER_STATES)
+    return is_usual and all(type(each) in plain for each in cache.layers)
 
 
 def can_crop(cache: Any, length: int) -> bool:

@@ -13,6 +13,7 @@ import transformers
 from torch import Tensor
 
 from anybit.errors import AnybitError, first_line
+from anybit.integrations.transformers.eager import quirks
 
 # The engine samples and stops by itself, and a cache of fixed size would span the whole context.
 _LEFT_TO_THE_ENGINE = {
@@ -25,7 +26,6 @@ _LEFT_TO_THE_ENGINE = {
     "cache_implementation": None,
     "use_cache": True,  # which fine-tuning often leaves off
 }
-_FIRST_MAMBA = ("falcon_mamba", "jamba", "mamba", "zamba")
 _PER_TOKEN = ("attention_mask", "position_ids", "token_type_ids")  # as their names end
 
 
@@ -37,6 +37,8 @@ class Generation:
     ) -> None:
         """`inputs` are for the images, which lie before `images_end`."""
         self.module, self.computed = module, 0
+        self._cache_key = quirks.CACHE_KEYS.get(module.config.model_type, "cache")
+        self._continues_singly = module.config.model_type in quirks.CONTINUE_SINGLY
         self.ids: Tensor
         self.ids, self._process, self.inputs = module.generate(
             ids.to(module.device),
@@ -50,11 +52,11 @@ class Generation:
 
     @property
     def cache(self) -> Any:
-        return self.inputs.get("cache")
+        return self.inputs.get(self._cache_key)
 
     def resume(self, cache: Any, computed: int) -> None:
         """Skips the start of the prompt, which that cache holds."""
-        self.inputs["cache"], self.computed = cache, computed
+        self.inputs[self._cache_key], self.computed = cache, computed
 
     def append(self, tokens: list[int]) -> None:
         """One for each row."""
@@ -62,14 +64,16 @@ class Generation:
 
     def compute(self, end: int) -> None:
         """The prompt up to `end`, which is before its last token."""
+        self._catch_up(end)
         inputs = {
             key: each[..., :end] if key.endswith(_PER_TOKEN) and each is not None else each
             for key, each in self.inputs.items()
         }
-        self.resume(self._forward(end, inputs)["cache"], end)
+        self.resume(self._forward(end, inputs).get(self._cache_key, self.cache), end)
 
     def finish(self) -> Tensor:
         """Computes the rest of `ids`, and returns [rows, vocabulary] logits."""
+        self._catch_up(self.ids.shape[1])
         return self.accept(self._forward(self.ids.shape[1], self.inputs))
 
     def accept(self, outputs: Any) -> Tensor:
@@ -82,21 +86,20 @@ class Generation:
         return logits
 
     def _forward(self, end: int, inputs: dict[str, Any]) -> Any:
+        count = end - self.computed
         prepared = self.module.prepare_inputs_for_generation(
             self.ids[:, :end],
-            next_sequence_length=end - self.computed if self.computed else None,
+            next_sequence_length=count if self.computed else None,
             is_first_iteration=self.computed < self._first_iterations_end,
             **inputs,
         )
-        cache, count = self.cache, end - self.computed
-        if not (self.computed and count > 1 and self.module.config.model_type in _FIRST_MAMBA):
+        with quirks.continuing(self.module, self.cache, count if self.computed else 0):
             return self.module(**prepared, return_dict=True)
-        # Their scan starts from zero, but for the tokens whose states the cache asks to see.
-        cache.get_recurrent_states_to_keep = lambda layer: count
-        try:
-            return self.module(**prepared, return_dict=True)
-        finally:
-            del cache.get_recurrent_states_to_keep
+
+    def _catch_up(self, end: int) -> None:
+        """To the token before `end`, for a model that continues by no more than one."""
+        while self._continues_singly and 0 < self.computed < end - 1:
+            self.compute(self.computed + 1)
 
 
 def _prepared(

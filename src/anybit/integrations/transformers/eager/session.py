@@ -17,6 +17,8 @@ from anybit.ir.step import PAGE_TOKENS
 # A prompt's last tokens open the answer, and many templates write them otherwise in the next turn.
 _OPENING_TOKENS = 16
 _MOST_SNAPSHOTS = 8
+# Going on a token at a time beats reading a prompt afresh only where little of it is new.
+_FEW_TOKENS, _SLOWDOWN = 64, 8
 
 
 class Session:
@@ -38,6 +40,8 @@ class Session:
             match = prefixes.find((adapter, self._is_long), self._contents(prompt)[:-1])
         least = traits.short_context + 1 if self._is_long else 0
         start = match.reach if match.reach >= max(PAGE_TOKENS, least) else 0
+        if traits.continues_singly and len(prompt) - start > max(_FEW_TOKENS, start // _SLOWDOWN):
+            start = 0
         inputs: dict[str, Any] | None = {}
         if images and (inputs := images.model_inputs(start)) is None:
             start, inputs = 0, images.model_inputs()
@@ -54,6 +58,8 @@ class Session:
             }
         # The first chunk holds all the images, and for LongRoPE passes the short context.
         self._first_cut = len(prompt) if self._reads_whole else max(least, images_end)
+        if traits.continues_singly and not start:
+            self._first_cut = max(self._first_cut, len(prompt) - _OPENING_TOKENS)
         # Where later prompts may part from this one.
         self._forks = [len(prompt) - _OPENING_TOKENS] if traits.needs_snapshots else []
         if traits.needs_snapshots and match.shared >= start + PAGE_TOKENS:

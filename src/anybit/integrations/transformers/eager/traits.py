@@ -5,13 +5,11 @@ from typing import Any
 
 import torch
 
-from anybit.integrations.transformers.eager import caches
+from anybit.integrations.transformers.eager import caches, quirks
 from anybit.integrations.transformers.eager.generation import Generation, running
 
 _OPEN_CONTEXT = 2**20  # for a model that names none, such as a recurrent one
 _CONTEXT_KEYS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
-# In Transformers, these give other results when a cache is continued by several tokens at once.
-_READ_WHOLE = frozenset({"cpmant", "prophetnet", "reformer", "xlm", "xlnet"})
 
 
 @dataclass(frozen=True)
@@ -22,6 +20,7 @@ class Traits:
     token_bytes: int  # of cache
     sequence_bytes: int  # of cache, whatever the length
     reads_whole: bool  # a prompt, in one piece and from its start
+    continues_singly: bool  # a cache, so that only a prompt's first chunk is quick
     needs_snapshots: bool  # since its cache cannot always be cropped
 
 
@@ -44,6 +43,7 @@ def traits_of(module: Any) -> Traits:
         logits=logits.shape[1],
         token_bytes=token_bytes,
         sequence_bytes=max(0, before - ids.shape[1] * token_bytes),
-        reads_whole=config.is_encoder_decoder or not before or text.model_type in _READ_WHOLE,
+        reads_whole=config.is_encoder_decoder or not before or text.model_type in quirks.READ_WHOLE,
+        continues_singly=config.model_type in quirks.CONTINUE_SINGLY,
         needs_snapshots=not caches.holds_only_keys(trial.cache),
     )
