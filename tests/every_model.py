@@ -28,7 +28,7 @@ _CEILINGS = {
     r"sliding_window(_size)?|(attention_|keep_)?window_size|attention_chunk_size": WINDOW,
     r"local_attention(_window_len)?|floor_scale|log_scaling_n_floor": WINDOW,
     r"(swa_)?num_(global_)?(key_value|kv)_heads|kv_n_heads|linear_num_key_heads": 2,
-    r"index_n_heads": 16,  # with few, the indexer's scores tie at zero
+    r"index(er)?_n_heads": 16,  # with few, the indexer's scores tie at zero
     r"mamba_(n|num)_heads|.*_heads_per_ngram": 8,
     r"(\w+_)?(heads|n_head)|num_query_groups": 4,
     r"qk_rope_head_dim|rotary_dim|.*state_size|mamba_d_state|(time_step|mamba_dt)_rank": 8,
@@ -68,6 +68,7 @@ _OVERRIDES = {
         "ffn_config": {"hidden_size": 64, "moe_top_k": 2},
     },
     "deepseek_v2": _EXPERTS,
+    "doge": {"keep_window_size": CONTEXT},  # past it, repeated tokens tie for a place
     "dory": {
         "n_input_layers": 1,
         "n_recurrent_layers": 2,
@@ -107,7 +108,7 @@ _OVERRIDES = {
     "nemotron": {"num_key_value_heads": 2},
     "phi4_multimodal_audio": {"nemo_conv_channels": 16},
     "qwen4_exp_text": {
-        "indexer_n_heads": 2,
+        "indexer_n_heads": 16,
         "indexer_kv_heads": 1,
         "indexer_head_dim": 16,
         "indexer_budget": 16,
