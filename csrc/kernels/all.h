@@ -11,6 +11,7 @@
 #include "formula.h"
 #include "int8.h"
 #include "read.h"
+#include "recurrent.h"
 #include "transposed.h"
 #include "trial.h"
 
@@ -33,6 +34,7 @@ constexpr Kernels kernels_for() {
         read<I>,
         {dense<I>, activate<I>, soft_cap<I>, apply<I>, reduce<I>},
         attention_kernels<I>(),
+        recurrent_kernels<I>(),
     };
 }
 

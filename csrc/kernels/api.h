@@ -4,6 +4,7 @@
 
 #include "../matrix.h"
 #include "attention_api.h"
+#include "recurrent_api.h"
 
 namespace anybit {
 
@@ -145,6 +146,7 @@ struct Kernels {
     int (*read)(const uint8_t* data, int64_t bytes, int streams, int distance);
     LayerKernels layers;
     AttentionKernels attention;
+    RecurrentKernels recurrent;
 };
 
 }  // namespace anybit

@@ -25,5 +25,6 @@ auto handle_of(Operation (*make)(Arguments...)) {
 }
 
 void bind_attention(nb::module_& module);
+void bind_recurrent(nb::module_& module);
 
 }  // namespace anybit

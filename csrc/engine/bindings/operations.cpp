@@ -107,6 +107,7 @@ void bind_engine(nb::module_& module) {
     });
 
     bind_attention(module);
+    bind_recurrent(module);
 }
 
 }  // namespace anybit

@@ -12,9 +12,9 @@ from typing import Protocol
 from torch import Tensor
 
 from anybit.ir import ops
-from anybit.ir.attention import AttentionNodes
 from anybit.ir.formula import Formula, Input, Position, numbered, softmax, width_of
 from anybit.ir.nodes import Node, require
+from anybit.ir.recurrent import RecurrentNodes
 from anybit.ir.values import Matrix, Table, Value
 
 
@@ -30,7 +30,7 @@ class Peers(Protocol):
 
 
 @dataclass
-class Graph(AttentionNodes):
+class Graph(RecurrentNodes):
     """Its last value is its logits."""
 
     peers: Peers | None = None

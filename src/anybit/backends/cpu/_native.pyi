@@ -2,6 +2,7 @@ from collections.abc import Callable, Sequence
 from enum import Enum
 
 from anybit.backends.cpu._native_attention import *  # noqa: F403
+from anybit.backends.cpu._native_recurrent import *  # noqa: F403
 
 class TableType(Enum):
     even = 0

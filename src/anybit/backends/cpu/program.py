@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from anybit.backends.cpu import _native, attention
+from anybit.backends.cpu import _native, attention, recurrent
 from anybit.backends.cpu.attention import Caches
 from anybit.backends.cpu.isa import instruction_set
 from anybit.backends.cpu.kernels import _address, _matrix
@@ -26,7 +26,10 @@ from anybit.ir.values import Matrix, Update, Value
 
 _TILE_ROWS = 16
 # For each operation that keeps state: (op, caches, inputs, outputs) -> its native operation.
-_STATEFUL: dict[type[Op], Callable[..., _native.Operation]] = {**attention.OPERATIONS}
+_STATEFUL: dict[type[Op], Callable[..., _native.Operation]] = {
+    **attention.OPERATIONS,
+    **recurrent.OPERATIONS,
+}
 
 _Update = tuple[Matrix, Matrix, Tensor | None]  # down, up with the shift as its bias, and the gains
 

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from anybit.backends.dispatch import backend_for
-from anybit.backends.torch import attention
+from anybit.backends.torch import attention, recurrent
 from anybit.backends.torch.attention import Caches
 from anybit.backends.torch.formula import ACTIVATIONS, TorchFormula
 from anybit.backends.torch.updates import StackedUpdates
@@ -32,7 +32,7 @@ Stateful = Mapping[type[Op], Callable[..., Tensor | list[Tensor]]]
 
 
 class TorchProgram:
-    _stateful: ClassVar[Stateful] = {**attention.OPERATIONS}
+    _stateful: ClassVar[Stateful] = {**attention.OPERATIONS, **recurrent.OPERATIONS}
     _formula_type: ClassVar[type[TorchFormula]] = TorchFormula
 
     def __init__(
