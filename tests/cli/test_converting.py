@@ -56,8 +56,7 @@ def test_mistakes_name_their_fix(anybit, gptq, tiny_llama, quantized_llama, tmp_
         (["convert", gptq, "-o", out, "--dtype", "fp8"], "bfloat16"),
         (["convert", gptq, "-o", quantized_llama], "--force"),
         (["convert", gptq, "-o", gptq, "--force"], "another folder"),
-        (["quantize", gptq, "-o", out], "anybit convert"),
-        (["run", gptq, "Hi", "--format", "any3"], "already quantized, by gptq"),
+        (["run", gptq, "Hi", "--effort", "best"], "already quantized, by gptq"),
     ]:
         assert fix in anybit(*arguments, fails=True)
     assert not out.exists()

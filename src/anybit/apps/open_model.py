@@ -81,13 +81,28 @@ class _Opening:
         """The entry that would answer this request, if there is one."""
         if self.quantize and (copy := Entry(source, self.quantize.to_dict())).folder.exists():
             return copy
+        if self.quantize and self._asks_for_a_size:
+            copy = _requantized(source, self.quantize)
+            return copy if copy.folder.exists() else None
         converted = Entry(source, CONVERTED)
         if not converted.is_whole() or (self.quantize and not quantization_entry(converted.folder)):
             return None
         self._check_settings(source.name, converted.folder)
         return converted
 
+    @property
+    def _asks_for_a_size(self) -> bool:
+        """Only that has another library's checkpoint quantized further."""
+        return bool({"format", "bits", "size"} & set(self.asked))
+
     def _folder(self, source: Resolved) -> Path:
+        if (
+            self.quantize
+            and self._asks_for_a_size
+            and source.kind in ("foreign", "gguf")
+            and not Entry(source, self.quantize.to_dict()).folder.exists()  # of a GGUF of floats
+        ):
+            return self._quantized_further(source, self.quantize)
         if source.kind != "gguf":
             self._check_settings(source.name, source.path)
         if source.kind in ("float", "anybit"):
@@ -122,6 +137,18 @@ class _Opening:
 
         return entry.get(make)
 
+    def _quantized_further(self, source: Resolved, config: QuantConfig) -> Path:
+        entry = _requantized(source, config)
+
+        def make(output: Path) -> None:
+            from anybit.integrations.transformers.quantize import quantize_to_folder
+
+            if self.announce:
+                self.announce(entry.folder)
+            quantize_to_folder(source.name, output, config)
+
+        return entry.get(make)
+
     def _check_settings(self, name: str, folder: Path) -> None:
         """Refuses settings that a quantized model does not have."""
         if not self.quantize or not self.asked or not (entry := stated_quantization(folder)):
@@ -130,7 +157,7 @@ class _Opening:
         if method := entry.get("converted_from") if method == "anybit" else method:
             raise InputError(
                 f"{name} is already quantized, by {method}. Drop the options for quantizing "
-                f"({', '.join(self.asked)}), or start from the float model."
+                f"({', '.join(self.asked)}), or to quantize the original further, give a format."
             )
         if not entry.get("embedding_format") and "embedding_format" in self.asked:
             entry["embedding_format"] = _embedding_format(QuantConfig(entry.get("format", "any4")))
@@ -143,6 +170,11 @@ class _Opening:
                     f"{name} is already quantized, with {setting} {entry.get(setting)!r}. "
                     "Drop that option, or start from the float model."
                 )
+
+
+def _requantized(source: Resolved, config: QuantConfig) -> Entry:
+    """Its key differs from the default one, which a run without options would find."""
+    return Entry(source, config.to_dict() | {"requantized": True})
 
 
 def _embedding_format(config: QuantConfig) -> str:

@@ -11,6 +11,8 @@ from anybit.formats import FORMAT_VERSION
 MAX_JSON_BYTES = 2**26
 # compressed-tensors once used the second.
 ENTRY_KEYS = ("quantization_config", "compression_config")
+# Where AutoGPTQ and ModelOpt keep their settings, if config.json lacks them.
+OWN_FILES = {"quantize_config.json": "gptq", "hf_quant_config.json": "modelopt"}
 
 _Container = TypeVar("_Container")
 
@@ -42,9 +44,16 @@ def stated_quantization(folder: Path) -> dict[str, Any] | None:
     config = read_json(folder / "config.json")
     entry = next((config[key] for key in ENTRY_KEYS if config.get(key) is not None), None)
     if entry is None:
-        older = folder / "quantize_config.json"  # AutoGPTQ's
-        return {"quant_method": "gptq"} | read_json(older) if older.exists() else None
+        found = (name for name in OWN_FILES if (folder / name).exists())
+        if (name := next(found, None)) is None:
+            return None
+        entry = {"quant_method": OWN_FILES[name]} | read_json(folder / name)
     entry = entry if isinstance(entry, dict) else {}
+    if isinstance(inner := entry.get("quantization"), dict):  # as ModelOpt's own file has it
+        entry |= inner
+    if "quant_algo" in entry and str(entry.get("quant_method", "modelopt")).startswith("modelopt"):
+        # It may have quantized only the KV cache.
+        return entry | {"quant_method": "modelopt"} if entry["quant_algo"] else None
     is_bitsandbytes = entry.get("load_in_4bit") or entry.get("load_in_8bit")
     return {"quant_method": "bitsandbytes" if is_bitsandbytes else None} | entry
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from anybit.checkpoint.adapter import SETTINGS_FILE
 from anybit.checkpoint.card import is_model_card
-from anybit.checkpoint.config import read_json
+from anybit.checkpoint.config import OWN_FILES, read_json
 from anybit.checkpoint.side_files import CARD, licence_files, side_files
 from anybit.checkpoint.tensors import INDEX_SUFFIX, listed_shards, weight_files
 from anybit.errors import CheckpointError
@@ -17,7 +17,7 @@ _WEIGHTS = re.compile(
     r"|(pytorch_model|adapter_model)(-\d+-of-\d+)?\.bin(\.index\.json)?"
 )
 # Left behind, these would change how the next model in the folder is read.
-_SETTINGS = (SETTINGS_FILE, "quantize_config.json", "quant_config.json", "quantization_config.json")
+_SETTINGS = (SETTINGS_FILE, *OWN_FILES, "quant_config.json", "quantization_config.json")
 
 
 def is_document(path: Path) -> bool:

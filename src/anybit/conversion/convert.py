@@ -1,7 +1,12 @@
 """Converts a checkpoint into a folder, or into the cache so that it can be run."""
 
+import hashlib
+import os
+import shutil
 import warnings
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,7 +20,7 @@ from anybit.conversion.importers import open_source
 from anybit.conversion.matrices import Matrix
 from anybit.errors import InputError
 from anybit.progress import progress
-from anybit.store.cache import CONVERTED, Entry
+from anybit.store.cache import CONVERTED, Entry, locked, unfinished_folder
 from anybit.store.resolve import Resolved, resolve
 
 # Rounding to fp16 stays well below this.
@@ -90,6 +95,25 @@ def _convert(
         for kind, each in sorted(groups.items())
     ]
     return Conversion(str(output), source.method, to, size, changes)
+
+
+@contextmanager
+def as_floats(model: Resolved) -> Iterator[Path]:
+    """Another library's checkpoint as a float folder, which lasts as long as the block."""
+    name = hashlib.sha256(os.fsencode(model.path.resolve())).hexdigest()[:16]
+    with locked(folder := unfinished_folder(f"floats-{name}")):
+        try:
+            shutil.rmtree(folder, ignore_errors=True)
+            if changes := _convert(model, folder, "float").changes:
+                warnings.warn(
+                    f"{model.name} is already quantized, to "
+                    f"{' and '.join(sorted({each.source for each in changes}))}, so the two errors "
+                    "add up. Its float original would give a better model.",
+                    stacklevel=3,
+                )
+            yield folder
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
 
 
 def converted_folder(model: Resolved) -> Path:

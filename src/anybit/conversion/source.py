@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from anybit.checkpoint.tensors import TensorFiles
+from anybit.conversion.experts import ExpertLayout
 from anybit.conversion.matrices import Matrix
 from anybit.errors import CheckpointError
 from anybit.formats.codes import unpack_codes
@@ -40,8 +41,8 @@ def unsupported(variant: str, known: str) -> CheckpointError:
 class Tensors:
     """A folder's tensors. Those that an importer does not take are copied as they are."""
 
-    def __init__(self, files: TensorFiles) -> None:
-        self.files = files
+    def __init__(self, files: TensorFiles, config: Mapping[str, Any]) -> None:
+        self.files, self.experts = files, ExpertLayout(config)
         self.left = dict.fromkeys(files)
 
     def stems(self, *suffixes: str) -> list[str]:

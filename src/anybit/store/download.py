@@ -9,12 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from anybit.checkpoint.adapter import SETTINGS_FILE, TENSORS_FILE
+from anybit.checkpoint.config import OWN_FILES
 from anybit.checkpoint.side_files import DOCUMENT_PATTERNS, USUAL_PATTERNS, side_file_patterns
 from anybit.checkpoint.tensors import INDEX_SUFFIX, has_weights, listed_shards, weight_names
 from anybit.errors import AnybitError, CheckpointError, first_line
 from anybit.store.hub import HubModel, split_names
 
-_SETTINGS = ("config.json", SETTINGS_FILE, "quantize_config.json")
+_SETTINGS = ("config.json", SETTINGS_FILE, *OWN_FILES)
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ PURPOSE = "Quantize a model into a folder."
 
 def add_arguments(parser: ArgumentParser) -> None:
     options.add_json(parser)
-    parser.add_argument("model", metavar="MODEL", help="a Hugging Face Hub name, or a folder")
+    parser.add_argument("model", metavar="MODEL", help=options.MODEL_HELP)
     options.add_output(parser)
     options.add_quantization(parser, effort="balanced")
     source = parser.add_argument_group("calibration").add_mutually_exclusive_group()

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from anybit.checkpoint.shards import ShardWriter
-from anybit.conversion.exporters.experts import ExpertLayout
+from anybit.conversion.experts import ExpertLayout
 from anybit.conversion.matrices import Matrix
 from anybit.conversion.source import Source
 from anybit.errors import InputError

@@ -8,7 +8,16 @@ from anybit.checkpoint.adapter import Adapter, holds_adapter
 from anybit.checkpoint.config import ENTRY_KEYS, read_json, stated_quantization
 from anybit.checkpoint.side_files import copy_adapter, copy_side_files
 from anybit.checkpoint.tensors import TensorFiles, weight_files
-from anybit.conversion.importers import awq, bitsandbytes, compressed_tensors, gptq, mxfp4, own
+from anybit.conversion.importers import (
+    awq,
+    bitsandbytes,
+    compressed_tensors,
+    fp8,
+    gptq,
+    modelopt,
+    mxfp4,
+    own,
+)
 from anybit.conversion.matrices import Matrix
 from anybit.conversion.source import FLOATS, Entry, Item, Source, Tensors, unsupported
 from anybit.errors import AnybitError, InputError
@@ -24,6 +33,8 @@ IMPORTERS: Mapping[str, Callable[[Entry, Tensors], Iterator[Matrix]]] = MappingP
         "awq": awq.read,
         "compressed-tensors": compressed_tensors.read,
         "mxfp4": mxfp4.read,
+        "fp8": fp8.read,
+        "modelopt": modelopt.read,
     }
 )
 
@@ -50,7 +61,7 @@ def _open_folder(folder: Path) -> Source:
         raise unsupported(f"the quant_method {method!r}", f"{', '.join(IMPORTERS)} and GGUF")
     settings = read_json(folder / "config.json")
     config = {key: value for key, value in settings.items() if key not in ENTRY_KEYS}
-    tensors = Tensors(TensorFiles(weight_files(folder)))
+    tensors = Tensors(TensorFiles(weight_files(folder)), config)
     verify_once(weight_files(folder))  # or an export would give the damage checksums of its own
     if holds_adapter(folder):
         Adapter(folder)  # one that cannot come along is refused before the work

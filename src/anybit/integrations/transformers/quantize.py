@@ -12,6 +12,7 @@ import torch
 from anybit.backends.placement import place
 from anybit.checkpoint.staging import check_not_replaced, check_output
 from anybit.checkpoint.summary import Summary
+from anybit.conversion.convert import as_floats
 from anybit.integrations.transformers.folder import FolderWriter
 from anybit.integrations.transformers.models import load_model
 from anybit.integrations.transformers.quantizer import Postponed
@@ -41,8 +42,20 @@ def quantize_to_folder(
     check_output(output, force)
     if (resolved := resolve(model)).adapter:
         raise resolved.adapter_refusal()
-    source = resolved.fetch()
-    check_not_replaced(output, source)
+    check_not_replaced(output, resolved.path)
+    is_imported = resolved.kind in ("foreign", "gguf")
+    with as_floats(resolved) if is_imported else nullcontext(resolved.fetch()) as source:
+        return _quantize(source, output, config, force, calibration, workspace)
+
+
+def _quantize(
+    source: Path,
+    output: Path,
+    config: QuantConfig,
+    force: bool,
+    calibration: Calibration,
+    workspace: Workspace | None,
+) -> Summary:
     unfitted = load_unfitted(source, config, place().device)
     writer = FolderWriter(unfitted, source, output, force)
     # The workspace outlives a failed write, so that a full disk does not cost the whole run.

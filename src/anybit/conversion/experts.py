@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import Any
 
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from anybit.checkpoint.tensors import check_shape
+from anybit.conversion.matrices import Foreign, Matrix
 from anybit.errors import CheckpointError, first_line
 from anybit.formats.state import damaged
 from anybit.nn.experts import expert_matrices, fused_names
@@ -54,6 +55,24 @@ class ExpertLayout:
                 view.copy_(waiting.pop((expert, own)))
         del self._waiting[stem, name]
         return {f"{stem}.{name}": fused}
+
+    def split(self, slab: Matrix, expert: int) -> Iterator[Matrix]:
+        """The matrices in one expert's part of the fused tensor `slab.key`."""
+        stem, _, name = slab.key.rpartition(".")
+        if not (owner := self._module_name(stem)) or f"{owner}.{name}" not in self._state:
+            raise CheckpointError(
+                f"anybit cannot tell the experts in {slab.key} apart. Quantize the float model."
+            )
+        module, values = self._model.get_submodule(owner), slab.values(slice(None))
+        like = module.get_parameter(name)
+        # Some checkpoints store the two sides the other way round from Transformers' module.
+        if values.shape != like.shape[1:]:
+            values = values.T
+        check_shape(slab.key, tuple(values.shape), tuple(like.shape[1:]))
+        for layer, own in expert_matrices(module, name, values[None], 0).items():
+            key, size = f"{stem}.{expert}.{layer}.weight", (len(own), own.shape[1])
+            bits = 8 if slab.label == "FP8" else 4
+            yield Foreign(key=key, label=slab.label, size=size, bits=bits, read=own.__getitem__)
 
     def check_finished(self) -> None:
         for stem, name in self._waiting:
