@@ -5,6 +5,7 @@ Each function overwrites the model's matrices, and returns the bytes that the li
 
 import subprocess
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,14 +26,29 @@ def run(*command: object) -> str:
     return done.stdout
 
 
-def gguf_file(peer: Path, model: str, kind: str, importance_text: Path | None = None) -> Path:
-    """Made in llama.cpp's folder, unless it is there."""
+def gguf_file(
+    peer: Path,
+    model: str,
+    kind: str,
+    importance_text: Path | None = None,
+    options: Sequence[str] = (),
+) -> Path:
+    """Made in llama.cpp's folder, unless it is there. `options` are for its converter."""
     stem = f"{peer / Path(model).name}"
     half, matrix = Path(f"{stem}-F16.gguf"), Path(f"{stem}-imatrix.gguf")
     path = Path(f"{stem}-imatrix-{kind}.gguf" if importance_text else f"{stem}-{kind}.gguf")
-    if not half.exists():
+    if not half.exists() and not path.exists():
         script = peer / "llama.cpp/convert_hf_to_gguf.py"
-        run(sys.executable, script, resolve(model).fetch(), "--outtype", "f16", "--outfile", half)
+        run(
+            sys.executable,
+            script,
+            resolve(model).fetch(),
+            "--outtype",
+            "f16",
+            "--outfile",
+            half,
+            *options,
+        )
     if importance_text and not matrix.exists():
         sizes = "-c", 512, "--chunks", _IMPORTANCE_WINDOWS, "--no-ppl", "-t", thread_count()
         files = "-m", half, "-f", importance_text, "-o", matrix

@@ -137,7 +137,7 @@ def random_adapter(model, folder, vocabulary=None, save_embedding_layers=False, 
 
 def error_of(folder, model, ids=IDS, steps=(130, 1, 1, 5, 150), adapter=None, **settings):
     """At the worst position. With experts, a few are excused: rounding can flip a near tie."""
-    config = EngineConfig(adapters={"it": adapter} if adapter else {}, **settings)
+    config = EngineConfig(adapters={"it": adapter} if adapter else {}, route="native", **settings)
     ours = engine_logits(Engine.from_pretrained(folder, config), ids, steps, len(config.adapters))
     theirs = model(torch.tensor([ids])).logits[0].detach()
     errors = (ours - theirs).norm(dim=1) / theirs.norm(dim=1)

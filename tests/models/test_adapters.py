@@ -142,7 +142,7 @@ def test_what_cannot_be_run_is_refused_by_name(settings, tensors, message, folde
     (tmp_path / config).write_text(json.dumps(settings))
     save_file(load_file(folder / "a" / weights) | tensors, tmp_path / weights)
     with pytest.raises(AnybitError, match=message):
-        Engine.from_pretrained(folder, EngineConfig(adapters={"it": tmp_path}))
+        Engine.from_pretrained(folder, EngineConfig(route="native", adapters={"it": tmp_path}))
 
 
 def test_a_pickle_is_never_read(folder, tmp_path):

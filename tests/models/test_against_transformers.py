@@ -108,11 +108,9 @@ def test_older_configs_mean_what_they_do_to_transformers(name, older, tmp_path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        (rope("dynamic", factor=2.0), "rope_type = 'dynamic'"),
-        ({"hidden_act": "xielu"}, "hidden_act = 'xielu'"),
-        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
-        ({"is_causal": False}, "is_causal"),
-        ({"model_type": "mamba"}, "model_type 'mamba'"),
+        ({"hidden_act": "xielu"}, "cannot find .*act_fn"),
+        ({"is_causal": False}, "mask that is not causal"),
+        ({"model_type": "unheard_of"}, "model_type 'unheard_of'"),
         ({"num_hidden_layers": 10**9}, "num_hidden_layers .* 1,024"),
         ({"hidden_size": "72"}, "hidden_size"),
         ({"intermediate_size": 96}, "gate_proj.weight' has shape"),
@@ -121,7 +119,22 @@ def test_older_configs_mean_what_they_do_to_transformers(name, older, tmp_path):
 )
 def test_what_cannot_be_run_is_refused_by_name(changes, message, tmp_path):
     with pytest.raises(anybit.AnybitError, match=message):
-        Engine.from_pretrained(edited(tmp_path, "llama", changes))
+        Engine.from_pretrained(edited(tmp_path, "llama", changes), EngineConfig(route="native"))
+
+
+def test_a_variant_that_the_written_graph_lacks_is_traced(tmp_path):
+    folder = edited(tmp_path, "llama", rope("dynamic", factor=2.0) | {"hidden_act": "relu2"})
+    assert error_of(folder, tf.AutoModelForCausalLM.from_pretrained(folder)) < 0.005
+
+
+@pytest.mark.parametrize("activation", ["silu", "relu2"])  # written, and traced
+def test_longrope_past_its_original_context(activation, tmp_path):
+    changes = {"original_max_position_embeddings": 64, "hidden_act": activation}
+    folder = edited(tmp_path, "phi3-longrope", changes)
+    model = tf.AutoModelForCausalLM.from_pretrained(folder)
+    assert Engine.from_pretrained(folder).config.max_seq_len == 64
+    assert error_of(folder, model, IDS[:64], (40, 1)) < 0.005
+    assert error_of(folder, model, max_seq_len=400) < 0.005
 
 
 def test_queries_that_see_nothing_of_a_segment(tmp_path):

@@ -1,22 +1,23 @@
 """Chooses how a model runs: as our graph where there is one, and else as Transformers' module."""
 
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 
 from anybit.apps.open_model import open_folder
-from anybit.checkpoint.config import read_json
+from anybit.apps.tracing import find_architecture
 from anybit.engine.config import EngineConfig
-from anybit.engine.model import Model
+from anybit.engine.model import Model, check_split
 from anybit.engine.native import load_native
+from anybit.engine.parallel.ranks import launched
 from anybit.engine.params import ModelDefaults
 from anybit.engine.route import Route
 from anybit.errors import AnybitError, InputError, UnsupportedModelError
-from anybit.models import read_architecture
+from anybit.models.traced import Trace
 
 # What only the native route has, with each setting's neutral value.
 _NATIVE_ONLY = {
@@ -26,6 +27,8 @@ _NATIVE_ONLY = {
     "speculation": None,
     "kv_cache_dtype": "float16",
 }
+_WRITTEN = "The engine has a graph for this model."
+_TRACED = "Its graph was traced from Transformers' module, and checked against it."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,9 +40,9 @@ class RoutePlan:
 def plan_route(folder: Path) -> RoutePlan:
     """From the configs alone."""
     try:
-        read_architecture(read_json(folder / "config.json"))
+        is_traced = isinstance(find_architecture(folder, by_config=True), Trace)
         ModelDefaults.read(folder)
-        return RoutePlan(route="native", route_reason="The engine has a graph for this model.")
+        return RoutePlan(route="native", route_reason=_TRACED if is_traced else _WRITTEN)
     except UnsupportedModelError as error:
         reason = str(error)
     except AnybitError as error:
@@ -60,7 +63,7 @@ def load_route(
     reason = "The config asks for it."
     if config.route != "eager":
         try:
-            return load_native(folder, config, open_folder, partial(Model, default_adapter=adapter))
+            return _load_native(adapter, folder, config)
         except UnsupportedModelError as error:
             if config.route == "native":
                 raise
@@ -77,3 +80,14 @@ def load_route(
     if not config.route:
         warnings.warn(f"Running on Transformers, which is slower. {reason}", stacklevel=4)
     return route
+
+
+def _load_native(adapter: Path | None, folder: Path, config: EngineConfig) -> Route:
+    def read_model(folder: Path, *settings: Any) -> Model:
+        architecture = find_architecture(folder, config.max_seq_len)
+        return partial(Model, default_adapter=adapter, architecture=architecture)(folder, *settings)
+
+    if config.world_size not in (1, launched()[1]):  # or else all ranks find it out together
+        check_split(find_architecture(folder), config.tensor_parallel, config.pipeline_parallel)
+    route = load_native(folder, config, open_folder, read_model)
+    return replace(route, reason=_TRACED) if route.model and route.model.is_traced else route

@@ -23,9 +23,10 @@ from anybit.ir import ops
 from anybit.ir.graph import Graph
 from anybit.ir.step import Capacity, GraphRunnable, Program, page_bytes
 from anybit.ir.values import Value
-from anybit.models import Architecture, read_architecture
+from anybit.models import ARCHITECTURES, Architecture, read_architecture
 from anybit.models.partition import Partition
 from anybit.models.sources import ModelTensors
+from anybit.models.traced import Trace
 from anybit.models.tuning import Tuning
 from anybit.models.weights import Mapped, Weights
 from anybit.store.verified import verify_once
@@ -45,8 +46,11 @@ class Model:
         ranks: Ranks | None = None,
         mapped: Mapped | None = None,
         default_adapter: Path | None = None,
+        architecture: Architecture | Trace | None = None,
     ) -> None:
-        architecture = read_architecture(read_json(folder / "config.json"))
+        """Without an `architecture`, it is the one that we wrote for the config's type."""
+        architecture = architecture or read_architecture(read_json(folder / "config.json"))
+        trace = architecture if isinstance(architecture, Trace) else None
         partition = ranks.partition if ranks else Partition()
         check_split(architecture, partition.parts, partition.stages)
         self.adapters = [None if at is None else Adapter(at) for at in (default_adapter, *adapters)]
@@ -60,7 +64,9 @@ class Model:
         self.placement = (
             device if isinstance(device, Placement) else place(device, lambda: _formats(files))
         )
-        tensors = ModelTensors(files, self.placement, mapped.matrices if mapped else {})
+        tensors = ModelTensors(
+            files, self.placement, mapped.matrices if mapped else {}, trace.keys if trace else {}
+        )
         groups, self._slots = _grouped(own, stacks, architecture.vocabulary, has_terms(files))
         self._graphs: list[Graph] = []
         held: dict[object, int] = {}
@@ -69,13 +75,17 @@ class Model:
             weights = Weights(tensors, partition, common, choices)
             self._graphs.append(_graph(architecture, weights, ranks, after_layer))
             held |= weights.held
-        is_elsewhere = partial(_is_elsewhere, partition, architecture.layers)
+        is_elsewhere = partial(
+            _is_elsewhere, partition, 0 if isinstance(architecture, Trace) else architecture.layers
+        )
         for tuning in dict.fromkeys(each for stack in stacks for each in stack):
             tuning.tensors.check_all_read(is_elsewhere)
-        report_unused(folder, [key for key in tensors.unread if not is_elsewhere(key)])
+        unused = trace.unknown_keys if trace else tensors.unread
+        report_unused(folder, [key for key in unused if not is_elsewhere(key)])
         self._activations = entry.get("activations") if entry else None
         self.vocabularies = [_vocabulary(each, architecture.vocabulary) for each in stacks]
         self.vocabulary = self.vocabularies[0]
+        self.is_traced = trace is not None
         self.context = architecture.context
         self.weight_bytes = sum(held.values())
         release_freed_memory()
@@ -94,7 +104,7 @@ class Model:
                 total += sum(each.data.nbytes for each in node.op.weights)
             elif isinstance(node.op, ops.Experts):
                 chosen = node.op.experts[: node.inputs[1].width]
-                total += sum(each.data.nbytes for expert in chosen for each in expert)
+                total += sum(each.data.nbytes for expert in chosen for each in expert.matrices)
         return total
 
     def page_bytes(self, config: EngineConfig) -> int:
@@ -111,7 +121,14 @@ class Model:
         return AdaptedPrograms(programs, self._slots)
 
 
-def check_split(architecture: Architecture, parts: int, stages: int) -> None:
+def check_split(architecture: Architecture | Trace, parts: int, stages: int) -> None:
+    if isinstance(architecture, Trace):
+        if parts * stages > 1:
+            raise InputError(
+                "A traced model cannot be split: set tensor_parallel and pipeline_parallel to 1. "
+                f"These types can: {', '.join(ARCHITECTURES)}."
+            )
+        return
     for name, asked, counts in (
         ("tensor_parallel", parts, architecture.indivisibles),
         ("pipeline_parallel", stages, {"layers": architecture.layers}),
@@ -171,13 +188,15 @@ def _grouped(
 
 
 def _graph(
-    architecture: Architecture,
+    architecture: Architecture | Trace,
     w: Weights,
     ranks: Ranks | None,
     after_layer: Callable[[int], object] | None,
 ) -> Graph:
     """Stages form a ring, so that the head is with the embedding, which it may be tied to, and
     with the rank that samples."""
+    if isinstance(architecture, Trace):
+        return architecture.write(Graph(), w)
     g, partition, hidden = Graph(peers=ranks), w.partition, architecture.hidden
     if ranks and partition.stage:
         x = g.exchange(ranks.receive, Value(hidden))

@@ -56,13 +56,12 @@ ARCHITECTURES: Mapping[str, Callable[[Settings], Architecture]] = MappingProxyTy
 )
 
 
-def read_architecture(config: Mapping[str, Any]) -> Architecture:
+def read_architecture(config: Mapping[str, Any], length: int | None = None) -> Architecture:
+    """`length` is the longest sequence that was asked for."""
     kind = config.get("model_type")
     if not isinstance(kind, str) or kind not in ARCHITECTURES:
-        raise UnsupportedModelError(
-            f"The engine lacks the model_type {kind!r}. It runs {', '.join(ARCHITECTURES)}."
-        )
-    settings = Settings(config)
+        raise UnsupportedModelError(f"The model_type {kind!r} has a graph only if it is traced.")
+    settings = Settings({**config, "max_seq_len": length})
     for name in settings.items("architectures", str):
         if not name.endswith(("ForCausalLM", "LMHeadModel")):
             raise UnsupportedModelError(f"The engine runs causal language models, not {name}.")

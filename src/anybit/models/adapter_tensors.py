@@ -57,6 +57,9 @@ class AdapterTensors:
         self._visited.add(layer)
         return self._parts.get(layer, {})
 
+    def has_table_lora(self, layer: str) -> bool:
+        return any(each.startswith("lora_embedding") for each in self._parts.get(layer, ()))
+
     def shape(self, layer: str, part: str) -> tuple[int, ...]:
         return self._adapter.tensors.shape(self._key(layer, part))
 

@@ -75,7 +75,12 @@ class Edited:
         return values[:rows]
 
     def replaced(self, table: Tensor) -> "Edited":
-        """In half precision if that holds it, since every token reads a head whole."""
-        if table.dtype is torch.float32 and (half := table.half()).isfinite().all():
-            table = half
+        table = narrowed(table)
         return Edited(Source((len(table), table.shape[1]), lambda: table, self.source.placement))
+
+
+def narrowed(weight: Tensor) -> Tensor:
+    """In half precision if that holds it, since every token reads it whole."""
+    if weight.dtype is torch.float32 and (half := weight.half()).isfinite().all():
+        return half
+    return weight

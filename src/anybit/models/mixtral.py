@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from anybit.ir.graph import Graph
 from anybit.ir.values import Value
+from anybit.models.experts import ExpertLayout
 from anybit.models.llama import Llama, attention_biases, shared_fields
 from anybit.models.settings import Settings
 from anybit.models.weights import Weights
@@ -27,7 +28,7 @@ class Mixtral(Llama):
         name, count = f"layers.{layer}.mlp", self.experts
         logits = g.linear(x, w.whole(f"{name}.gate", count, self.hidden))
         choices, shares = g.route(logits, self.experts_per_token, self.renormalize)
-        experts = w.experts(f"{name}.experts", count, self.expert_inner, self.hidden)
+        experts = w.experts(f"{name}.experts", ExpertLayout(count, self.expert_inner), self.hidden)
         return g.experts(
             x, choices, shares, experts, self.activation, w.partition.rows(count).start
         )

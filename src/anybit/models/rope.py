@@ -30,6 +30,7 @@ def rope_settings(s: Settings, own: dict[str, Any] | None = None, **defaults: An
     values |= {**defaults, "rope_type": own.get("type", "default"), **own}
     if s.has("original_max_position_embeddings"):
         values["original_max_position_embeddings"] = s.count("original_max_position_embeddings")
+    values["max_seq_len"] = s.values.get("max_seq_len")
     return Settings(values | {"max_position_embeddings": s.count("max_position_embeddings")})
 
 
@@ -89,15 +90,15 @@ def _yarn(s: Settings, plain: Tensor) -> Rope:
 
 
 def _longrope(s: Settings, plain: Tensor) -> Rope:
-    """Only its short factors: the long ones would change every position already in the cache."""
-    original, short = (
-        s.count("original_max_position_embeddings", least=2),
-        s.items("short_factor", float, int),
-    )
-    if len(short) != len(plain):
-        raise CheckpointError(f"short_factor in config.json must have {len(plain)} numbers.")
+    """Keys in the cache cannot change, so the length that was asked for chooses the factors."""
+    original = s.count("original_max_position_embeddings", least=2)
+    is_long = (s.values["max_seq_len"] or 0) > original
+    key = "long_factor" if is_long else "short_factor"
+    if len(divisors := s.items(key, float, int)) != len(plain):
+        raise CheckpointError(f"{key} in config.json must have {len(plain)} numbers.")
     factor = math.sqrt(1 + math.log(max(_stretch(s), 1)) / math.log(original))
-    return Rope(plain / plain.new_tensor(short), s.number("attention_factor", factor), original)
+    context = None if is_long else original
+    return Rope(plain / plain.new_tensor(divisors), s.number("attention_factor", factor), context)
 
 
 def _stretch(s: Settings) -> float:

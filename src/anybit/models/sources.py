@@ -14,27 +14,20 @@ from anybit.checkpoint.tensors import TensorFiles, check_shape
 from anybit.formats.spec import Parts, Spec
 from anybit.formats.state import SPEC_SUFFIX, damaged, from_state, part_key, possible_keys
 from anybit.ir.values import Matrix, Update
+from anybit.models.experts import ExpertLayout
 
 Shape = tuple[int, int]
 
-EXPERT_LAYERS = ("gate_proj", "up_proj", "down_proj")
+# Of the base model, and of the decoder in a model that also sees. Releases have nested them anew.
+_PREFIX = re.compile(r"(model\.|transformer\.)?((language|text)_model\.(model\.)?)?")
 _MIXTRAL_NAMES = {"block_sparse_moe": "mlp", "w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 _MIXTRAL_NAME = re.compile(r"(?<=\d\.)(block_sparse_moe|w[123])(?=\.|$)")
 
 
 def layer_name(name: str) -> str:
     """One name for what checkpoints and adapters spell in several ways."""
-    name = name.removeprefix("model.").removeprefix("transformer.")
+    name = _PREFIX.sub("", name, count=1)
     return _MIXTRAL_NAME.sub(lambda found: _MIXTRAL_NAMES[found[0]], name)
-
-
-def expert_part(fused: Tensor, layer: str, expert: int) -> Tensor:
-    """Transformers stacks the experts, with each one's gate above its up."""
-    return fused[expert] if layer == "down_proj" else fused[expert].chunk(2)[layer == "up_proj"]
-
-
-def fused_name(layer: str) -> str:
-    return "down_proj" if layer == "down_proj" else "gate_up_proj"
 
 
 class Source:
@@ -113,20 +106,27 @@ def has_codes(files: TensorFiles, key: str) -> bool:
 
 
 class ModelTensors:
-    """Names are `layer_name`'s. `packed` are matrices that the files lack, by their keys."""
+    """Names are `layer_name`'s. `packed` are matrices that the files lack, by their keys.
+
+    `renamed` has the keys of the weights that the files name otherwise than the model does.
+    """
 
     def __init__(
-        self, files: TensorFiles, placement: Placement, packed: Mapping[str, Matrix]
+        self,
+        files: TensorFiles,
+        placement: Placement,
+        packed: Mapping[str, Matrix],
+        renamed: Mapping[str, str],
     ) -> None:
         self.placement = placement
         self.unread = set(files)
         self._files, self._packed = files, packed
-        self._keys = {layer_name(key): key for key in (*files, *packed)}
+        self._keys = {layer_name(key): key for key in (*files, *packed)} | dict(renamed)
         self._sources: dict[str, Source] = {}
         self._fused = lru_cache(2)(files.__getitem__)  # one layer's, while its experts are cut out
 
-    def vector(self, name: str, size: int) -> Tensor:
-        vector = self._files[self._float_key(name, size)].to(torch.float32, copy=True)
+    def vector(self, name: str, *shape: int) -> Tensor:
+        vector = self._files[self._float_key(name, *shape)].to(torch.float32, copy=True)
         if not vector.isfinite().all():
             raise damaged(self._keys[name], "holds NaN or infinite values")
         return vector
@@ -137,14 +137,16 @@ class ModelTensors:
             self._sources[layer] = self._find(f"{layer}.weight", shape, transposed)
         return self._sources[layer]
 
-    def expert(self, experts: str, count: int, index: int, layer: str, shape: Shape) -> Source:
+    def expert(
+        self, experts: str, layout: ExpertLayout, index: int, layer: str, hidden: int
+    ) -> Source:
         """Checkpoints hold a layer for each expert, or Transformers' fused tensors."""
-        name, fused = f"{experts}.{index}.{layer}", f"{experts}.{fused_name(layer)}"
+        name, fused = f"{experts}.{index}.{layer}", f"{experts}.{layout.fused_name(layer)}"
+        shape = layout.shape(layer, hidden)
         if name not in self._sources and fused in self._keys:
-            rows = shape[0] * (1 if layer == "down_proj" else 2)
-            read = partial(self._fused, self._float_key(fused, count, rows, shape[1]))
+            read = partial(self._fused, self._float_key(fused, *layout.fused_shape(layer, hidden)))
             self._sources[name] = Source(
-                shape, lambda: expert_part(read(), layer, index), self.placement
+                shape, lambda: layout.matrix(read(), layer, index), self.placement
             )
         return self.source(name, shape)
 

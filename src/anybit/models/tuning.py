@@ -11,9 +11,11 @@ from anybit.errors import UnsupportedModelError
 from anybit.ir.values import Update
 from anybit.models.adapter_tensors import TOKENS, AdapterTensors, is_frozen
 from anybit.models.edits import Edited
-from anybit.models.sources import EXPERT_LAYERS, Shape, Source, expert_part, fused_name, has_codes
+from anybit.models.experts import ExpertLayout
+from anybit.models.sources import Shape, Source, has_codes
 
 HEAD = "lm_head"
+ABSORBED = "kv_b_proj"  # latent attention folds this matrix into its queries and its output
 _EMBEDDINGS = ("embed_tokens", "wte", "wpe")
 # A trained token adds one to the rank of its table's update. With more than one for every so many
 # columns, the table is smaller and faster in floats.
@@ -39,11 +41,14 @@ class Tuning:
     @property
     def only_updates_products(self) -> bool:
         """If so, its tokens can share a program with any others'."""
-        return self.tensors.are_all_lora and self.tensors.modules.keys().isdisjoint(_EMBEDDINGS)
+        return self.tensors.are_all_lora and not any(
+            layer in _EMBEDDINGS or layer.endswith(ABSORBED) or self.tensors.has_table_lora(layer)
+            for layer in self.tensors.modules
+        )
 
-    def vector(self, name: str, size: int) -> Tensor | None:
+    def vector(self, name: str, *shape: int) -> Tensor | None:
         keys = self.tensors.saved(name)
-        return self.tensors.floats(keys[0], size).to(torch.float32, copy=True) if keys else None
+        return self.tensors.floats(keys[0], *shape).to(torch.float32, copy=True) if keys else None
 
     def linear(
         self, layer: str, matrix: Edited, bias: Tensor | None = None, transposed: bool = False
@@ -52,50 +57,65 @@ class Tuning:
             matrix = self._replacement(keys[0], matrix, matrix.source.shape, transposed)
         return self._with_lora(layer, matrix, bias)
 
-    def table(self, layer: str, matrix: Edited, rows: int, tied_to: str | None = None) -> Edited:
+    def table(
+        self,
+        layer: str,
+        matrix: Edited,
+        rows: int,
+        tied_to: str | None = None,
+        is_head: bool = False,
+    ) -> Edited:
         """An embedding or the head, resized to `rows`."""
         shape = rows, matrix.source.shape[1]
-        if key := self._table_key(layer, tied_to):
+        if key := self._table_key(layer, tied_to, is_head):
             matrix = self._replacement(key, matrix, shape, is_table=True)
         elif shape != matrix.source.shape:
             if matrix not in self._replacements:
                 self._replacements[matrix] = matrix.replaced(matrix.floats(rows))
             matrix = self._replacements[matrix]
         matrix = self._with_lora(layer, matrix, None)
-        for owner in (layer, tied_to) if layer == HEAD else (layer,):
+        for owner in (layer, tied_to) if is_head else (layer,):
             if owner and TOKENS in self.tensors.parts(owner):
                 return self._with_tokens(owner, tied_to, matrix)
         return matrix
 
-    def expert(self, experts: str, count: int, index: int, layer: str, matrix: Edited) -> Edited:
+    def expert(
+        self, experts: str, layout: ExpertLayout, index: int, layer: str, matrix: Edited
+    ) -> Edited:
         """After `unfuse`."""
-        if keys := self.tensors.saved(f"{experts}.{fused_name(layer)}"):
+        if keys := self.tensors.saved(f"{experts}.{layout.fused_name(layer)}"):
             key, (rows, cols) = keys[0], matrix.source.shape
             if key not in self._stacks:
-                stacked_rows = rows if layer == "down_proj" else 2 * rows
-                self._stacks[key] = self.tensors.floats(key, count, stacked_rows, cols)
-            part = expert_part(self._stacks[key], layer, index)
+                hidden = rows if layer == "down_proj" else cols
+                self._stacks[key] = self.tensors.floats(key, *layout.fused_shape(layer, hidden))
+            part = layout.matrix(self._stacks[key], layer, index)
             new = Edited(Source((rows, cols), lambda: part, matrix.source.placement))
             matrix = self._replacements.setdefault((key, index, layer), new)
         name = f"{experts}.{index}.{layer}"
         matrix = self.linear(name, matrix)
         return matrix.then(self._unfused[name]) if name in self._unfused else matrix
 
-    def unfuse(self, experts: str, count: int, inner: int, hidden: int) -> None:
+    def unfuse(self, experts: str, layout: ExpertLayout, hidden: int) -> None:
         """Cuts the LoRA of Transformers' fused parameters into one for each expert's layer.
 
         PEFT's keys do not name the parameter, so the shapes must.
         """
-        tensors = self.tensors
-        shapes = {"gate_up_proj": (2 * inner, hidden), "down_proj": (hidden, inner)}
+        tensors, count, wide = self.tensors, layout.count, layout.fused_name("up_proj")
+        shapes = {name: layout.shape(name, hidden) for name in (wide, "down_proj")}
         found: dict[str, tuple[str, tuple[int, ...]]] = {}
         for layer in filter(tensors.parts, (experts, f"{experts}.base_layer")):
             downs, ups = (tensors.shape(layer, f"lora_{each}.weight") for each in "AB")
             sides = ups[:1] + downs[1:]
-            is_down = sorted(sides) == sorted(shapes["down_proj"])
-            found["down_proj" if is_down else "gate_up_proj"] = layer, sides
+            is_down = shapes["down_proj"] in ((sides, sides[::-1]) if layout.is_gated else (sides,))
+            found["down_proj" if is_down else wide] = layer, sides
         telling = [sides != shapes[name] for name, (_, sides) in found.items() if len({*sides}) > 1]
-        is_transposed = telling[0] if telling else self._version() < _FIRST_UNTRANSPOSED
+        is_old = self._version() < _FIRST_UNTRANSPOSED and not layout.is_transposed
+        if not layout.is_gated and found and (is_old or layout.inner == hidden):
+            raise UnsupportedModelError(
+                f"The adapter {self._adapter.folder} does not tell which of the experts' two "
+                "matrices each of its tensors is for."
+            )
+        is_transposed = telling[0] if telling else is_old
         for name, (layer, _) in found.items():
             rank, scale = tensors.rank_and_scale(layer, name)
             rows, cols = shapes[name][::-1] if is_transposed else shapes[name]
@@ -103,9 +123,9 @@ class Tuning:
             up = tensors.take(layer, "lora_B.weight", rows, rank * count).view(rows, rank, count)
             up = up.permute(2, 0, 1) * scale
             down, up = (up.mT, down.mT) if is_transposed else (down, up)
-            for each in (each for each in EXPERT_LAYERS if fused_name(each) == name):
+            for each in (each for each in layout.layers if layout.fused_name(each) == name):
                 for index in range(count):
-                    update = Update(down[index], expert_part(up, each, index))
+                    update = Update(down[index], layout.rows(up[index], each))
                     self._unfused[f"{experts}.{index}.{each}"] = update
 
     def _with_lora(self, layer: str, matrix: Edited, bias: Tensor | None) -> Edited:
@@ -114,7 +134,7 @@ class Tuning:
             return matrix
         (rows, cols), (rank, scale) = matrix.source.shape, self.tensors.rank_and_scale(layer)
         is_dora = self._settings.get("use_dora")
-        if layer in _EMBEDDINGS and "lora_A.weight" not in parts:
+        if self.tensors.has_table_lora(layer):
             up = take(layer, "lora_embedding_A", rank, rows).T * scale
             matrix = matrix.then(Update(take(layer, "lora_embedding_B", cols, rank).T, up))
             if not is_dora:
@@ -149,12 +169,12 @@ class Tuning:
         selection = values.new_zeros(rows, len(tokens)).scatter_(0, tokens[None], 1)
         return matrix.then(Update(values - matrix.reader()(tokens), selection))
 
-    def _table_key(self, layer: str, tied_to: str | None) -> str | None:
+    def _table_key(self, layer: str, tied_to: str | None, is_head: bool) -> str | None:
         """Loading one of two tied layers loads the other, unless PEFT made it a copy to train."""
         own = self.tensors.saved(f"{layer}.weight")
         theirs = self.tensors.saved(f"{tied_to}.weight") if tied_to else []
         if own:  # where they are equal, the head uses the embedding's memory
-            same = theirs and layer == HEAD and self._adapter.tensors.same_weight(own[0], theirs[0])
+            same = theirs and is_head and self._adapter.tensors.same_weight(own[0], theirs[0])
             return theirs[0] if same else own[0]
         copies = [each.rpartition(".")[2] for each in self._settings.get("modules_to_save") or ()]
         is_copy = tied_to in copies and not self._settings.get("ensure_weight_tying")

@@ -7,11 +7,13 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
+from anybit.errors import UnsupportedModelError
 from anybit.ir.ops import Expert
 from anybit.ir.values import Matrix, Table, Update
-from anybit.models.edits import Edited
+from anybit.models.edits import Edited, narrowed
+from anybit.models.experts import ExpertLayout
 from anybit.models.partition import Partition
-from anybit.models.sources import EXPERT_LAYERS, ModelTensors, Source
+from anybit.models.sources import ModelTensors, Source, layer_name
 from anybit.models.tuning import HEAD, Tuning
 
 _Edit = Callable[[Tuning, Edited], Edited]
@@ -26,7 +28,7 @@ class Mapped:
 
 
 class Weights:
-    """Names leave out the base model's prefix.
+    """Names may leave out the base model's prefix.
 
     Every token gets the `common` adapters, in order, and then one of the `choices`, which must
     only update products. A matrix has an update for each choice.
@@ -44,10 +46,10 @@ class Weights:
         self._tensors, self._common, self._choices = tensors, common, choices
         self._device, self._program = tensors.placement.device, tensors.placement.program
 
-    def vector(self, name: str, size: int) -> Tensor:
-        vector = self._tensors.vector(name, size)
+    def vector(self, name: str, *shape: int) -> Tensor:
+        vector = self._tensors.vector(name := layer_name(name), *shape)
         for tuning in self._common:
-            vector = vector if (saved := tuning.vector(name, size)) is None else saved
+            vector = vector if (saved := tuning.vector(name, *shape)) is None else saved
         return vector
 
     def whole(self, layer: str, rows: int, cols: int) -> Matrix:
@@ -67,7 +69,7 @@ class Weights:
 
         `transposed` says that a float weight is stored as [cols, rows].
         """
-        widths = [rows] if isinstance(rows, int) else rows
+        layer, widths = layer_name(layer), [rows] if isinstance(rows, int) else rows
         source, kept = (
             self._tensors.source(layer, (sum(widths), cols), transposed),
             self._kept(widths),
@@ -80,47 +82,92 @@ class Weights:
             return matrix
         return replace(matrix, bias=_rows(vector, kept).to(self._device))
 
-    def experts(self, name: str, count: int, inner: int, hidden: int) -> list[Expert]:
-        """Those that this process holds."""
-        tunings, own = [*self._common, *filter(None, self._choices)], self.partition.rows(count)
-        for tuning in tunings:
-            tuning.unfuse(name, count, inner, hidden)
-
-        def matrix(index: int, layer: str) -> Matrix | None:
-            shape = (hidden, inner) if layer == "down_proj" else (inner, hidden)
-            source = self._tensors.expert(name, count, index, layer, shape)
-            if index in own:
-                return self._matrix(source, lambda t, old: t.expert(name, count, index, layer, old))
-            for tuning in tunings:
-                tuning.tensors.skip(f"{name}.{index}.{layer}")
-            return None
-
-        found = [[matrix(index, layer) for layer in EXPERT_LAYERS] for index in range(count)]
-        return [Expert(gate, up, down) for gate, up, down in found if gate and up and down]
-
-    def embedding(self, layer: str, rows: int, cols: int, tied: bool) -> Table:
-        """`rows` is the config's vocabulary, which an adapter may change."""
+    def rearranged(
+        self, layer: str, rows: int, cols: int, arrange: Callable[[Tensor], Tensor]
+    ) -> Matrix:
+        """A float matrix that `arrange` makes of the whole layer's."""
+        layer = layer_name(layer)
         edited = Edited.of(self._tensors.source(layer, (rows, cols)))
         for tuning in self._common:
-            edited = tuning.table(layer, edited, tuning.vocabulary, HEAD if tied else None)
+            edited = tuning.linear(layer, edited)
+        if (update := edited.update) and update.shift is not None:
+            raise UnsupportedModelError(f"The engine's latent attention has no bias in {layer}.")
+        weight = narrowed(arrange(edited.floats()))
+        return self._counted(self._program.dense_matrix(weight, self._device))
+
+    def experts(self, name: str, layout: ExpertLayout, hidden: int) -> list[Expert]:
+        """Those that this process holds."""
+        name, own = layer_name(name), self.partition.rows(layout.count)
+        tunings = [*self._common, *filter(None, self._choices)]
+        for tuning in tunings:
+            tuning.unfuse(name, layout, hidden)
+        biases = {
+            each: self.vector(f"{name}.{each}_bias", layout.count, layout.shape(each, hidden)[0])
+            for each in {*map(layout.fused_name, layout.layers)}
+            if layout.has_bias
+        }
+
+        def matrix(index: int, layer: str) -> Matrix | None:
+            source = self._tensors.expert(name, layout, index, layer, hidden)
+            if index not in own:
+                for tuning in tunings:
+                    tuning.tensors.skip(f"{name}.{index}.{layer}")
+                return None
+            held = self._matrix(source, lambda t, old: t.expert(name, layout, index, layer, old))
+            if not biases:
+                return held
+            bias = layout.rows(biases[layout.fused_name(layer)][index], layer)
+            return replace(held, bias=bias.contiguous().to(self._device))
+
+        found = [[matrix(index, layer) for layer in layout.layers] for index in range(layout.count)]
+        return [
+            Expert(gate[0] if gate else None, up, down) for *gate, up, down in found if up and down
+        ]
+
+    def embedding(self, layer: str, rows: int, cols: int, tied: bool, head: str = HEAD) -> Table:
+        """`rows` is the config's vocabulary, which an adapter may change."""
+        layer, head = layer_name(layer), layer_name(head)
+        edited = Edited.of(self._tensors.source(layer, (rows, cols)))
+        for tuning in self._common:
+            edited = tuning.table(layer, edited, tuning.vocabulary, head if tied else None)
         return self._table(edited, self._kept([edited.source.shape[0]]))
 
-    def positions(self, layer: str, rows: int, cols: int) -> Table:
+    def positions(self, layer: str, rows: int, cols: int, first: int = 0) -> Table:
+        """A table that keeps its size. Position 0 has the row `first`."""
+        layer = layer_name(layer)
         edited = Edited.of(self._tensors.source(layer, (rows, cols)))
         for tuning in self._common:
             edited = tuning.table(layer, edited, rows)
+        if first:
+            floats = edited.floats()[first:]
+            edited = Edited(Source((rows - first, cols), lambda: floats, self._tensors.placement))
         return self._table(edited, None)
 
-    def head(self, embedding_layer: str, rows: int, cols: int, tied: bool) -> Matrix:
+    def head(
+        self,
+        embedding_layer: str,
+        rows: int,
+        cols: int,
+        tied: bool,
+        layer: str = HEAD,
+        bias: bool = False,
+    ) -> Matrix:
         """As in Transformers, a stored head that differs from the embedding is not tied to it."""
-        is_shared = tied and self._tensors.is_absent_or_copy(HEAD, embedding_layer)
-        source = self._tensors.source(embedding_layer if is_shared else HEAD, (rows, cols))
+        layer, embedding_layer = layer_name(layer), layer_name(embedding_layer)
+        is_shared = tied and self._tensors.is_absent_or_copy(layer, embedding_layer)
+        source = self._tensors.source(embedding_layer if is_shared else layer, (rows, cols))
         tied_to = embedding_layer if tied else None
-        return self._matrix(
+        vocabulary = self._common[-1].vocabulary if self._common else rows
+        if bias and vocabulary != rows:
+            raise UnsupportedModelError("The engine cannot resize a head that has a bias.")
+        matrix = self._matrix(
             source,
-            lambda tuning, matrix: tuning.table(HEAD, matrix, tuning.vocabulary, tied_to),
-            self._kept([self._common[-1].vocabulary if self._common else rows]),
+            lambda tuning, matrix: tuning.table(layer, matrix, tuning.vocabulary, tied_to, True),
+            self._kept([vocabulary]),
         )
+        if not bias:
+            return matrix
+        return replace(matrix, bias=self.vector(f"{layer}.bias", rows).to(self._device))
 
     def _kept(self, widths: Sequence[int]) -> Tensor | None:
         if self.partition.parts == 1:

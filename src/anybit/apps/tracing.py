@@ -1,0 +1,87 @@
+"""Finds a model's architecture: one that we wrote, or its trace, which is made once and cached."""
+
+import hashlib
+import importlib.metadata
+import json
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import anybit
+from anybit.checkpoint.config import read_json
+from anybit.checkpoint.staging import staged_file
+from anybit.checkpoint.tensors import TensorFiles, has_weights, weight_files
+from anybit.errors import CheckpointError, UnsupportedModelError
+from anybit.models import Architecture, read_architecture
+from anybit.models.traced import Trace
+from anybit.progress import progress
+from anybit.store.root import cache_root
+
+
+def find_architecture(
+    folder: Path, length: int | None = None, by_config: bool = False
+) -> Architecture | Trace:
+    """Raises UnsupportedModelError, with the reason, if the model has no graph.
+
+    `length` is the longest sequence that was asked for. `by_config` leaves the weights' files out.
+    """
+    settings = read_json(folder / "config.json")
+    with suppress(UnsupportedModelError):  # a variant that ours lacks may still be traced
+        return read_architecture(settings, length)
+    keys = (
+        None if by_config or not has_weights(folder) else sorted(TensorFiles(weight_files(folder)))
+    )
+    # Only LongRoPE, which has a `long_factor`, depends on the length.
+    length = length if "long_factor" in json.dumps(settings) else None
+    path = cache_root() / "traces" / f"{_digest(settings, keys, length)}.json"
+    found = _read(path) or _traced(folder, keys, length, path)
+    if isinstance(found, str):
+        raise UnsupportedModelError(found)
+    return found
+
+
+def _digest(*inputs: Any) -> str:
+    """Of all that a trace depends on, the tracer's own code included. It depends on no weight."""
+    versions = anybit.__version__, importlib.metadata.version("transformers")
+    digest, package = (
+        hashlib.sha256(json.dumps([inputs, versions]).encode()),
+        Path(anybit.__file__).parent,
+    )
+    for path in (
+        *sorted(package.glob("integrations/tracing/*.py")),
+        *package.glob("models/traced.py"),
+    ):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()[:32]
+
+
+def _read(path: Path) -> Trace | str | None:
+    """A trace, or why there is none. A damaged file is made again."""
+    try:
+        checksum, _, text = path.read_bytes().partition(b"\n")
+    except OSError:
+        return None
+    if checksum.decode(errors="replace") != hashlib.sha256(text).hexdigest():
+        return None
+    stored = json.loads(text)
+    return stored if isinstance(stored, str) else Trace(**stored)
+
+
+def _traced(folder: Path, keys: list[str] | None, length: int | None, path: Path) -> Trace | str:
+    with progress("Tracing the model, once", 5) as bar:
+        from anybit.integrations.tracing.tracer import trace_model
+        from anybit.integrations.transformers.models import load_config
+
+        config = load_config(folder)
+        bar.update()
+        try:
+            found: Trace | str = trace_model(config, keys, length, bar.update)
+        except UnsupportedModelError as error:
+            if isinstance(error.__cause__, MemoryError | OSError | ImportError):
+                raise  # which may pass, and so is not remembered
+            found = str(error)
+        bar.leave = False
+    text = json.dumps(found if isinstance(found, str) else vars(found)).encode()
+    with suppress(CheckpointError, OSError), staged_file(path) as file:  # a cache may be read-only
+        file.write_bytes(hashlib.sha256(text).hexdigest().encode() + b"\n" + text)
+    return found

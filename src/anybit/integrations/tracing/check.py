@@ -1,0 +1,113 @@
+"""Runs a trace beside the module that it came from, with Transformers' eager attention and experts.
+
+Both have the same random weights, which show a wrong column or constant better than trained ones.
+The run is longer than the traced one, and the graph takes it in pieces, through its caches.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from anybit.backends.torch.program import TorchProgram
+from anybit.integrations.tracing.dataflow import UntraceableError
+from anybit.integrations.tracing.stand_ins import Skeleton
+from anybit.ir.graph import Graph
+from anybit.ir.ops import Expert
+from anybit.ir.step import PAGE_TOKENS, Capacity
+from anybit.ir.values import Matrix, Table
+from anybit.models.experts import ExpertLayout
+from anybit.models.traced import Trace
+
+_PIECES = (11, 1)
+_TOLERANCE = 1e-3  # of a token's logits' norm; rounding gives about 1e-6
+# Where two experts nearly tie, rounding may choose another. A wrong graph fails on all weights.
+_ATTEMPTS = 3
+
+
+def check(trace: Trace, skeleton: Skeleton, ids: Sequence[int]) -> set[str]:
+    """`ids` are ordinary tokens, to draw from. Returns the names of the weights that it read."""
+    count, errors = min(sum(_PIECES), trace.context), []
+    for seed in range(_ATTEMPTS):
+        skeleton.draw(seed)
+        tokens, weights = (
+            np.random.default_rng(seed).choice(ids, count).tolist(),
+            _Weights(skeleton),
+        )
+        given = torch.tensor([tokens])
+        expected = skeleton.model(
+            input_ids=given, attention_mask=torch.ones_like(given), use_cache=False
+        ).logits[0]
+        pages = list(range(count // PAGE_TOKENS + 1))
+        capacity = Capacity(count, count, count, len(pages))
+        program = TorchProgram(
+            trace.write(Graph(), weights), capacity, "float32", True, given.device
+        )
+        cut = count - _PIECES[-1]
+        pieces = (tokens[:cut], 0, pages, cut), (tokens[cut:], cut, pages, count - cut)
+        found = torch.cat([torch.tensor(program.run([each])) for each in pieces])
+        is_kept = expected > torch.finfo(torch.float32).min  # some models forbid tokens
+        gaps, sizes = (
+            (each.where(is_kept, 0)).norm(dim=1) for each in (found - expected, expected)
+        )
+        errors.append(float((gaps / sizes).max()))
+        if errors[-1] < _TOLERANCE and is_kept.equal(found > torch.finfo(torch.float32).min):
+            return weights.read
+    raise UntraceableError(f"its trace's logits differ from Transformers' by {min(errors):.1%}")
+
+
+class _Weights:
+    def __init__(self, skeleton: Skeleton) -> None:
+        self.read: set[str] = set()
+        self._skeleton = skeleton
+
+    def vector(self, name: str, *shape: int) -> Tensor:
+        self.read.add(name)
+        return self._skeleton.vectors[name]
+
+    def matrix(
+        self, layer: str, rows: int, cols: int, bias: bool = False, transposed: bool = False
+    ) -> Matrix:
+        weight = self._stand_in(f"{layer}.weight")
+        matrix = _matrix(weight.T if transposed else weight)
+        return replace(matrix, bias=self.vector(f"{layer}.bias")) if bias else matrix
+
+    def embedding(self, layer: str, rows: int, cols: int, tied: bool, head: str) -> Table:
+        return Table(self.matrix(layer, rows, cols))
+
+    def positions(self, layer: str, rows: int, cols: int, first: int) -> Table:
+        return Table(_matrix(self._stand_in(f"{layer}.weight")[first:]))
+
+    def head(
+        self, embedding_layer: str, rows: int, cols: int, tied: bool, layer: str, bias: bool
+    ) -> Matrix:
+        return self.matrix(layer, rows, cols, bias)
+
+    def experts(self, name: str, layout: ExpertLayout, hidden: int) -> list[Expert]:
+        def matrix(index: int, layer: str) -> Matrix:
+            fused = f"{name}.{layout.fused_name(layer)}"
+            bias = (
+                layout.rows(self.vector(f"{fused}_bias")[index], layer) if layout.has_bias else None
+            )
+            return _matrix(layout.matrix(self._stand_in(fused), layer, index), bias)
+
+        found = ([matrix(index, layer) for layer in layout.layers] for index in range(layout.count))
+        return [Expert(gate[0] if gate else None, up, down) for *gate, up, down in found]
+
+    def rearranged(
+        self, layer: str, rows: int, cols: int, arrange: Callable[[Tensor], Tensor]
+    ) -> Matrix:
+        return _matrix(
+            arrange(self._stand_in(f"{layer}.weight").index_select(0, torch.arange(rows)))
+        )
+
+    def _stand_in(self, key: str) -> Tensor:
+        self.read.add(key)
+        return self._skeleton.matrices[key]
+
+
+def _matrix(weight: Tensor, bias: Tensor | None = None) -> Matrix:
+    rows, cols = weight.shape
+    return Matrix(rows, cols, weight, None, bias)
