@@ -12,6 +12,7 @@ namespace {
 template <class I>
 void convolve(const Taps& taps, float* out, int64_t channels) {
     constexpr int kVectors = 4, kWidth = kVectors * I::kRows;
+    const auto silu = [](auto x) ANYBIT_LAMBDA { return times_sigmoid<I>(x, x); };
     int64_t at = 0;
     for (; at + kWidth <= channels; at += kWidth) {
         typename I::F sums[kVectors];
@@ -25,17 +26,17 @@ void convolve(const Taps& taps, float* out, int64_t channels) {
                                  sums[i]);
             });
         }
+        if (taps.silu) unroll<kVectors>([&](int i) ANYBIT_LAMBDA { sums[i] = silu(sums[i]); });
         unroll<kVectors>([&](int i)
                              ANYBIT_LAMBDA { I::store_float(out + at + i * I::kRows, sums[i]); });
     }
+    const int64_t rest = at;
     for (; at < channels; ++at) {
         out[at] = taps.bias[at];
         for (int tap = 0; tap < taps.count; ++tap)
             out[at] += taps.weights[tap * taps.weight_stride + at] * taps.inputs[tap][at];
     }
-    if (taps.silu)
-        map_floats<I>(out, nullptr, out, channels,
-                      [](auto x) ANYBIT_LAMBDA { return times_sigmoid<I>(x, x); });
+    if (taps.silu) map_floats<I>(out + rest, nullptr, out + rest, channels - rest, silu);
 }
 
 template <class I>
@@ -59,8 +60,8 @@ class StripScanner {
             unroll<kChains * kVectors>(
                 [&](int i) ANYBIT_LAMBDA { chains[i / kVectors][i % kVectors] = I::splat(0); });
         }
-        ANYBIT_INLINE void add(int chain, int i, F x, float weight) {
-            chains[chain][i] = I::fma(x, I::splat(weight), chains[chain][i]);
+        ANYBIT_INLINE void add(int chain, int i, F x, F weight) {
+            chains[chain][i] = I::fma(x, weight, chains[chain][i]);
         }
         ANYBIT_INLINE Row total() const {
             Row row;
@@ -121,14 +122,14 @@ class StripScanner {
                 Sums read, next_read;
                 for_each_row(key_dim, [&](int64_t row, int chain) ANYBIT_LAMBDA {
                     const int64_t first = row * kStripColumns;
-                    const float k = key[row], q = query[row];
-                    const float next_k = next_key[row];
+                    const F k = I::splat(key[row]), q = I::splat(query[row]);
+                    const F next_k = I::splat(next_key[row]);
                     if (kIsLast && next_strip)
                         prefetch_floats(next_strip + 4 * first, kStripColumns);
                     unroll<kVectors>([&](int i) ANYBIT_LAMBDA {
                         F x = I::load_float(from + first + i * I::kRows);
                         if (kRescales) x = I::mul(x, I::splat(decayed));
-                        x = I::fma(change.at[i], I::splat(k), x);
+                        x = I::fma(change.at[i], k, x);
                         I::store_float(to + first + i * I::kRows, x);
                         read.add(chain, i, x, q);
                         if (IsDeltaRule && !kIsLast) next_read.add(chain, i, x, next_k);
@@ -165,7 +166,7 @@ class StripScanner {
         for_each_row(key_dim, [&](int64_t row, int chain) ANYBIT_LAMBDA {
             unroll<kVectors>([&](int i) ANYBIT_LAMBDA {
                 sums.add(chain, i, I::load_float(strip + row * kStripColumns + i * I::kRows),
-                         key[row]);
+                         I::splat(key[row]));
             });
         });
         return sums.total();

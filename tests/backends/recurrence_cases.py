@@ -122,14 +122,14 @@ def chunk(ids, source=NO_SLOT, saves=()):
     return list(ids), 0, [0] * len(ids), len(ids), Extras((), source, saves)
 
 
-def check(case, device="cpu", length=6):
+def check(case, device="cpu", length=20):
     """Sequences start, go on in place and branch from snapshots, in mixed steps."""
-    inputs = case.inputs(2 * length + 6)
+    inputs = case.inputs(length + 12)
     program, fresh = program_of(case, inputs, device), iter(range(len(inputs[0])))
     held = {NO_SLOT: []}  # the tokens that each slot's state has seen
     for step in [
         [(length, NO_SLOT, [(1, 4), (length - 1, 2), (length, 0)]), (1, NO_SLOT, [(1, 1)])],
-        [(1, 0, [(1, 0)]), (2, 1, [(2, 1)]), (length - 3, 2, [(1, 3)])],
+        [(1, 0, [(1, 0)]), (2, 1, [(2, 1)]), (3, 2, [(1, 3)])],
         [(1, 0, []), (1, 1, []), (1, 2, []), (1, 3, []), (1, 4, [])],
     ]:
         chunks, wanted = [], []
@@ -140,3 +140,4 @@ def check(case, device="cpu", length=6):
             wanted += case.expected(*(each[before + ids].double() for each in inputs))[-count:]
         for ours, theirs in zip(torch.tensor(program.run(chunks)), wanted, strict=True):
             assert relative_error(ours, theirs) < 1e-5
+    return program

@@ -19,7 +19,7 @@ ALL = CASES | LARGER
 @pytest.mark.parametrize("name", ALL)
 def test_recurrences_match_float64_from_every_slot(use_backend, backend, name):
     use_backend(backend)
-    check(ALL[name], length=20)
+    check(ALL[name])
 
 
 @pytest.mark.parametrize("name", ALL)

@@ -365,6 +365,7 @@ int main(int argc, char** argv) {
             check_search(*set.kernels, spec, random);
             if (index % 3 == 0) check_attention(*set.kernels, random);
             if (index % 3 == 0) check_layers(*set.kernels, random);
+            if (index % 3 == 0) check_recurrent(*set.kernels, random);
             if (index % 11 == 0) check_adamw(*set.kernels, random);
         }
         std::printf("%s ok\n", set.name);

@@ -31,3 +31,4 @@ void check_threads(anybit::ParallelFor full_pool);
 void check_adamw(const anybit::Kernels& kernels, Random& random);
 void check_attention(const anybit::Kernels& kernels, Random& random);
 void check_layers(const anybit::Kernels& kernels, Random& random);
+void check_recurrent(const anybit::Kernels& kernels, Random& random);

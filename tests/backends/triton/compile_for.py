@@ -148,6 +148,25 @@ def small_operations(width, kind):
     every_term([x], torch.empty(2, dtype=torch.int64))
 
 
+def recurrences(key_dim, value_dim):
+    import torch
+
+    from anybit.backends.triton import recurrent
+    from anybit.ir.batch import batch_of, flatten
+    from anybit.ir.graph import Graph
+    from anybit.ir.values import Value
+
+    pretend.case, g = f"states of {key_dim} by {value_dim}", Graph()
+    keys, values, gates = Value(8 * key_dim), Value(16 * value_dim), Value(16)
+    g.convolution("convolution", values, torch.empty(values.width, 4), None, True)
+    g.delta_rule("delta rule", keys, keys, values, gates, gates, key_dim)
+    g.mamba2("mamba", values, gates, keys, keys, torch.empty(16), torch.empty(16), key_dim)
+    batch = batch_of(*flatten([([0], 0, [0], 1)]))
+    for node, apply in zip(g.nodes, [recurrent.convolution, *[recurrent.scan] * 2], strict=True):
+        inputs = (torch.empty(1, each.width) for each in node.inputs)
+        apply(node.op, torch.empty(1, node.op.state.size), batch, *inputs)
+
+
 def experts(spec):
     import torch
 
@@ -246,6 +265,8 @@ def main(name, everything):
         attend(*case)
     for case in share([(4096, "silu"), (16384, "gelu"), (100, "gelu_tanh"), (768, "add")]):
         small_operations(*case)
+    for case in share([(96, 192), (256, 64), (128, 80), (128, 128), (128, 128)]):
+        recurrences(*case)
     experts(Spec("any4", 32, False, 768, 2048))
     optimizer()
 

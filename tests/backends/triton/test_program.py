@@ -8,6 +8,7 @@ from architectures import (
     random_model,
     with_quantized_experts,
 )
+from backends import recurrence_cases
 from backends.attention_cases import CASES, LARGER, check
 from foreign import gptq_model
 from oracle import relative_error
@@ -166,3 +167,9 @@ def test_a_step_with_embeddings_or_hidden_states_is_not_replayed(device, tmp_pat
 @pytest.mark.parametrize("name", CASES if launch.INTERPRETED else CASES | LARGER)
 def test_attention_matches_float64_over_scattered_pages(name, device):
     check((CASES | LARGER)[name], None)
+
+
+@pytest.mark.parametrize("name", recurrence_cases.CASES)
+def test_recurrences_match_float64_in_captured_steps(name, device):
+    program = recurrence_cases.check(recurrence_cases.CASES[name], None, length=10)
+    assert set(program._replays) == {8, 16}

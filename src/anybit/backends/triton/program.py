@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from anybit.backends.torch.program import Stateful, TorchProgram
-from anybit.backends.triton import attention, capture, kernels, rowwise
+from anybit.backends.triton import attention, capture, kernels, recurrent, rowwise
 from anybit.backends.triton.elementwise import TritonFormula
 from anybit.backends.triton.launch import power_of_two
 from anybit.backends.triton.matmul import dense, products
@@ -26,7 +26,11 @@ _CHOICES_FOR_EACH_EXPERT = 2
 
 
 class TritonProgram(TorchProgram):
-    _stateful: ClassVar[Stateful] = {**TorchProgram._stateful, **attention.OPERATIONS}
+    _stateful: ClassVar[Stateful] = {
+        **TorchProgram._stateful,
+        **attention.OPERATIONS,
+        **recurrent.OPERATIONS,
+    }
     _formula_type = TritonFormula
 
     def __init__(
