@@ -14,6 +14,8 @@ Logits = NDArray[np.float32]
 # Sets the scores of some tokens to -inf.
 Filter = Callable[[NDArray[np.float64]], NDArray[np.float64]]
 
+_BLOCK = 1024  # tokens that a search of the vocabulary treats as one
+
 
 class Sampler:
     """It draws one random number a token, so a seed gives the same text in any batch."""
@@ -36,9 +38,7 @@ class Sampler:
         if not math.isfinite(scores[token]):
             raise AnybitError("logit_bias bans every token that may follow.")
         if self._params.temperature:
-            token = self._draw(
-                (scores - scores[token]).astype(np.float64) / max(self._params.temperature, 1e-30)
-            )
+            token = self._draw(scores, scores[token])
         if self._seen is not None:
             self._seen.add(token)
         self._counts[token] = self._counts.get(token, 0) + 1
@@ -61,40 +61,71 @@ class Sampler:
             scores[list(self._counts)] -= p.presence_penalty + p.frequency_penalty * counts
         return scores
 
-    def _draw(self, scores: NDArray[np.float64]) -> int:
-        """The best score is 0."""
+    def _draw(self, logits: Logits, best: np.float32) -> int:
+        """A vocabulary of 250,000 takes only a few passes, in float32 and in place. Sorts and
+        running sums of it all would cost half as much as a small model's step."""
         p, tokens = self._params, None
-        if p.top_k and p.top_k < len(scores):
-            tokens = np.flatnonzero(scores >= np.partition(scores, -p.top_k)[-p.top_k])
-            scores = scores[tokens]
-        weights = np.exp(scores)
+        if p.top_k and p.top_k < len(logits):
+            tokens = _likeliest(logits, p.top_k)
+            logits = logits[tokens]
+        temperature = min(max(p.temperature or 0, 1e-30), 1e30)
+        with np.errstate(over="ignore"):
+            weights = logits - best
+            weights /= temperature
+        np.exp(weights, out=weights)
         floor = p.min_p or 0
         if p.top_p is not None and p.top_p < 1:
             floor = max(floor, _nucleus_floor(weights, p.top_p))
+        if floor:
+            kept = np.flatnonzero(weights >= floor)
+            logits, weights = logits[kept], weights[kept]
+            tokens = kept if tokens is None else tokens[kept]
         if self._last_filter:
-            weights = np.exp(self._last_filter(np.where(weights >= floor, scores, -np.inf)))
-        kept = np.flatnonzero(weights >= floor) if floor else None
-        totals = np.cumsum(weights if kept is None else weights[kept])
-        index = int(np.searchsorted(totals, self._random.random() * totals[-1], side="right"))
-        index = index if kept is None else int(kept[index])
+            scores = self._last_filter((logits - best).astype(np.float64) / temperature)
+            weights = np.exp(scores - scores.max()).astype(np.float32)
+        index = _pick(weights, self._random.random())
         return index if tokens is None else int(tokens[index])
 
 
-def _nucleus_floor(weights: NDArray[np.float64], share: float) -> float:
+def _likeliest(logits: Logits, count: int) -> NDArray[np.intp]:
+    """That many tokens, and any that tie with the last, in order of id."""
+    bound = -np.inf
+    if count <= _BLOCK < len(logits):
+        # Each column's largest is a different token's, so at least `count` reach the bound.
+        largest = logits[: len(logits) // _BLOCK * _BLOCK].reshape(-1, _BLOCK).max(0)
+        bound = np.partition(largest, -count)[-count]
+    tokens = np.flatnonzero(logits >= bound)
+    scores = logits[tokens]
+    return tokens[scores >= np.partition(scores, -count)[-count]]
+
+
+def _pick(weights: Logits, fraction: float) -> int:
+    """Where the running sum passes this fraction of the total. It finds the block first."""
+    start = 0
+    if len(weights) > _BLOCK:
+        sums = np.add.reduceat(weights, np.arange(0, len(weights), _BLOCK))
+        ends = np.cumsum(sums, dtype=np.float64)
+        block = int(np.searchsorted(ends, fraction * ends[-1], side="right"))
+        past = fraction * ends[-1] - (ends[block - 1] if block else 0)
+        start, fraction = block * _BLOCK, min(past / sums[block], 1 - 1e-12)
+    totals = np.cumsum(weights[start : start + _BLOCK], dtype=np.float64)
+    return start + int(np.searchsorted(totals, fraction * totals[-1], side="right"))
+
+
+def _nucleus_floor(weights: Logits, share: float) -> float:
     """The least weight among the fewest tokens that hold this share of the total."""
-    total = weights.sum()
+    total = float(weights.sum())
     # All tokens below this bound together hold less than the share left out, so need no sorting.
     falling = np.sort(weights[weights >= min(1, (1 - share) * total / len(weights))])[::-1]
-    return float(
-        falling[min(int(np.searchsorted(np.cumsum(falling), share * total)), len(falling) - 1)]
-    )
+    totals = np.cumsum(falling, dtype=np.float64)
+    return float(falling[min(int(np.searchsorted(totals, share * total)), len(falling) - 1)])
 
 
 def top_logprobs(logits: Logits, token: int, count: int) -> dict[int, float]:
     """Of the model's own distribution, before any penalty or filter."""
     shifted = logits - logits.max()
-    count = min(count, len(logits))
-    likeliest = np.argpartition(shifted, -count)[-count:].tolist() if count else []
+    best = _likeliest(logits, min(count, len(logits))) if count else np.arange(0)
+    likeliest = best[np.argsort(-logits[best], kind="stable")[:count]].tolist()
     total = math.log(np.exp(shifted).sum(dtype=np.float64))
     return {
         each: float(shifted[each]) - total
