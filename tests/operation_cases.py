@@ -27,7 +27,8 @@ _EXACT = {
 class Bench:
     """A graph whose inputs are views of an embedding, with a row for each token."""
 
-    def __init__(self, placement, *inputs):
+    def __init__(self, placement, *inputs, exact=True):
+        self.exact = exact
         self.placement, self.g, self.count = placement, Graph(), len(inputs[0])
         whole = self.g.embed(Table(self.dense(torch.cat(inputs, 1))))
         self.inputs = self.g.split(whole, [each.shape[1] for each in inputs])
@@ -41,7 +42,7 @@ class Bench:
         self.g.select_outputs(self.g.concat(*outputs))
         capacity = Capacity(self.count, self.count, FIRST + self.count, 1)
         self.program = self.placement.program(
-            self.g, capacity, "float16", True, self.placement.device
+            self.g, capacity, "float16", self.exact, self.placement.device
         )
         return self.rows(0, self.count).split([each.width for each in outputs], 1)
 
@@ -109,8 +110,8 @@ def gathers_and_reductions(placement):
 def top_k(placement):
     keys, scores = torch.randint(5, (2, 36)).float(), torch.randn(2, 36)
     keys[0, :11], keys[0, 3] = -math.inf, math.nan
-    bench, g = (own := Bench(placement, keys, scores)), own.g
-    logits = bench.inputs[1]
+    bench = Bench(placement, keys, scores)
+    g, logits = bench.g, bench.inputs[1]
     grouped, whole = g.top_k(*bench.inputs, 3, 12), g.top_k(*bench.inputs, 36)
     found = bench.capture(*grouped, *whole, *g.route(logits, 4, True), *g.route(logits, 4, False))
     for (choices, picked), k, group in ((found[:2], 3, 12), (found[2:4], 36, 36)):
@@ -155,12 +156,13 @@ def head_products(placement):
     return bench
 
 
-def experts(placement, tokens=2):
+def experts(placement):
     """gpt-oss's, with biases and a clamped activation, and Nemotron-H's, without a gate."""
-    x, logits = torch.randn(tokens, 12), torch.randn(tokens, 4)
+    x, logits = torch.randn(2, 12), torch.randn(2, 4)
     weights = [torch.randn(4, 8, 12), torch.randn(4, 8, 12), torch.randn(4, 12, 8) / 8]
     biases = [torch.randn(each.shape[:2]) for each in weights]
-    bench, g = (own := Bench(placement, x, logits)), own.g
+    bench = Bench(placement, x, logits)
+    g = bench.g
     held = [
         [bench.dense(w[e], b[e]) for w, b in zip(weights, biases, strict=True)] for e in range(4)
     ]
