@@ -18,6 +18,7 @@ from anybit.backends.cpu.memory import allocate, reserve
 from anybit.backends.cpu.threads import thread_count
 from anybit.backends.dispatch import dispatch_for
 from anybit.ir import ops
+from anybit.ir.attention import Cache
 from anybit.ir.formula import Apply, Constant, Formula, Input, Reduce, numbered
 from anybit.ir.graph import Graph
 from anybit.ir.nodes import SECTIONS, Node, Op
@@ -84,7 +85,9 @@ class NativeProgram:
 
         return [pack(each) if each else None for each in updates]
 
-    page_bytes = staticmethod(Caches.page_bytes)
+    @staticmethod
+    def page_bytes(cache: Cache, kv_cache_dtype: str) -> int:
+        return Caches.page_bytes(cache, kv_cache_dtype)
 
     def run(
         self,

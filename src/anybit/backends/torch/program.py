@@ -21,6 +21,7 @@ from anybit.backends.torch.attention import Caches
 from anybit.backends.torch.formula import ACTIVATIONS, TorchFormula
 from anybit.backends.torch.updates import StackedUpdates
 from anybit.ir import ops
+from anybit.ir.attention import Cache
 from anybit.ir.batch import Batch, batch_of, flatten
 from anybit.ir.graph import Graph
 from anybit.ir.nodes import Op
@@ -80,7 +81,9 @@ class TorchProgram:
     def pack_updates(updates: Sequence[Update | None], device: torch.device) -> StackedUpdates:
         return StackedUpdates(updates, device)
 
-    page_bytes = staticmethod(Caches.page_bytes)
+    @staticmethod
+    def page_bytes(cache: Cache, kv_cache_dtype: str) -> int:
+        return Caches.page_bytes(cache, kv_cache_dtype)
 
     def run(
         self,

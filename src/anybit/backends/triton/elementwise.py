@@ -15,6 +15,7 @@ from anybit.backends.triton import overlap, rowwise
 from anybit.backends.triton.launch import launch, power_of_two
 from anybit.ir.formula import Apply, Constant, Formula, Input, Reduce
 
+LONGEST_GROUP = 4096  # several terms of a reduction's group are held in registers at once
 _COLS = 1024  # for each program, unless a reduction spans more
 _FUNCTIONS = {
     **{kind: f'activated({{}}, "{kind}")' for kind in ("silu", "gelu", "gelu_tanh", "relu")},
@@ -79,7 +80,7 @@ class TritonFormula(TorchFormula):
         super().__init__(formula, width, device)
         groups = {each.group for each in self._terms if isinstance(each, Reduce)}
         self._group = max(groups, default=min(power_of_two(width), _COLS))
-        self._fits = len(groups) <= 1 and self._group <= rowwise.LONGEST_NORM
+        self._fits = len(groups) <= 1 and self._group <= LONGEST_GROUP
         self._used = sorted({each.index for each in self._terms if isinstance(each, Input)})
         names = [f"x{index}, stride{index}" for index in self._used]
         names += [f"table{self._terms[each]}" for each in self._tables]
