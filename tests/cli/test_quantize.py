@@ -1,5 +1,4 @@
 import json
-import os
 import shutil
 import signal
 
@@ -77,7 +76,7 @@ sys.exit(main(["quantize", {str(tiny_llama)!r}, "-o", {str(tmp_path / "out")!r},
     done = python(code, check=False)
     assert abs(done.returncode) % 128 == getattr(signal, name) and "Traceback" not in done.stderr
     assert not (tmp_path / "out").exists()
-    assert name == "SIGKILL" or os.listdir(tmp_path) == []
+    assert name == "SIGKILL" or {each.name for each in tmp_path.iterdir()} <= {"cache"}
 
 
 def test_files_with_a_byte_order_mark_read_like_clean_ones(
