@@ -11,10 +11,11 @@ import torch
 from anybit import EngineConfig, SamplingParams
 from anybit.engine.core import Core
 from anybit.engine.decoding.sampler import Sampler
+from anybit.engine.decoding.speculation import Speculator
 from anybit.engine.scheduling.blocks import BlockAllocator
 from anybit.engine.scheduling.capacity import Footprint, fit
 from anybit.engine.scheduling.request import Request
-from anybit.engine.scheduling.scheduler import Scheduler
+from anybit.engine.scheduling.scheduler import Scheduler, Work
 from anybit.engine.scheduling.sequence import Span
 from anybit.engine.scheduling.states import States
 from anybit.engine.scheduling.windows import Windows, window_blocks
@@ -315,3 +316,20 @@ def test_a_window_lets_a_longer_sequence_fit():
     """Gemma 3 4B's 128K tokens take 18 GB without it."""
     sizes = Footprint(3 * 10**9, 327_680, 1_900_544, window=1024)
     assert fit(EngineConfig(max_seq_len=2**17), 2**17, sizes, True)[0].max_seq_len == 2**17
+
+
+def test_a_long_context_leaves_room_for_snapshots():
+    """Qwen3.5-4B, whose whole context would take more than a laptop has."""
+    sizes = Footprint(2 * 10**9, 524_288, state=53_000_000)
+    config, capacity, _ = fit(EngineConfig(), 2**18, sizes, True)
+    assert capacity.states > 12 and config.max_seq_len > 2**15
+
+
+def test_guesses_never_copy_an_images_placeholders():
+    span = Span(4, torch.zeros(3, 1), b"")
+    sequence = request([1, 2, 3, 4, 999, 999, 999, 1, 2], 9, spans=[span]).sequence
+    speculator = Speculator(6, None)
+    speculator.observe_step(1, 1.0, True)
+    for _ in range(30):  # as if guesses were free
+        speculator.observe_step(9, 1.0, True)
+    assert speculator.guess(Work(sequence, 1, speculator.wanted(sequence, 1))) == [3, 4]

@@ -7,9 +7,14 @@ import sys
 from dataclasses import asdict
 from pathlib import Path
 
+import torch
+
 from anybit import AnybitError, Engine, EngineConfig, SamplingParams
 from anybit.backends import dispatch
 from anybit.engine.decoding import speculation
+from anybit.engine.decoding.sampler import Sampler
+from anybit.engine.scheduling.request import Request
+from anybit.engine.scheduling.sequence import Span
 
 # The first is read in chunks that need no logits, and is too long for one message.
 PROMPTS = [[each % 101 for each in range(1, 999, 3)], [5], [7, 8, 9] * 9]
@@ -19,7 +24,20 @@ def run(folder, settings, backend):
     os.environ["ANYBIT_BACKEND"] = backend
     dispatch.dispatch_for.cache_clear()
     with Engine.from_pretrained(folder, EngineConfig(max_num_tokens=300, **settings)) as engine:
-        return results_of(engine)
+        is_leader = os.environ.get("RANK", "0") == "0"
+        return results_of(engine) | {"image": is_leader and around_an_image(engine)}
+
+
+def around_an_image(engine):
+    """The likeliest tokens after a span that sees both ways, which only rank 0 is given."""
+    params, width = (
+        SamplingParams(temperature=0, logprobs=3),
+        engine.model.graph.hidden_states.width,
+    )
+    span = Span(2, torch.arange(5.0 * width).view(5, width).sin(), b"image", bidirectional=True)
+    request = Request([4] * 9, params, 10, Sampler(params, [], 0), spans=[span])
+    engine.core.run([request])
+    return list(request.logprobs[0].values())
 
 
 def results_of(engine):

@@ -92,6 +92,7 @@ def compare(folder, use_backend):
             assert (each["tokens"], each["streamed"]) == (alone["tokens"], alone["streamed"])
             ours, theirs = torch.tensor(each["chances"]), torch.tensor(alone["chances"])
             torch.testing.assert_close(ours, theirs, atol=tolerance, rtol=0)
+        assert found[0]["image"] == pytest.approx(alone["image"], abs=tolerance, rel=0)
         return [each["bytes"] / alone["bytes"] for each in found]
 
     return compare

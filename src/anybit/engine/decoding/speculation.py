@@ -100,6 +100,8 @@ class _NGrams:
         length, end = lookup.longest_match(tokens)
         # A match may run into the tokens being guessed, as when a line repeats.
         guesses = [tokens[end + i % (len(tokens) - end)] for i in range(most)] if length else []
+        for span in sequence.spans_in(end, end + most):  # whose placeholders may be no token's id
+            del guesses[max(0, span.start - end) :]
         lookup.guess = len(tokens), length, guesses
         return guesses, [
             self._chances[min(length + i, _LONGEST_MATCH)] for i in range(len(guesses))

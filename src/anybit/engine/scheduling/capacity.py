@@ -67,78 +67,104 @@ def common_footprint(ranks: Sequence[Sequence[int]]) -> Footprint:
 def fit(
     asked: EngineConfig, context: int, sizes: Footprint, commits_lazily: bool
 ) -> tuple[EngineConfig, Capacity, Scheduler]:
-    """Windows and states first get what one sequence needs. For more sequences, and for reuse, each
-    then gets up to half of what is left.
+    """The config with its limits filled in, and a program's capacity with its scheduler.
 
     Where all memory is committed from the start, or the user sized it, all may hold prefixes.
     """
-    budget, page, window_page, state, window = sizes
-    batch, longest = asked.max_batch_size, _pages(asked.max_seq_len or context)
-    one_window = min(longest, window_blocks(window, asked.max_num_tokens, PAGE_TOKENS))
-    plain_pages = (budget - state) // (page + window_page) if page + window_page else longest
-    if not 0 < window < (asked.max_seq_len or context) or plain_pages < one_window:
-        page, window_page, window, one_window = page + window_page, 0, 0, 0  # it would never pass
-
-    needed = asked.max_seq_len or max(2, asked.max_input_len or 0)
-    least = state + one_window * window_page + _pages(needed) * page
-    if least > budget:
-        raise InputError(
-            f"A sequence of {needed:,} tokens needs {least:,} bytes of KV cache. Raise "
-            "kv_cache_bytes, lower max_seq_len, or use kv_cache_dtype='int8'."
-        )
-    kept_pages = max(_pages(needed), min(longest, plain_pages))
-    left = budget - state - one_window * window_page - kept_pages * page
-
-    def take(wanted: int, size: int, is_last: bool) -> int:
-        nonlocal left
-        count = max(0, min(wanted, left // (size if is_last else 2 * size)))
-        left -= count * size
-        return count
-
-    def allocator(count: int, idle: int, size: int) -> BlockAllocator:
-        is_bounded = commits_lazily and not asked.kv_cache_bytes
-        return BlockAllocator(count, idle if is_bounded else count, size)
-
-    def idle_count(usual_bytes: int, size: int, least: int) -> int:
-        return min(max((asked.kv_cache_bytes or usual_bytes) // size, least), _MOST_IDLE)
-
-    states = windows = None
-    if state:
-        idle = idle_count(_IDLE_STATE_BYTES, state, _LEAST_IDLE_STATES)
-        guesses = asked.max_draft_tokens * min(batch, _GUESSING_SEQUENCES)
-        wanted = 2 * batch + idle + (guesses if asked.speculation else 0)
-        count = 1 + take(wanted, state, is_last=not page + window_page)
-        states = States(allocator(count, idle, state), PAGE_TOKENS)
-    if window:
-        decoding = min(longest, window_blocks(window, PAGE_TOKENS, PAGE_TOKENS))
-        idle = decoding * idle_count(_IDLE_BYTES, decoding * window_page, _LEAST_IDLE_WINDOWS)
-        count = one_window + take((batch - 1) * decoding + idle, window_page, is_last=not page)
-        windows = Windows(allocator(count, idle, window_page), PAGE_TOKENS, window)
-    pages = batch * longest
-    if page:
-        most = 2**31 - 1 if asked.kv_cache_bytes else pages
-        pages = kept_pages + take(most - kept_pages, page, is_last=True)
-
+    sizes = _without_needless_window(asked, context, sizes)
+    pages, window_pages, slots = _share_out(asked, context, sizes)
     length = min(asked.max_seq_len or context, pages * PAGE_TOKENS)
     if length < 2:
         raise InputError("max_seq_len must be at least 2: one token in, and one out.")
     config = replace(
         asked, max_seq_len=length, max_input_len=min(asked.max_input_len or length, length - 1)
     )
-    outputs = batch * (1 + asked.max_draft_tokens if asked.speculation else 1)
-    capacity = Capacity(
-        asked.max_num_tokens,
-        min(outputs, asked.max_num_tokens),
-        length,
-        pages,
-        windows.allocator.count if windows else None,
-        states.allocator.count if states else 1,
-    )
-    blocks = allocator(pages, _IDLE_BYTES // page if page else pages, page)
-    scheduler = Scheduler(
-        blocks, PAGE_TOKENS, batch, asked.max_num_tokens, windows=windows, states=states
-    )
+    batch, tokens = asked.max_batch_size, asked.max_num_tokens
+    outputs = min(tokens, batch * (1 + asked.max_draft_tokens if asked.speculation else 1))
+    capacity = Capacity(tokens, outputs, length, pages, window_pages or None, slots or 1)
+
+    def allocator(count: int, idle: int, size: int) -> BlockAllocator:
+        is_bounded = commits_lazily and not asked.kv_cache_bytes
+        return BlockAllocator(count, idle if is_bounded else count, size)
+
+    blocks = allocator(pages, _IDLE_BYTES // sizes.page if sizes.page else pages, sizes.page)
+    windows = states = None
+    if window_pages:
+        own = allocator(window_pages, _idle_window_pages(asked, sizes), sizes.window_page)
+        windows = Windows(own, PAGE_TOKENS, sizes.window)
+    if slots:
+        states = States(allocator(slots, _idle_states(asked, sizes), sizes.state), PAGE_TOKENS)
+    scheduler = Scheduler(blocks, PAGE_TOKENS, batch, tokens, windows=windows, states=states)
     return config, capacity, scheduler
+
+
+def _without_needless_window(asked: EngineConfig, context: int, sizes: Footprint) -> Footprint:
+    """Where no sequence could be long enough to gain, all layers use the same pages."""
+    length, both = asked.max_seq_len or context, sizes.page + sizes.window_page
+    if 0 < sizes.window < length and (
+        sizes.state + _one_window(asked, length, sizes) * both <= sizes.budget
+    ):
+        return sizes
+    return Footprint(sizes.budget, both, state=sizes.state)
+
+
+def _share_out(asked: EngineConfig, context: int, sizes: Footprint) -> tuple[int, int, int]:
+    """How many pages, window pages and slots.
+
+    First comes what one sequence needs, then some snapshots, then the model's whole context, and
+    then more sequences. Slots and window pages never take more than half of what is left.
+    """
+    budget, page, window_page, state, window = sizes
+    batch, length = asked.max_batch_size, asked.max_seq_len or context
+    needed = asked.max_seq_len or max(2, asked.max_input_len or 0)
+    pages, slots = _pages(needed), int(state > 0)
+    window_pages = _one_window(asked, length, sizes) if window else 0
+    least = pages * page + window_pages * window_page + slots * state
+    if least > budget:
+        raise InputError(
+            f"A sequence of {needed:,} tokens needs {least:,} bytes of KV cache. Raise "
+            "kv_cache_bytes, lower max_seq_len, or use kv_cache_dtype='int8'."
+        )
+    left = budget - least
+
+    def take(wanted: int, size: int, is_last: bool = True) -> int:
+        nonlocal left
+        count = max(0, min(wanted, left // (size if is_last else 2 * size) if size else wanted))
+        left -= count * size
+        return count
+
+    if state:
+        slots += take(_LEAST_IDLE_STATES, state, is_last=not page + window_page)
+    affordable = (budget - slots * state) // max(1, page + window_page)  # if no window passed
+    pages += take(min(_pages(length), affordable) - pages, page)
+    if state:
+        guesses = asked.max_draft_tokens * min(batch, _GUESSING_SEQUENCES) * bool(asked.speculation)
+        wanted = 2 * batch + _idle_states(asked, sizes) + guesses
+        slots += take(wanted - slots, state, is_last=not page + window_page)
+    if window:
+        wanted = (batch - 1) * _decoding_window(sizes) + _idle_window_pages(asked, sizes)
+        window_pages += take(wanted, window_page, is_last=not page)
+    most = 2**31 - 1 if asked.kv_cache_bytes and page else batch * _pages(length)
+    return pages + take(most - pages, page), window_pages, slots
+
+
+def _one_window(asked: EngineConfig, length: int, sizes: Footprint) -> int:
+    return min(_pages(length), window_blocks(sizes.window, asked.max_num_tokens, PAGE_TOKENS))
+
+
+def _decoding_window(sizes: Footprint) -> int:
+    return window_blocks(sizes.window, PAGE_TOKENS, PAGE_TOKENS)
+
+
+def _idle_window_pages(asked: EngineConfig, sizes: Footprint) -> int:
+    pages = _decoding_window(sizes)
+    count = (asked.kv_cache_bytes or _IDLE_BYTES) // (pages * sizes.window_page)
+    return pages * min(max(count, _LEAST_IDLE_WINDOWS), _MOST_IDLE)
+
+
+def _idle_states(asked: EngineConfig, sizes: Footprint) -> int:
+    count = (asked.kv_cache_bytes or _IDLE_STATE_BYTES) // sizes.state
+    return min(max(count, _LEAST_IDLE_STATES), _MOST_IDLE)
 
 
 def _pages(tokens: int) -> int:
