@@ -230,6 +230,7 @@ def _stored_keys(model: Any, files: TensorFiles, conversions: Sequence[Any]) -> 
         name, converter = rename_source_key(key, renamings, converters, prefix, state)
         if name not in state:
             name, converter = rename_source_key(key, [], [], prefix, state)
-        if name in state and converter is None:
+        # Codes are saved as the model holds them, even where floats of that name are converted.
+        if name in state and (converter is None or (name == key and key + SPEC_SUFFIX in files)):
             stored[name] = key
     return stored
