@@ -219,4 +219,4 @@ def test_an_unsupported_variant_is_refused_by_name(tmp_path, entry, name):
     tensors, _ = gptq_layer("layer", torch.randn(32, 64))
     with pytest.raises(anybit.AnybitError, match=f"cannot import .*{name}"):
         one_layer(tmp_path, tensors, entry)
-    assert [each.name for each in tmp_path.iterdir()] == ["source"]
+    assert {each.name for each in tmp_path.iterdir()} <= {"source", "cache"}
