@@ -11,6 +11,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
+from encoder_models import embedder, reranker
 from foreign import as_llama_cpp_writes, gptq_model, write_gguf
 from launching import LOOPBACK, torchrun
 
@@ -51,6 +52,9 @@ def files(tiny_llama, tmp_path_factory):
     gptq_model(folder / MODEL, folder / "owner/model-GPTQ")
     for format, name in (("any4", "smol-any4"), ("int4", "model-int4")):
         quantize_to_folder(str(folder / MODEL), folder / name, QuantConfig(format))
+
+    embedder(folder / "sentence-transformers/all-MiniLM-L6-v2")
+    reranker(folder / "cross-encoder/ms-marco-MiniLM-L6-v2")
 
     (folder / "test.txt").write_text("One, two, three. " * 40)
     turns = [[("user", f"{n} and 1?"), ("assistant", str(n + 1))] for n in range(20)]

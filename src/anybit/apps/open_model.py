@@ -12,6 +12,7 @@ from anybit.quantization.config import QuantConfig
 from anybit.store.cache import CONVERTED, Entry
 from anybit.store.hub import HubModel
 from anybit.store.resolve import Resolved, find_base, resolve
+from anybit.store.sentence_models import is_encoder
 
 Announce = Callable[[Path], object]
 
@@ -30,8 +31,8 @@ def open_model(
 ) -> OpenedModel:
     """`model` is a Hub name, a folder or a GGUF file. The caller must apply the result's adapter.
 
-    Another library's checkpoint is converted into the cache, and with `quantize`, a float language
-    model is quantized into it. `asked` names the settings that the user chose, which a quantized
+    Another library's checkpoint is converted into the cache, and with `quantize`, a float model
+    for text is quantized into it. `asked` names the settings that the user chose, which a quantized
     model must already have. `announce` is told the entry's folder before it is quantized.
     """
     return _Opening(quantize, asked, announce, takes_adapter=True).open(model)
@@ -79,8 +80,10 @@ class _Opening:
 
     def _cached(self, source: Resolved) -> Entry | None:
         """The entry that would answer this request, if there is one."""
-        if self.quantize and (copy := Entry(source, self.quantize.to_dict())).folder.exists():
-            return copy
+        for config in (self.quantize, self.quantize.for_encoder()) if self.quantize else ():
+            copy = Entry(source, config.to_dict())
+            if copy.folder.exists() and config == _suited(self.quantize or config, copy.folder):
+                return copy
         if self.quantize and self._asks_for_a_size:
             copy = _requantized(source, self.quantize)
             return copy if copy.folder.exists() else None
@@ -118,6 +121,7 @@ class _Opening:
         return folder
 
     def _quantized(self, source: Resolved, floats: Path, config: QuantConfig) -> Path:
+        config = _suited(config, floats)
         entry = Entry(source, config.to_dict())
 
         def make(output: Path) -> None:
@@ -125,7 +129,8 @@ class _Opening:
             from anybit.integrations.transformers.quantize import quantize_to_folder
             from anybit.integrations.transformers.tokenizer import load_tokenizer
 
-            check_writes_text(floats)
+            if not is_encoder(floats):
+                check_writes_text(floats)
             if source.kind == "float":
                 source.fetch()
             # Without its tokenizer the fit would be unweighted, and would be kept for good.
@@ -175,6 +180,10 @@ class _Opening:
 def _requantized(source: Resolved, config: QuantConfig) -> Entry:
     """Its key differs from the default one, which a run without options would find."""
     return Entry(source, config.to_dict() | {"requantized": True})
+
+
+def _suited(config: QuantConfig, folder: Path) -> QuantConfig:
+    return config.for_encoder() if is_encoder(folder) else config
 
 
 def _embedding_format(config: QuantConfig) -> str:

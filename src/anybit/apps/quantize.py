@@ -47,8 +47,10 @@ def quantize(
 
     from anybit.integrations.transformers import mark_quantized, module_writer, own_tokenizer
     from anybit.integrations.transformers.eager import sample_batch
+    from anybit.integrations.transformers.encoder import encodes
     from anybit.integrations.transformers.quantizer_patches import loaded_revision
 
+    config = config.for_encoder() if encodes(model) else config
     with separate_experts(model), Workspace() as workspace:
         targets, writer = plan(model, config), module_writer(model)
         if tokenizer is None:

@@ -99,6 +99,11 @@ def has_tokenizer(folder: Path) -> bool:
     return any(os.path.isfile(folder / name) for name in VOCABULARIES)
 
 
+def lists_modules(folder: Path) -> bool:
+    """Whether its `modules.json` is sentence-transformers', and not some other program's."""
+    return _modules(folder) is not None
+
+
 def copy_side_files(source: Path, target: Path) -> None:
     """Those that the target lacks, and the licence. `write_card` brings the card."""
     if os.path.isfile(source / _MODULES) and _modules(source) is None:

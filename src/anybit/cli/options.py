@@ -44,7 +44,7 @@ def add_quantization(parser: ArgumentParser, effort: str | None = None) -> None:
         type=str.lower,
         choices=FORMATS,
         metavar="F",
-        help=f"{', '.join(FORMATS)} (default: any4)",
+        help=f"{', '.join(FORMATS)} (default: any4, or int8 to embed or rerank)",
     )
     group.add_argument(
         "--group-size", type=values.group_size, metavar="N", help="32, 64, 128 or row (default: 32)"
@@ -121,7 +121,8 @@ def opening(arguments: Namespace) -> tuple[str, QuantConfig, list[str], Callable
     config = QuantConfig(**settings)
 
     def announce(cached: Path) -> None:
-        aim = "a mix of formats" if config.bits or config.size else config.format
+        # The entry's name has the format, whose default depends on the model.
+        aim = "a mix of formats" if config.has_budget else cached.name.split("-")[-2]
         print(f"Quantizing {arguments.model} to {aim}, into {cached}", file=sys.stderr)
 
     return arguments.model, config, list(settings), announce

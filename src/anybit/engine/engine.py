@@ -3,17 +3,20 @@
 import threading
 import warnings
 import weakref
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import asdict, replace
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from anybit.engine.config import EngineConfig
 from anybit.engine.core import CLOSED, Core
+from anybit.engine.encoders.encoder import Encoder, RankedDocument, Texts
 from anybit.engine.images import ImagePrompt
 from anybit.engine.inputs import InputProcessor
 from anybit.engine.model import Model
@@ -39,17 +42,17 @@ class Engine:
         self,
         folder: Path,
         config: EngineConfig,
-        load: Callable[[Path, EngineConfig], Route] = load_native,
+        load: Callable[[Path, EngineConfig], Route | Encoder] = load_native,
     ) -> None:
         self._moving = threading.Lock()
         self._take(load(folder, config))
 
-    def _take(self, route: Route) -> None:
+    def _take(self, route: Route | Encoder) -> None:
         self.route, self.route_reason = route.name, route.reason
         self.config = route.config  # with the limits that were left open filled in
         self.device: torch.device = route.device
         self.device_reason = route.device_reason  # which device and kernels, and why
-        self._loaded: Route | None = route
+        self._loaded: Route | Encoder | None = route
         self._lockstep = route.lockstep
         if route.lockstep:
             weakref.finalize(self, route.lockstep.end_soon)
@@ -69,7 +72,7 @@ class Engine:
 
     def _close(self, has_crashed: bool) -> None:
         if route := self._loaded:
-            route.core.close()
+            (route if isinstance(route, Encoder) else route.core).close()
             self._loaded = None
             if self._lockstep:
                 self._lockstep.close(has_crashed)
@@ -78,7 +81,21 @@ class Engine:
     def _route(self) -> Route:
         if self._loaded is None:
             raise AnybitError(CLOSED)
+        if isinstance(self._loaded, Encoder):
+            raise self._loaded.refusal("write text")
         return self._loaded
+
+    @property
+    def encoder(self) -> Encoder:
+        """What runs an embedding model or a reranker."""
+        if isinstance(loaded := self._loaded, Encoder):
+            return loaded
+        if loaded is None:
+            raise AnybitError(CLOSED)
+        raise InputError(
+            "This model writes text. Embedding needs a sentence-transformers model, which has a "
+            "modules.json, and reranking a cross-encoder."
+        )
 
     @property
     def core(self) -> Core:
@@ -115,6 +132,8 @@ class Engine:
 
     @property
     def tokenizer(self) -> Tokenizer:
+        if isinstance(self._loaded, Encoder):
+            return self._loaded.inputs.tokenizer
         return self.inputs().tokenizer
 
     @property
@@ -133,6 +152,35 @@ class Engine:
         """On a follower, returns when rank 0 is done."""
         if self._lockstep and self.is_follower:
             self._lockstep.follow()
+
+    def embed(
+        self,
+        texts: Texts,
+        *,
+        prompt: str | None = None,
+        prompt_name: str | None = None,
+        truncate: bool = False,
+        dimensions: int | None = None,
+        normalize: bool = False,
+    ) -> NDArray[np.float32]:
+        """A row for each text or list of token ids, or one vector for just one.
+
+        A text longer than the model's window is refused, unless `truncate` is set.
+        """
+        return self.encoder.embed(texts, prompt, prompt_name, truncate, dimensions, normalize)
+
+    def rerank(
+        self,
+        query: str,
+        documents: Iterable[str],
+        *,
+        top_k: int | None = None,
+        prompt: str | None = None,
+        prompt_name: str | None = None,
+        truncate: bool = False,
+    ) -> list[RankedDocument]:
+        """The documents with their scores, best first. The query shares the window with each."""
+        return self.encoder.rerank(query, documents, top_k, prompt, prompt_name, truncate)
 
     def generate(
         self,

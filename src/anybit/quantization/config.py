@@ -22,9 +22,15 @@ class OptionalPattern(str):
     """One that may match nothing, as in the lists that scripts keep for many models."""
 
 
+class _DefaultFormat(str):
+    """One that nobody chose, so that a model which needs more bits may have them."""
+
+
 @dataclass(frozen=True)
 class QuantConfig:
     """Settings for `anybit.quantize` and for Transformers' `quantization_config=`.
+
+    `format` defaults to any4, but to int8 for an embedding model or a reranker.
 
     `embedding_format` covers embeddings and the output head. It defaults to int6, or to `format`
     where that is wider. `skip` lists patterns of layers to leave in float. `overrides` maps
@@ -39,7 +45,7 @@ class QuantConfig:
 
     quant_method: ClassVar[str] = "anybit"  # how Transformers finds our quantizer
 
-    format: str = "any4"
+    format: str = _DefaultFormat("any4")
     group_size: int | None = field(default=32, kw_only=True)
     offsets: bool = field(default=False, kw_only=True)
     effort: str = field(default="fast", kw_only=True)
@@ -53,7 +59,8 @@ class QuantConfig:
     )
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "format", self.scheme_for().format)
+        if (format := self.scheme_for().format) != self.format:
+            object.__setattr__(self, "format", format)
         self.scheme_for(is_embedding=True)
         if isinstance(self.effort, str):
             object.__setattr__(self, "effort", self.effort.strip().lower())
@@ -97,6 +104,11 @@ class QuantConfig:
     def has_budget(self) -> bool:
         return self.bits is not None or self.size is not None
 
+    def for_encoder(self) -> "QuantConfig":
+        """With fewer bits, a small model's embeddings can fall below a cosine of 0.99."""
+        is_open = isinstance(self.format, _DefaultFormat) and not self.has_budget
+        return replace(self, format="int8") if is_open else self
+
     def _check_budget(self) -> None:
         if self.bits is not None and self.size is not None:
             raise InputError("bits and size are two ways to give one budget. Drop one.")
@@ -127,7 +139,11 @@ class QuantConfig:
         """The settings in JSON's types: `QuantConfig(**config.to_dict()) == config`."""
         overrides = {key: _checked_override(key, value) for key, value in self.overrides.items()}
         settings = {each.name: getattr(self, each.name) for each in fields(self)}
-        return settings | {"skip": list(self.skip), "overrides": overrides}
+        return settings | {
+            "format": str(self.format),
+            "skip": list(self.skip),
+            "overrides": overrides,
+        }
 
 
 def _changed(scheme: Scheme, changes: Mapping[str, Any]) -> Scheme:

@@ -15,7 +15,7 @@ from anybit.checkpoint.tensors import INDEX_SUFFIX, has_weights, listed_shards, 
 from anybit.errors import AnybitError, CheckpointError, first_line
 from anybit.store.hub import HubModel, split_names
 
-_SETTINGS = ("config.json", SETTINGS_FILE, *OWN_FILES)
+_SETTINGS = ("config.json", SETTINGS_FILE, "modules.json", *OWN_FILES)
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from anybit.backends.placement import place
 from anybit.checkpoint.staging import check_not_replaced, check_output
 from anybit.checkpoint.summary import Summary
 from anybit.conversion.convert import as_floats
+from anybit.integrations.transformers.encoder import load_encoder_model
 from anybit.integrations.transformers.folder import FolderWriter
 from anybit.integrations.transformers.models import load_model
 from anybit.integrations.transformers.quantizer import Postponed
@@ -20,6 +21,7 @@ from anybit.quantization.calibration.sources import Calibration
 from anybit.quantization.config import QuantConfig
 from anybit.quantization.workspace import Workspace
 from anybit.store.resolve import resolve
+from anybit.store.sentence_models import is_encoder
 
 
 def load_unfitted(folder: Path, config: QuantConfig, device: torch.device | None = None) -> Any:
@@ -27,7 +29,9 @@ def load_unfitted(folder: Path, config: QuantConfig, device: torch.device | None
 
     An adapter beside them is not loaded.
     """
-    return load_model(folder, "auto", Postponed(**config.to_dict()), device, without_adapter=True)
+    load = load_encoder_model if is_encoder(folder) else load_model
+    postponed = Postponed(**config.to_dict())
+    return load(folder, "auto", quantize=postponed, device=device, without_adapter=True)
 
 
 def quantize_to_folder(
@@ -56,6 +60,7 @@ def _quantize(
     calibration: Calibration,
     workspace: Workspace | None,
 ) -> Summary:
+    config = config.for_encoder() if is_encoder(source) else config
     unfitted = load_unfitted(source, config, place().device)
     writer = FolderWriter(unfitted, source, output, force)
     # The workspace outlives a failed write, so that a full disk does not cost the whole run.

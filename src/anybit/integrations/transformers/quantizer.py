@@ -49,6 +49,7 @@ class AnybitQuantizer(HfQuantizer):
     def __init__(self, quantization_config: QuantConfig | ConfigEntry, **kwargs: Any) -> None:
         super().__init__(ConfigEntry(**quantization_config.to_dict()), **kwargs)
         self._settings = self.quantization_config._settings(strict=not self.pre_quantized)
+        self._given = quantization_config  # unlike the entry, it knows if its format was chosen
         self._loader: Any = None
         self._is_postponed = isinstance(quantization_config, Postponed)
         self.targets: list[Target] = []  # that wait for `fit`
@@ -67,6 +68,11 @@ class AnybitQuantizer(HfQuantizer):
         self._paths = [Path(each) for each in kwargs.get("checkpoint_files") or ()]
         self._folder = self._paths[0].parent if self._paths else None
         self._device = _only_device(kwargs.get("device_map"))
+        if isinstance(self._given, QuantConfig) and self._given.for_encoder() != self._given:
+            from anybit.integrations.transformers.encoder import encodes  # circular at registration
+
+            if encodes(model, self._folder):
+                self._settings = self._given.for_encoder()
 
     def update_weight_conversions(self, weight_conversions: list[Any], model: Any) -> list[Any]:
         """The last hook before the load, and the only one that sees how keys will be renamed."""
