@@ -138,6 +138,7 @@ def small_operations(width, kind):
     rowwise.norm(x, x[0], x[0], 1e-5)
     rowwise.combine(kind, x, x)
     rowwise.top_k(x[:, :96], x[:, :96], 8, 96)
+    width = min(width, elementwise.LONGEST_GROUP)
     a, b = formula.Input(0), formula.Input(0, torch.arange(width))
     term = formula.softmax(a * formula.Constant(x[0]) + formula.Position(), width)
     for name in get_args(formula.Unary):

@@ -309,7 +309,7 @@ class TorchProgram:
 
 def _on_device(op: Op, device: torch.device) -> Op:
     vectors = {name: each.to(device) for name, each in vars(op).items() if isinstance(each, Tensor)}
-    return replace(op, **vectors) if vectors else op  # type: ignore[arg-type]
+    return replace(op, **vectors) if vectors else op  # type: ignore[type-var]
 
 
 def _exchange(op: ops.Exchange, batch: Batch, *inputs: Tensor) -> Tensor:

@@ -96,7 +96,7 @@ def _likeliest(logits: Logits, count: int) -> NDArray[np.intp]:
         bound = np.partition(largest, -count)[-count]
     tokens = np.flatnonzero(logits >= bound)
     scores = logits[tokens]
-    return tokens[scores >= np.partition(scores, -count)[-count]]
+    return tokens.compress(scores >= np.partition(scores, -count)[-count])
 
 
 def _pick(weights: Logits, fraction: float) -> int:
