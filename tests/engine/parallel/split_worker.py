@@ -4,6 +4,7 @@ import json
 import multiprocessing
 import os
 import sys
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 
@@ -61,6 +62,14 @@ def drained(stream):
     yield asdict(completion)
 
 
+def gloo_threads():
+    names = []
+    for each in Path("/proc/self/task").glob("*/comm"):
+        with suppress(OSError):  # it has just ended
+            names.append(each.read_text())
+    return sum("gloo" in each for each in names)
+
+
 def rank(cases, variables):
     os.environ.update(variables)
     results, drafted, guess = {}, [], speculation._Draft.guess
@@ -75,6 +84,7 @@ def rank(cases, variables):
             results[name] = run(*case) | {"drafted": len(drafted)}
         except AnybitError as error:
             results[name] = {"error": str(error)}
+        results[name]["threads"] = gloo_threads()
     cases.with_name(f"rank{variables['RANK']}.json").write_text(json.dumps(results))
 
 

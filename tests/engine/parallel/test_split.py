@@ -113,6 +113,11 @@ def test_a_draft_model_runs_on_the_first_rank(results, compare):
     assert first["drafted"] > 0 == second["drafted"] and first["steps"] < plain["steps"]
 
 
+def test_a_closed_engine_leaves_no_threads_of_its_groups(results):
+    """Those of the default group stay."""
+    assert len({each["threads"] for ranks in results.values() for each in ranks}) == 1
+
+
 def test_a_failure_to_load_reaches_every_rank(results):
     first, second = (each["error"] for each in results["lacking"])
     assert first == f"Rank 1 cannot load the model. {second}" and "no model.safetensors" in second

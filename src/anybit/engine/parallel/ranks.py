@@ -62,13 +62,13 @@ class Ranks:
         )
         self.backend = "gloo"
         self._seconds = config.rank_timeout_seconds
-        self._groups: list[Any] = []
+        self._groups: dict[str, Any] = {}  # nothing else may hold them: see `leave`
         _choose_card(config.device)
         try:
             if not dist.is_initialized():
                 dist.init_process_group("gloo", timeout=_LOADING)
                 atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
-            self._loading = self._group("gloo", _LOADING)
+            self._make_group("loading", "gloo", _LOADING)
         except (RuntimeError, ValueError) as error:
             raise InputError(
                 f"The ranks cannot meet: {first_line(error)}. Start them with torchrun."
@@ -84,10 +84,10 @@ class Ranks:
         own = _encoded(report)
         with self._watched():
             longest = torch.tensor([len(own)], device="cpu")
-            dist.all_reduce(longest, dist.ReduceOp.MAX, self._loading)
+            dist.all_reduce(longest, dist.ReduceOp.MAX, self._groups["loading"])
             own = _encoded(report, int(longest))
             pieces = [torch.empty_like(own) for _ in range(self.size)]
-            dist.all_gather(pieces, own, self._loading)
+            dist.all_gather(pieces, own, self._groups["loading"])
         if failure:
             raise failure
         reports = list(map(_decoded, pieces))
@@ -107,12 +107,10 @@ class Ranks:
             self.backend = accelerator_of(device.type, "").distributed_backend
         timeout = timedelta(seconds=self._seconds)
         with self._watched():
-            self._control = self._group("gloo", timeout)
-            self._ring = self._group(self.backend, timeout)
+            self._make_group("control", "gloo", timeout)
+            self._make_group("ring", self.backend, timeout)
             for first in range(0, self.size, self.parts):  # every rank must make every group
-                group = self._group(self.backend, timeout, range(first, first + self.parts))
-                if first <= self.rank < first + self.parts:
-                    self._stage = group
+                self._make_group("stage", self.backend, timeout, range(first, first + self.parts))
         return places.count(places[self.rank])
 
     @property
@@ -121,7 +119,8 @@ class Ranks:
         return not dist.is_initialized()
 
     def leave(self) -> None:
-        for group in self._groups:
+        """A group's threads and sockets last until its last reference goes."""
+        for group in self._groups.values():
             with suppress(RuntimeError, ValueError, AssertionError):  # the user's script may have
                 dist.destroy_process_group(group)
         self._groups.clear()
@@ -132,11 +131,11 @@ class Ranks:
         data = len(data).to_bytes(8) + data
         head = _tensor(data[:_HEAD_BYTES].ljust(_HEAD_BYTES))
         with self._watched():
-            dist.broadcast(head, 0, self._control)
+            dist.broadcast(head, 0, self._groups["control"])
             start = head.numpy().tobytes()
             if (more := int.from_bytes(start[:8]) + 8 - _HEAD_BYTES) > 0:
                 rest = _tensor(data[_HEAD_BYTES:].ljust(more))
-                dist.broadcast(rest, 0, self._control)
+                dist.broadcast(rest, 0, self._groups["control"])
                 start += rest.numpy().tobytes()
         return message if self.rank == 0 else json.loads(start[8:])
 
@@ -146,12 +145,12 @@ class Ranks:
         if own is not None:
             values.copy_(own.detach())
         with self._watched():
-            dist.broadcast(values, 0, self._control)
+            dist.broadcast(values, 0, self._groups["control"])
         return values
 
     def barrier(self) -> None:
         with self._watched():
-            dist.all_reduce(torch.zeros(1, device="cpu"), group=self._control)
+            dist.all_reduce(torch.zeros(1, device="cpu"), group=self._groups["control"])
 
     def gather(self, own: Tensor, whole: Tensor) -> None:
         parts = (replace(self.partition, part=part) for part in range(self.parts))
@@ -160,7 +159,7 @@ class Ranks:
         mine = self._carried(torch.nn.functional.pad(own, (0, widest - own.shape[1])))
         pieces = [torch.empty_like(mine) for _ in targets]
         with self._watched():
-            dist.all_gather(pieces, mine, self._stage)
+            dist.all_gather(pieces, mine, self._groups["stage"])
         for target, piece in zip(targets, pieces, strict=True):
             target.copy_(piece[:, : target.shape[1]])
 
@@ -168,22 +167,23 @@ class Ranks:
         """To the next stage, or from the last to the first."""
         carried = self._carried(x)
         with self._watched():
-            dist.send(carried, (self.rank + self.parts) % self.size, self._ring)
+            dist.send(carried, (self.rank + self.parts) % self.size, self._groups["ring"])
 
     def receive(self, x: Tensor) -> None:
         carried = self._carried(x)
         with self._watched():
-            dist.recv(carried, (self.rank - self.parts) % self.size, self._ring)
+            dist.recv(carried, (self.rank - self.parts) % self.size, self._groups["ring"])
         x.copy_(carried)
 
     def _carried(self, x: Tensor) -> Tensor:
         return (x.cpu() if self.backend == "gloo" else x).contiguous()
 
-    def _group(self, backend: str, timeout: timedelta, ranks: range | None = None) -> Any:
+    def _make_group(
+        self, name: str, backend: str, timeout: timedelta, ranks: range | None = None
+    ) -> None:
         group = dist.new_group(list(ranks or range(self.size)), timeout, backend)
         if ranks is None or self.rank in ranks:
-            self._groups.append(group)
-        return group
+            self._groups[name] = group
 
     @contextmanager
     def _watched(self) -> Iterator[None]:
