@@ -29,11 +29,12 @@ def load_native(
     config: EngineConfig,
     open_draft: Callable[[str], Path] = Path,
     read_model: Callable[..., Model] = Model,
+    read_draft: Callable[..., Model] = Model,
 ) -> Route:
     """Raises UnsupportedModelError for a model that has no graph."""
     ranks = _join(folder, config) if config.world_size > 1 else None
     try:
-        return _Loader(folder, config, ranks).load(open_draft, read_model)
+        return _Loader(folder, config, ranks, read_draft).load(open_draft, read_model)
     except BaseException:
         if ranks:
             ranks.leave()
@@ -43,8 +44,15 @@ def load_native(
 class _Loader:
     """Each stage that can fail runs on all ranks together, so that all fail or none."""
 
-    def __init__(self, folder: Path, config: EngineConfig, ranks: Ranks | None) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        config: EngineConfig,
+        ranks: Ranks | None,
+        read_draft: Callable[..., Model],
+    ) -> None:
         self._folder, self._config, self._ranks = folder, config, ranks
+        self._read_draft = read_draft
 
     def load(self, open_draft: Callable[[str], Path], read_model: Callable[..., Model]) -> Route:
         ranks, asked = self._ranks, self._config
@@ -100,7 +108,7 @@ class _Loader:
         return checksum([asdict(config) | paths, read_json(folder / "config.json")])
 
     def _load_draft(self, folder: Path) -> Model:
-        draft = Model(folder, self._model.placement)
+        draft = self._read_draft(folder, self._model.placement)
         if draft.graph.states:
             raise InputError(
                 f"The draft model {self._config.draft_model} has recurrent layers, whose state "
