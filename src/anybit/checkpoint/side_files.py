@@ -101,7 +101,9 @@ def has_tokenizer(folder: Path) -> bool:
 
 def lists_modules(folder: Path) -> bool:
     """Whether its `modules.json` is sentence-transformers', and not some other program's."""
-    return _modules(folder) is not None
+    return _modules(folder) is not None and any(
+        "type" in each for each in read_json_list(folder / _MODULES)
+    )
 
 
 def copy_side_files(source: Path, target: Path) -> None:

@@ -201,3 +201,9 @@ def test_a_module_of_the_models_own_code_is_not_taken_for_the_librarys(folder):
     path.write_text(path.read_text().replace("sentence_transformers.models.Pool", "own.Pool"))
     with pytest.raises(AnybitError, match=r"lacks the module own\.Pooling"):
         Engine.from_pretrained(folder)
+
+
+@pytest.mark.parametrize("modules", [[], [{"path": "src"}], {"a": 1}])
+def test_another_programs_list_of_modules_leaves_a_model_writing(tiny_llama, tmp_path, modules):
+    write_json(shutil.copytree(tiny_llama, tmp_path / "model") / "modules.json", modules)
+    assert Engine.from_pretrained(tmp_path / "model").core

@@ -108,7 +108,7 @@ class Bert:
         if entry:
             files.quantized_keys(entry.get("quantized_tensors"))
         self.placement = place(config.device)
-        w = _Weights(ModelTensors(files, self.placement, {}), prefix)
+        w = _Weights(ModelTensors(files, self.placement, packed={}, renamed={}), prefix)
         hidden, rows = s.count("hidden_size"), s.count("max_position_embeddings", 512)
         self.vocabulary = s.count("vocab_size")
         self._words = w.lookup(_WORDS, self.vocabulary, hidden)

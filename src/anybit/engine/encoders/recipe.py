@@ -124,8 +124,6 @@ def _read_modules(folder: Path) -> list[tuple[str, Path]]:
                 "in the model's folder, and each other module in a folder there."
             )
         modules.append((kind, folder / path))
-    if not modules:
-        raise CheckpointError(f"{folder / 'modules.json'} lists no module. Copy it again.")
     return modules
 
 
