@@ -90,7 +90,7 @@ def _compare(kind, scratch):
         notes += [] if reuses else ["It reads each prompt whole, and reuses no prefix."]
         if engine.route == "eager" and engine.core.program.traits.continues_singly:
             notes.append("It goes on from a prefix a token at a time, so only where little is new.")
-        return engine.route, " ".join(filter(None, notes))
+        return engine.route, " ".join(notes)
 
 
 def _check_tokens(model, prompt, completion, tolerance):
@@ -117,9 +117,8 @@ def _check_tokens(model, prompt, completion, tolerance):
 
 
 def _short(reason):
-    """Its first sentence, unless that only repeats the row."""
-    sentence = re.split(r"(?<=\.) ", reason)[0].replace("|", "/")
-    return "" if "lacks the model_type" in sentence else sentence
+    """Its first sentence."""
+    return re.split(r"(?<=\.) ", reason)[0].replace("|", "/")
 
 
 def _write(rows):
