@@ -114,6 +114,7 @@ _OVERRIDES = {
         "indexer_budget": 16,
         "indexer_compress_ratio": 4,
     },
+    "qwen4_moe_text": {"indexer_n_heads": 16},
     "reformer": {"axial_pos_embds": False, "attn_layers": ["local"] * 2},
     "xlstm": {"hidden_size": 128, "embedding_dim": 128},
     "xmod": {"default_language": "en_XX"},
