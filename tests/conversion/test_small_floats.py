@@ -66,6 +66,19 @@ def test_an_fp8_mixture_has_the_values_that_transformers_reads(tmp_path, is_fuse
     assert relative_error(load(tmp_path / "out")(ids).logits, theirs(ids).logits) < 0.02
 
 
+@pytest.mark.parametrize("also_on_top", [False, True])
+def test_a_wrapper_may_state_its_quantization_in_its_text_config(tmp_path, also_on_top):
+    data, scales, expected = in_blocks(torch.randn(32, 64))
+    tensors = {"a.weight": data, "a.weight_scale_inv": scales}
+    source = write_folder(tmp_path / "source", tensors, None)
+    config = {"text_config": {"hidden_size": 64, "quantization_config": FP8}}
+    config["quantization_config"] = FP8 if also_on_top else None
+    (source / "config.json").write_text(json.dumps(config))
+    floats = exactly(source)
+    torch.testing.assert_close(load_file(floats / "model.safetensors"), {"a.weight": expected})
+    assert json.loads((floats / "config.json").read_text())["text_config"] == {"hidden_size": 64}
+
+
 def test_fp8_blocks_may_overhang_and_scales_may_be_exponents_or_one_number(tmp_path):
     data, scales, expected = in_blocks(torch.randn(40, 72))
     exponents = torch.tensor([[120], [129]], dtype=torch.uint8)

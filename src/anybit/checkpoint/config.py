@@ -10,7 +10,9 @@ from anybit.formats import FORMAT_VERSION
 
 MAX_JSON_BYTES = 2**26
 # compressed-tensors once used the second.
-ENTRY_KEYS = ("quantization_config", "compression_config")
+_ENTRY_KEYS = ("quantization_config", "compression_config")
+# Transformers also looks in the config of a wrapper's language model.
+_TEXT_SECTIONS = ("text_config", "decoder", "generator")
 # Where AutoGPTQ and ModelOpt keep their settings, if config.json lacks them.
 OWN_FILES = {"quantize_config.json": "gptq", "hf_quant_config.json": "modelopt"}
 
@@ -42,7 +44,9 @@ def _read_json(path: Path, kind: type[_Container], noun: str) -> _Container:
 def stated_quantization(folder: Path) -> dict[str, Any] | None:
     """Any library's `quantization_config`, with a `quant_method`, or None for a float model."""
     config = read_json(folder / "config.json")
-    entry = next((config[key] for key in ENTRY_KEYS if config.get(key) is not None), None)
+    sections = config, *_text_sections(config).values()
+    stated = (section.get(key) for section in sections for key in _ENTRY_KEYS)
+    entry = next((each for each in stated if each is not None), None)
     if entry is None:
         found = (name for name in OWN_FILES if (folder / name).exists())
         if (name := next(found, None)) is None:
@@ -56,6 +60,19 @@ def stated_quantization(folder: Path) -> dict[str, Any] | None:
         return entry | {"quant_method": "modelopt"} if entry["quant_algo"] else None
     is_bitsandbytes = entry.get("load_in_4bit") or entry.get("load_in_8bit")
     return {"quant_method": "bitsandbytes" if is_bitsandbytes else None} | entry
+
+
+def without_quantization(config: Mapping[str, Any]) -> dict[str, Any]:
+    """config.json, as the float model would have it."""
+
+    def cleared(section: Mapping[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in section.items() if key not in _ENTRY_KEYS}
+
+    return cleared(config) | {name: cleared(each) for name, each in _text_sections(config).items()}
+
+
+def _text_sections(config: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    return {name: config[name] for name in _TEXT_SECTIONS if isinstance(config.get(name), dict)}
 
 
 def quantization_entry(folder: Path) -> dict[str, Any] | None:

@@ -5,7 +5,7 @@ from pathlib import Path
 from types import MappingProxyType
 
 from anybit.checkpoint.adapter import Adapter, holds_adapter
-from anybit.checkpoint.config import ENTRY_KEYS, read_json, stated_quantization
+from anybit.checkpoint.config import read_json, stated_quantization, without_quantization
 from anybit.checkpoint.side_files import copy_adapter, copy_side_files
 from anybit.checkpoint.tensors import TensorFiles, weight_files
 from anybit.conversion.importers import (
@@ -59,8 +59,7 @@ def _open_folder(folder: Path) -> Source:
     method = entry["quant_method"]
     if not isinstance(method, str) or method not in IMPORTERS:
         raise unsupported(f"the quant_method {method!r}", f"{', '.join(IMPORTERS)} and GGUF")
-    settings = read_json(folder / "config.json")
-    config = {key: value for key, value in settings.items() if key not in ENTRY_KEYS}
+    config = without_quantization(read_json(folder / "config.json"))
     tensors = Tensors(TensorFiles(weight_files(folder)), config)
     verify_once(weight_files(folder))  # or an export would give the damage checksums of its own
     if holds_adapter(folder):
