@@ -106,10 +106,10 @@ class Session:
         return Prefix(kind, computed, self.generation.cache, self.snapshots)
 
     def _contents(self, tokens: list[int]) -> NDArray[np.int64]:
-        """The ids, with each image's digest in place of its tokens."""
+        """The ids, shifted below zero by each image's digest. A place may hold text too."""
         contents = np.array(tokens, np.int64)
         for each in self.places:
-            contents[each.start : each.end] = -1 - int.from_bytes(each.digest[:8]) // 2
+            contents[each.start : each.end] -= 2**32 + int.from_bytes(each.digest[:8]) // 4
         return contents
 
     def _take_snapshot(self) -> None:
