@@ -83,8 +83,8 @@ def test_force_removes_all_of_the_old_model_and_nothing_else(tmp_path):
     fill(out := tmp_path / "out", stale | others)
     (out / "data").symlink_to(tmp_path / "absent")
     out.chmod(0o700)
-    write(out, NEW, force=True)
-    assert held(out) == NEW | others and (out / "data").is_symlink()
+    write(out, new := NEW | {"LICENSE": "new"}, force=True)
+    assert held(out) == new | others and (out / "data").is_symlink()
     assert stat.S_IMODE(out.stat().st_mode) == 0o700
 
 
@@ -98,6 +98,22 @@ def test_force_keeps_a_projects_own_readme_licence_and_config(tmp_path):
     fill(tmp_path / "app", {"config.json": '{"port": 80}'})
     with pytest.raises(AnybitError, match="no model's config"):
         check_output(tmp_path / "app", force=True)
+
+
+def test_force_keeps_a_licence_that_the_new_model_does_not_replace(tmp_path):
+    fill(out := tmp_path / "out", own := {"LICENSE": "Mine", "notice.txt": "Mine"})
+    for _ in range(2):  # the second time, they lie beside weights
+        write(out, NEW, force=True)
+        assert held(out) == NEW | own
+
+
+def test_force_deletes_nothing_from_a_folder_that_holds_no_model(tmp_path):
+    own = {"vocab.txt": "My words", "tokenizer.json": "Trained for days"}
+    fill(out := tmp_path / "out", own)
+    new = NEW | {"tokenizer.json": "new"}
+    with pytest.warns(UserWarning, match=r"kept as (vocab\.txt|tokenizer\.json)\.kept"):
+        write(out, new, force=True)
+    assert held(out) == new | {f"{name}.kept": text for name, text in own.items()}
 
 
 @pytest.mark.parametrize(("umask", "mode"), [(0o022, 0o644), (0o027, 0o640), (0o077, 0o600)])

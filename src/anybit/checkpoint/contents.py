@@ -48,6 +48,21 @@ def model_files(folder: Path) -> set[Path]:
     return set(filter(os.path.isfile, found))
 
 
+def replaced_files(old: Path, new: Path) -> set[Path]:
+    """A licence goes only where another takes its place, since nothing shows who put it there."""
+    licences = set(licence_files(old))
+    unsure = licences - set(map(set_aside, licences))
+    return model_files(old) - {each for each in unsure if not (new / each.name).exists()}
+
+
+def lookalikes(folder: Path) -> list[Path]:
+    """Files that are only named as a model's are, such as a `vocab.txt` in a folder with none."""
+    found = model_files(folder)
+    parts = {folder / "config.json", folder / SETTINGS_FILE}
+    has_model = any(each in parts or each.suffix in (".safetensors", ".bin") for each in found)
+    return [] if has_model else sorted(found)
+
+
 def _describes_a_model(config: Path) -> bool:
     try:
         return "model_type" in read_json(config)

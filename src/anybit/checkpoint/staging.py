@@ -18,7 +18,13 @@ from pathlib import Path
 
 from safetensors import SafetensorError
 
-from anybit.checkpoint.contents import is_document, model_files, set_aside
+from anybit.checkpoint.contents import (
+    is_document,
+    lookalikes,
+    model_files,
+    replaced_files,
+    set_aside,
+)
 from anybit.errors import CheckpointError, InputError, first_line
 
 _PARTIAL = ".anybit-partial-"
@@ -150,8 +156,19 @@ def _settle(partial: Path, target: Path) -> None:
             target.rmdir()  # an empty one, as a script's `mkdir -p` leaves
         old.rename(_free_name(target))
     else:
-        _move_others(old, target, model_files(old))
+        _rename_lookalikes(old, target)
+        _move_others(old, target, replaced_files(old, target))
         old.rename(partial / "replaced")  # half deleted, it would no longer show what is whose
+
+
+def _rename_lookalikes(old: Path, new: Path) -> None:
+    for path in lookalikes(old):
+        kept = path.rename(_kept_name(path))
+        warnings.warn(
+            f"{new / path.relative_to(old)} would be read as a part of the new model, so it is "
+            f"kept as {kept.name}.",
+            stacklevel=2,
+        )
 
 
 def _move_others(old: Path, new: Path, replaced: Collection[Path]) -> None:
@@ -172,10 +189,14 @@ def _move_others(old: Path, new: Path, replaced: Collection[Path]) -> None:
 def _free_name(path: Path) -> Path:
     if not os.path.lexists(path):
         return path
-    others = (path.with_name(f"{path.name}.kept{number or ''}") for number in count())
-    free = next(each for each in others if not os.path.lexists(each))
+    free = _kept_name(path)
     warnings.warn(f"{path} is taken, so what was there before is kept as {free}.", stacklevel=2)
     return free
+
+
+def _kept_name(path: Path) -> Path:
+    names = (path.with_name(f"{path.name}.kept{number or ''}") for number in count())
+    return next(each for each in names if not os.path.lexists(each))
 
 
 def _copy_access(old: Path, new: Path) -> None:
