@@ -10,11 +10,17 @@ from anybit.checkpoint.shards import write_json
 from anybit.checkpoint.side_files import TOKENIZER_FILES, copy_side_files, has_tokenizer
 from anybit.engine.text.tokenizer import Tokenizer
 
+_GENERATION = "generation_config.json"
+
 
 def save(model: Any, folder: Path, source: Path, adapter: Path) -> None:
-    """The adapter's tokenizer, template and processor replace those of the model's `source`."""
+    """The adapter's tokenizer, template, processor and generation config replace the model's."""
     model.save_pretrained(folder)
     copy_side_files(adapter, folder)
+    if (adapter / _GENERATION).is_file():
+        ends = _end_tokens(folder / _GENERATION)
+        write_json(folder / _GENERATION, read_json(adapter / _GENERATION))
+        _stop_at(ends, folder / _GENERATION)
     if not has_tokenizer(adapter):
         _remove(folder, TOKENIZER_FILES)
     brought = set(folder.rglob("*"))
@@ -32,7 +38,7 @@ def save(model: Any, folder: Path, source: Path, adapter: Path) -> None:
             if path.parent in (folder, others):
                 path.parent.mkdir(exist_ok=True)
                 path.write_text(template, "utf-8")
-    _stop_at(tokenizer.eos_id, folder / "generation_config.json")
+    _stop_at([] if tokenizer.eos_id is None else [tokenizer.eos_id], folder / _GENERATION)
 
 
 def _remove(folder: Path, patterns: Sequence[str], spared: set[Path] | None = None) -> None:
@@ -40,12 +46,13 @@ def _remove(folder: Path, patterns: Sequence[str], spared: set[Path] | None = No
         path.unlink()
 
 
-def _stop_at(token: int | None, path: Path) -> None:
+def _end_tokens(path: Path) -> list[int]:
+    listed = read_json(path).get("eos_token_id") if path.is_file() else None
+    return [] if listed is None else listed if isinstance(listed, list) else [listed]
+
+
+def _stop_at(tokens: Sequence[int], path: Path) -> None:
     """Transformers stops only at what this file lists, and a tuning may end its turns anew."""
-    if token is None or not path.is_file():
-        return
-    settings = read_json(path)
-    listed = settings.get("eos_token_id")
-    listed = [] if listed is None else listed if isinstance(listed, list) else [listed]
-    if token not in listed:
-        write_json(path, settings | {"eos_token_id": [token, *listed]})
+    listed = _end_tokens(path)
+    if path.is_file() and (new := [each for each in tokens if each not in listed]):
+        write_json(path, read_json(path) | {"eos_token_id": [*new, *listed]})
