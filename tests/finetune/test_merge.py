@@ -224,13 +224,17 @@ def test_the_adapters_tokenizer_and_template_come_along(merge, quantized_llama, 
     assert not [*merged.glob("adapter*"), *merged.glob("hf_token.txt")]
 
 
-def test_the_adapters_generation_config_comes_along(merge, tiny_llama, tmp_path):
+def test_the_adapters_generation_config_and_licence_come_along(merge, tiny_llama, tmp_path):
     shutil.copytree(tiny_llama, base := tmp_path / "base")
     (base / "generation_config.json").write_text('{"eos_token_id": 3, "temperature": 0.6}')
     (tmp_path / "adapter").mkdir()
     own = {"do_sample": True, "top_k": 7, "eos_token_id": [5]}
     (tmp_path / "adapter/generation_config.json").write_text(json.dumps(own))
+    (base / "LICENSE").write_text("The model's")
+    (tmp_path / "adapter/LICENSE").write_text("The adapter's")
     merge(base, stirred(load(base), **Q), "--float")
+    licences = {each.name: each.read_text() for each in tmp_path.glob("merged/LICENSE*")}
+    assert licences == {"LICENSE": "The model's", "LICENSE.adapter": "The adapter's"}
     found = json.loads((tmp_path / "merged/generation_config.json").read_text())
     assert found == own | {"eos_token_id": [3, 5]}
 

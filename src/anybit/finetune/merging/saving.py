@@ -7,7 +7,12 @@ from typing import Any
 
 from anybit.checkpoint.config import read_json
 from anybit.checkpoint.shards import write_json
-from anybit.checkpoint.side_files import TOKENIZER_FILES, copy_side_files, has_tokenizer
+from anybit.checkpoint.side_files import (
+    TOKENIZER_FILES,
+    copy_side_files,
+    has_tokenizer,
+    licence_files,
+)
 from anybit.engine.text.tokenizer import Tokenizer
 
 _GENERATION = "generation_config.json"
@@ -17,6 +22,9 @@ def save(model: Any, folder: Path, source: Path, adapter: Path) -> None:
     """The adapter's tokenizer, template, processor and generation config replace the model's."""
     model.save_pretrained(folder)
     copy_side_files(adapter, folder)
+    for licence in licence_files(source):  # the model's own binds the result too
+        if (own := folder / licence.name).exists() and own.read_bytes() != licence.read_bytes():
+            own.rename(own.with_name(f"{own.stem}.adapter{own.suffix}"))
     if (adapter / _GENERATION).is_file():
         ends = _end_tokens(folder / _GENERATION)
         write_json(folder / _GENERATION, read_json(adapter / _GENERATION))
