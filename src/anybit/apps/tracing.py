@@ -7,7 +7,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import anybit
 from anybit.checkpoint.config import read_json
 from anybit.checkpoint.staging import staged_file
 from anybit.checkpoint.tensors import TensorFiles, has_weights, weight_files
@@ -42,10 +41,10 @@ def find_architecture(
 
 def _digest(*inputs: Any) -> str:
     """Of all that a trace depends on, the tracer's own code included. It depends on no weight."""
-    versions = anybit.__version__, importlib.metadata.version("transformers")
+    versions = [importlib.metadata.version(each) for each in ("anybit", "transformers")]
     digest, package = (
         hashlib.sha256(json.dumps([inputs, versions]).encode()),
-        Path(anybit.__file__).parent,
+        Path(__file__).parents[1],
     )
     for path in (
         *sorted(package.glob("integrations/tracing/*.py")),

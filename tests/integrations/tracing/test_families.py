@@ -1,15 +1,21 @@
 """Traced models' logits beside Transformers', at every position and past their windows."""
 
+from unittest.mock import patch
+
 import pytest
 import torch
 from architectures import random_adapter
 from every_model import TEXT_IDS, save_small_model, small_model
 from every_route import manual_rows
 from oracle import engine_logits
+from safetensors.torch import load_file, save_file
 
 import anybit
 from anybit import Engine, EngineConfig, SamplingParams
 from anybit.integrations.transformers.models import load_model
+from anybit.integrations.transformers.quantize import quantize_to_folder
+from anybit.ir import ops
+from anybit.quantization.calibration import sources
 
 IDS = torch.randint(TEXT_IDS.start, TEXT_IDS.stop, (90,), generator=torch.manual_seed(0)).tolist()
 NATIVE = EngineConfig(route="native")
@@ -122,3 +128,34 @@ def test_quantized_checkpoints_match_transformers(kind, tmp_path):
     config = anybit.QuantConfig("int4", activations="float")
     anybit.quantize(small_model(kind), config).save_pretrained(tmp_path)
     assert error_of(Engine.from_pretrained(tmp_path, NATIVE), load_model(tmp_path)) < 0.01
+
+
+@pytest.mark.slow
+def test_gpt_oss_runs_in_mxfp4_as_it_ships(tmp_path):
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    model = save_small_model("gpt_oss", tmp_path)
+    tensors = load_file(tmp_path / "model.safetensors")
+    for key in [each for each in tensors if each.endswith("_proj")]:
+        count, cols, rows = tensors.pop(key).shape
+        blocks = torch.randint(256, (count, rows, cols // 32, 16), dtype=torch.uint8)
+        scales = torch.randint(120, 123, blocks.shape[:-1], dtype=torch.uint8)
+        tensors |= {f"{key}_blocks": blocks, f"{key}_scales": scales}
+        model.get_parameter(key).data = convert_moe_packed_tensors(blocks, scales).float()
+    save_file(tensors, tmp_path / "model.safetensors")
+    model.config.quantization_config = {"quant_method": "mxfp4"}
+    model.config.save_pretrained(tmp_path)
+    engine = Engine.from_pretrained(tmp_path, EngineConfig(route="native", activations="float"))
+    mixtures = [node.op for node in engine.model.graph.nodes if isinstance(node.op, ops.Experts)]
+    assert {each.experts[0].up.spec.format for each in mixtures} == {"mx4"}
+    assert error_of(engine, model) < 0.01
+
+
+@pytest.mark.slow
+def test_a_traced_hybrid_quantizes_at_balanced(tmp_path):
+    save_small_model("qwen3_5_text", tmp_path / "float", max_position_embeddings=96)
+    config = anybit.QuantConfig("int4", effort="balanced", activations="float")
+    with patch.dict(sources.TOKENS, balanced=(1024, 1024)):
+        quantize_to_folder(str(tmp_path / "float"), tmp_path / "out", config)
+    engine = Engine.from_pretrained(tmp_path / "out", NATIVE)
+    assert error_of(engine, load_model(tmp_path / "out")) < 0.01

@@ -6,6 +6,7 @@ from collections import Counter
 
 import pytest
 import torch
+import transformers
 from architectures import IDS, error_of, random_model
 from every_model import save_small_model, small_config
 from transformers.models.llama.modeling_llama import LlamaMLP
@@ -140,3 +141,9 @@ def test_tracing_leaves_the_callers_random_numbers_alone():
     with torch.inference_mode(), torch.autocast("cpu"):
         trace_model(small_config("lfm2"))
     assert torch.equal(state, torch.get_rng_state())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["gemma4_text", "qwen3_5_moe_text", "gpt_oss", "nemotron_h"])
+def test_rounding_stays_within_the_check_at_real_sizes(kind):
+    assert trace_model(transformers.AutoConfig.for_model(kind)).steps

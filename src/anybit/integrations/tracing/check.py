@@ -6,6 +6,7 @@ The run is longer than the traced one, and the graph takes it in pieces, through
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 import torch
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from anybit.backends.torch.program import TorchProgram
 from anybit.integrations.tracing.dataflow import UntraceableError
-from anybit.integrations.tracing.stand_ins import Skeleton
+from anybit.integrations.tracing.stand_ins import DISTINCT_EXPERTS, Skeleton
 from anybit.ir.graph import Graph
 from anybit.ir.ops import Expert
 from anybit.ir.step import PAGE_TOKENS, Capacity
@@ -24,14 +25,19 @@ from anybit.models.traced import Trace
 _PIECES = (11, 1)
 _TOLERANCE = 1e-3  # of a token's logits' norm; rounding gives about 1e-6
 # Where two experts nearly tie, rounding may choose another. A wrong graph fails on all weights.
-_ATTEMPTS = 3
+_ATTEMPTS_WITH_EXPERTS = 6
 
 
 def check(trace: Trace, skeleton: Skeleton, ids: Sequence[int]) -> set[str]:
     """`ids` are ordinary tokens, to draw from. Returns the names of the weights that it read."""
     count, errors = min(sum(_PIECES), trace.context), []
-    for seed in range(_ATTEMPTS):
-        skeleton.draw(seed)
+    # Gemma 4 leaves the scores' scale to its norms. Were attention sharp, rounding would grow
+    # from layer to layer.
+    attentions = (step["settings"] for step in trace.steps if step["op"] == "attention")
+    sharpness = max((each["scale"] * each["head_dim"] ** 0.5 for each in attentions), default=1)
+    has_choices = any(step["op"] == "top_k" for step in trace.steps)
+    for seed in range(_ATTEMPTS_WITH_EXPERTS if has_choices else 2):
+        skeleton.draw(seed, 1 / max(1, sharpness))
         tokens, weights = (
             np.random.default_rng(seed).choice(ids, count).tolist(),
             _Weights(skeleton),
@@ -86,12 +92,17 @@ class _Weights:
         return self.matrix(layer, rows, cols, bias)
 
     def experts(self, name: str, layout: ExpertLayout, hidden: int) -> list[Expert]:
+        @cache
+        def unbiased(index: int, layer: str) -> Matrix:
+            fused = self._stand_in(f"{name}.{layout.fused_name(layer)}")
+            return _matrix(layout.matrix(fused, layer, index))
+
         def matrix(index: int, layer: str) -> Matrix:
-            fused = f"{name}.{layout.fused_name(layer)}"
-            bias = (
-                layout.rows(self.vector(f"{fused}_bias")[index], layer) if layout.has_bias else None
-            )
-            return _matrix(layout.matrix(self._stand_in(fused), layer, index), bias)
+            plain = unbiased(index % DISTINCT_EXPERTS, layer)
+            if not layout.has_bias:
+                return plain
+            biases = self.vector(f"{name}.{layout.fused_name(layer)}_bias")
+            return replace(plain, bias=layout.rows(biases[index], layer))
 
         found = ([matrix(index, layer) for layer in layout.layers] for index in range(layout.count))
         return [Expert(gate[0] if gate else None, up, down) for *gate, up, down in found]
@@ -108,6 +119,6 @@ class _Weights:
         return self._skeleton.matrices[key]
 
 
-def _matrix(weight: Tensor, bias: Tensor | None = None) -> Matrix:
+def _matrix(weight: Tensor) -> Matrix:
     rows, cols = weight.shape
-    return Matrix(rows, cols, weight, None, bias)
+    return Matrix(rows, cols, weight, None)

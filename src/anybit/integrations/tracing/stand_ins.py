@@ -14,6 +14,7 @@ from anybit.integrations.tracing.dataflow import AXES, Cells, Level, Untraceable
 from anybit.integrations.tracing.recorder import Recorder, recording
 from anybit.nn.experts import fused_names
 
+DISTINCT_EXPERTS = 13  # more would only take time
 _RANK = 16
 _OFFSETS = 2**12
 _LARGEST_VECTOR = 2**24
@@ -94,7 +95,9 @@ class StandIn(Tensor):
 
     def _part(self, index: Any) -> "StandIn":
         if len(shape := self.shape) == 3:
-            return StandIn.of(f"{self.key}.{int(index)}", shape[1:], self._factors)
+            return StandIn.of(
+                f"{self.key}.{int(index) % DISTINCT_EXPERTS}", shape[1:], self._factors
+            )
         return self._with(self._left[index], self._right, self.is_flipped)
 
     def _times(self, x: Tensor, bias: Tensor | None) -> Tensor:
@@ -158,12 +161,15 @@ class Skeleton:
         self._factors = Factors(max(max(each.shape, default=1) for each in self.state.values()))
         self._fill("", self.model, self.model)
 
-    def draw(self, seed: int) -> None:
+    def draw(self, seed: int, query_gain: float = 1) -> None:
+        """`query_gain` is for the weights of the queries' norms."""
         generator = torch.Generator().manual_seed(seed)
         self._factors.draw(generator)
         for name, vector in self.vectors.items():
-            middle = 0 if name.endswith(("bias", "A_log")) else 1
+            # A slow decay lets a recurrence remember, and keeps its outputs away from zero.
+            middle = -2 if name.endswith("A_log") else 0 if name.endswith("bias") else 1
             vector.uniform_(middle - 0.5, middle + 0.5, generator=generator)
+            vector *= query_gain if "q_norm" in name else 1
 
     def _fill(self, prefix: str, module: Any, owner: Any) -> None:
         owner = module if isinstance(module, transformers.PreTrainedModel) else owner

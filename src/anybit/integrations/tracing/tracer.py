@@ -1,6 +1,7 @@
 """From a model's config to its checked trace."""
 
 import json
+import logging
 import re
 import warnings
 from collections.abc import Callable, Collection, Iterator
@@ -84,7 +85,12 @@ def _isolated() -> Iterator[None]:
         warnings.catch_warnings(),
     ):
         warnings.simplefilter("ignore")
-        yield
+        verbosity = transformers.logging.get_verbosity()
+        transformers.logging.set_verbosity(logging.ERROR)
+        try:
+            yield
+        finally:
+            transformers.logging.set_verbosity(verbosity)
 
 
 def _trace(skeleton: Skeleton, length: int | None, advance: Callable[[], object]) -> Trace:
@@ -127,7 +133,8 @@ def _record(model: Any, recorder: Recorder) -> Columns:
     flow = recorder.flow
     ids = recorder.assign(torch.zeros(1, TOKENS, dtype=torch.int64), flow.tokens[None])
     inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "use_cache": False}
-    if any(hasattr(each, "mrope_section") for each in model.modules()):
+    has_axes = any(hasattr(each, "mrope_section") for each in model.modules())
+    if has_axes or "mrope_section" in str(model.config.get_text_config().to_dict()):
         positions = torch.arange(TOKENS).repeat(AXES, 1, 1)
         inputs["position_ids"] = recorder.assign(positions, flow.positions[:AXES, None])
     with _prepared(model, recorder), recorder:
