@@ -1,18 +1,21 @@
 """Transformers' `fp8` and ModelOpt's checkpoints, against their own libraries' values."""
 
 import json
+import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 import transformers as tf
-from foreign import imported, write_folder
+from foreign import gptq_model, imported, write_folder
 from oracle import relative_error
 from safetensors.torch import load_file
 
 from anybit import AnybitError, QuantConfig
-from anybit.conversion.convert import convert
+from anybit.conversion.convert import convert, least_float_bytes
 from anybit.integrations.transformers.quantize import quantize_to_folder
+from anybit.store.resolve import resolve
 
 FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [16, 32]}
 # Random layers that ModelOpt 0.49 packed, each with the values that it read back.
@@ -156,3 +159,17 @@ def test_an_fp8_model_is_quantized_further_only_when_asked(anybit, tiny_llama, t
     assert formats("--format", "any4") == ["any4"]
     assert formats() == ["any4", "converted"]
     assert not list(cache.glob("unfinished/*/"))
+
+
+@pytest.mark.parametrize("method", ["fp8", "gptq"])
+def test_too_little_disk_for_an_imports_floats_is_refused_before_they_are_written(
+    method, tiny_llama, tmp_path, monkeypatch
+):
+    source = tmp_path / "source"
+    (as_fp8 if method == "fp8" else gptq_model)(tiny_llama, source)
+    needed = 2 * sum(each.numel() for each in load_file(tiny_llama / "model.safetensors").values())
+    assert least_float_bytes(resolve(str(source))) == needed
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=needed - 1))
+    with pytest.raises(AnybitError, match=r"of disk for \S+cache,"):
+        quantize_to_folder(str(source), tmp_path / "small", QuantConfig())
+    assert not list(tmp_path.glob("cache/unfinished/*"))

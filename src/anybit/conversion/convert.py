@@ -70,7 +70,7 @@ def convert(
 def _convert(
     model: Resolved, output: Path, to: str = "anybit", dtype: str | None = None, force: bool = False
 ) -> Conversion:
-    path = model.path if model.kind == "gguf" else model.fetch()
+    path = _fetched(model)
     check_not_replaced(output, path)
     source = open_source(path)
     groups: dict[tuple[str, str, bool], list[tuple[int, float]]] = defaultdict(list)
@@ -95,6 +95,15 @@ def _convert(
         for kind, each in sorted(groups.items())
     ]
     return Conversion(str(output), source.method, to, size, changes)
+
+
+def _fetched(model: Resolved) -> Path:
+    return model.path if model.kind == "gguf" else model.fetch()
+
+
+def least_float_bytes(model: Resolved) -> int:
+    """That `as_floats` writes."""
+    return 2 * open_source(_fetched(model)).weights
 
 
 @contextmanager

@@ -29,6 +29,7 @@ class Source:
     items: Iterator[Item]  # under Transformers' keys
     share_read: Callable[[], float]
     write_side_files: Callable[[Path], None]
+    weights: int  # at least
 
 
 def unsupported(variant: str, known: str) -> CheckpointError:

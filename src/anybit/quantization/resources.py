@@ -63,10 +63,11 @@ def check_resources(
         proxy = sum(PROXY_GRID.stored_bytes(target.shape) for target in targets)
         hessians = sum(target.shape[1] ** 2 for target in targets)  # half, in fp16
         needs[cache_root()] = max(0, 2 * proxy + hessians + result_bytes - kept_bytes)
-    _check_disks(needs)
+    check_disks(needs)
 
 
-def _check_disks(needs: dict[Path, int]) -> None:
+def check_disks(needs: dict[Path, int]) -> None:
+    """`needs` are bytes, by the folder that will take them."""
     with cache_errors():
         places = {path: _nearest_existing(path) for path in needs}
         disks = {path: place.stat().st_dev for path, place in places.items()}

@@ -1,8 +1,11 @@
 """The checkpoints that can be read. Each importer yields the quantized matrices of one library."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from types import MappingProxyType
+
+import torch
 
 from anybit.checkpoint.adapter import Adapter, holds_adapter
 from anybit.checkpoint.config import read_json, stated_quantization, without_quantization
@@ -88,4 +91,16 @@ def _open_folder(folder: Path) -> Source:
         items(),
         lambda: 1 - len(tensors.left) / len(tensors.files),
         write_side_files,
+        _least_weights(entry, tensors.files),
+    )
+
+
+def _least_weights(entry: Entry, files: TensorFiles) -> int:
+    """From the headers alone. A word whose codes' width is not stated counts as holding bytes."""
+    bits = entry.get("bits")
+    packed = {torch.uint8: 2, torch.int32: 32 // int(bits) if bits in (2, 3, 4) else 4}
+    return sum(
+        math.prod(files.shape(key)) * packed.get(files.dtype(key), 1)
+        for key in files
+        if key.endswith(("weight", "_packed", "_proj", "_blocks"))
     )

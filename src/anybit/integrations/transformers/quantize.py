@@ -12,15 +12,17 @@ import torch
 from anybit.backends.placement import place
 from anybit.checkpoint.staging import check_not_replaced, check_output
 from anybit.checkpoint.summary import Summary
-from anybit.conversion.convert import as_floats
+from anybit.conversion.convert import as_floats, least_float_bytes
 from anybit.integrations.transformers.encoder import load_encoder_model
 from anybit.integrations.transformers.folder import FolderWriter
 from anybit.integrations.transformers.models import load_model
 from anybit.integrations.transformers.quantizer import Postponed
 from anybit.quantization.calibration.sources import Calibration
 from anybit.quantization.config import QuantConfig
+from anybit.quantization.resources import check_disks
 from anybit.quantization.workspace import Workspace
 from anybit.store.resolve import resolve
+from anybit.store.root import cache_root
 from anybit.store.sentence_models import is_encoder
 
 
@@ -47,8 +49,10 @@ def quantize_to_folder(
     if (resolved := resolve(model)).adapter:
         raise resolved.adapter_refusal()
     check_not_replaced(output, resolved.path)
-    is_imported = resolved.kind in ("foreign", "gguf")
-    with as_floats(resolved) if is_imported else nullcontext(resolved.fetch()) as source:
+    if resolved.kind in ("float", "anybit"):
+        return _quantize(resolved.fetch(), output, config, force, calibration, workspace)
+    check_disks({cache_root(): least_float_bytes(resolved)})
+    with as_floats(resolved) as source:
         return _quantize(source, output, config, force, calibration, workspace)
 
 

@@ -1,5 +1,6 @@
 """A GGUF file, from which the config and the tokenizer come too."""
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -42,7 +43,12 @@ def open_gguf(path: Path) -> Source:
         vocabulary.write(folder)
 
     return Source(
-        "gguf", config | vocabulary.special_ids, items(), lambda: done / total, write_side_files
+        "gguf",
+        config | vocabulary.special_ids,
+        items(),
+        lambda: done / total,
+        write_side_files,
+        sum(math.prod(place.shape) for _, place in places),
     )
 
 
