@@ -83,19 +83,19 @@ def test_all_programs_share_the_native_limits():
 @settings(max_examples=50)
 @given(
     sizes=st.lists(st.tuples(st.integers(0, 50), st.integers(1, 20)), min_size=1, max_size=5),
-    token_spans=st.booleans(),
+    token_runs=st.booleans(),
 )
-def test_each_tokens_slot_is_where_its_spans_pages_put_it(sizes, token_spans):
+def test_each_tokens_slot_is_where_its_runs_pages_put_it(sizes, token_runs):
     chunks = [
         (list(range(count)), first, [10 * index + 9 - page for page in range(9)], count // 2)
         for index, (first, count) in enumerate(sizes)
     ]
-    batch = batch_of(*flatten(chunks, token_spans))
-    spans = batch.span_starts.diff()
-    pages = batch.pages[batch.span_pages.repeat_interleave(spans) + batch.positions // 16]
+    batch = batch_of(*flatten(chunks, token_runs))
+    runs = batch.run_starts.diff()
+    pages = batch.pages[batch.run_pages.repeat_interleave(runs) + batch.positions // 16]
     assert torch.equal(batch.slots, pages * 16 + batch.positions % 16)
     assert len(set(batch.slots.tolist())) == len(batch.tokens) == sum(n for _, n in sizes)
     assert batch.tokens[batch.output_rows].tolist() == [
         token for _, count in sizes for token in range(count - count // 2, count)
     ]
-    assert batch.longest_span == spans.max()
+    assert batch.longest_run == runs.max()

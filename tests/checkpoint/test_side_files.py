@@ -91,6 +91,11 @@ def test_the_card_says_how_to_load_and_keeps_the_sources(quantized_llama, tmp_pa
     assert hub_source(export) is None  # whose weights lack the tuning
 
 
+def test_notes_beside_a_local_model_stay_out_of_the_card(quantized_llama, tmp_path):
+    write_card(quantized_llama, fill(tmp_path / "own", {"README.md": b"The password is here."}))
+    assert "password" not in (quantized_llama / "README.md").read_text()
+
+
 def test_the_cards_code_loads_the_model_and_names_no_local_path(quantized_llama, tiny_llama):
     write_card(quantized_llama, tiny_llama)
     text, names = (quantized_llama / "README.md").read_text(), {"MODEL": quantized_llama}

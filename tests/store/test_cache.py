@@ -170,7 +170,8 @@ def test_a_hub_that_hangs_is_not_waited_for_and_its_late_answer_counts(
     assert template() == "first"
     own_hub.answering.set()
     for thread in set(threading.enumerate()) - before:
-        thread.join()
+        if thread.ident:  # the server's own may not have started
+            thread.join()
     own_hub.answering.clear()
     assert latest.latest_commit(HubModel(NAME)) == commit
 

@@ -38,7 +38,8 @@ def write_card(folder: Path, source: Path, is_tuned: bool = False) -> None:
     origin = hub_source(source)
     name = origin and origin.partition("@")[0]
     is_adapter = holds_adapter(folder) and not (folder / "config.json").exists()
-    front, body = _parts(_read_card(source))
+    is_public = origin or is_model_card(source)  # a plain README may be somebody's notes
+    front, body = _parts(_read_card(source) if is_public else "")
     if is_adapter:  # which holds none of its base's weights
         front, body, relation = "library_name: peft\n", "", "adapter"
         title, usage = "A LoRA adapter", _ADAPTER_USAGE
