@@ -180,3 +180,10 @@ def test_the_text_that_is_rendered_grows_linearly_with_the_turns(monkeypatch):
     tokenizer = tokenizer_of("qwen2_5")
     ((ids, _),) = tokenizer.encode_example(ROUND * 100, [tool()])
     assert sum(sizes) < 4 * len(tokenizer.decode(ids, skip_special_tokens=False))
+
+
+def test_a_key_that_says_not_to_learn_is_never_passed_over():
+    with pytest.raises(InputError, match="Did you mean 'weight'"):
+        learned(CHATML, [CHAT[0], CHAT[1] | {"wieght": 0}])
+    with pytest.warns(UserWarning, match="'train' is not learned"):
+        learned(CHATML, [CHAT[0], CHAT[1] | {"train": False}])

@@ -69,7 +69,9 @@ def check_keys(chat: Sequence[Message], template: str) -> None:
     """For training. A key that the template never names is a slip, or else a data set's note."""
     for number, message in enumerate(chat, 1):
         for key in map(str, message.keys() - {*_KEYS, *_BOOKKEEPING}):
-            if not message.get(key):
+            if (value := message.get(key)) in (None, "", [], {}) or (
+                key == "is_error" and not value
+            ):
                 continue
             if nearest := difflib.get_close_matches(key.lower(), _KEYS, n=1, cutoff=0.8):
                 raise InputError(
