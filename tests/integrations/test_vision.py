@@ -1,6 +1,9 @@
 import base64
+import copy
 import functools
 import io
+import json
+import shutil
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -11,11 +14,13 @@ from vision_models import FAMILIES, ID, asked, build, picture
 import anybit
 from anybit import Engine, EngineConfig, SamplingParams
 from anybit.engine.inputs import PromptTooLongError
-from anybit.errors import InputError
+from anybit.errors import InputError, UnsupportedModelError
 from anybit.integrations.transformers import vision
+from anybit.quantization.plan import plan
 
 GREEDY = SamplingParams(max_tokens=4, temperature=0, logprobs=5, ignore_eos=True)
 QUICK = ("idefics3", "gemma3", "qwen3_vl")
+EAGER = ("qwen3_vl", "mllama", "paligemma")
 EVERY = [each if each in QUICK else pytest.param(each, marks=pytest.mark.slow) for each in FAMILIES]
 CAT, DOG = picture(0), picture(1, (30, 44))
 
@@ -31,6 +36,16 @@ def family(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
+def cache(tmp_path_factory):
+    return str(tmp_path_factory.mktemp("traces"))
+
+
+@pytest.fixture(autouse=True)
+def traces_once(isolated, cache, monkeypatch):
+    monkeypatch.setenv("ANYBIT_CACHE", cache)
+
+
+@pytest.fixture
 def engine(family):
     return Engine.from_pretrained(family("idefics3").folder)
 
@@ -78,6 +93,7 @@ def assert_agrees(engine, built, chat):
 def converse(engine, built, encodings):
     question = "What is this, if I may ask, and where is it from?"
     assert_agrees(engine, built, [asked(DOG, question)])
+    encodings.clear()
     answer = assert_agrees(engine, built, chat := [asked(CAT, question)])
     if not built.processor.chat_template:
         return
@@ -87,7 +103,14 @@ def converse(engine, built, encodings):
     assert_agrees(engine, built, [*chat, answer, asked("And", picture(2), "or", DOG, "?")])
     assert_agrees(engine, built, [asked("No picture.")])
     if built.model.config.model_type != "mllama":  # whose tower runs only inside its forward
-        assert len(encodings) == 3 and computed < 60
+        assert len(encodings) == 2 and computed < 60
+
+
+@pytest.mark.parametrize("name", EVERY)
+def test_a_chat_with_images_agrees_with_transformers(name, family, encodings):
+    engine = Engine.from_pretrained(family(name).folder)
+    converse(engine, family(name), encodings)
+    assert engine.route == ("eager" if name in EAGER else "native"), engine.route_reason
 
 
 def test_every_shape_of_an_image_part_gives_one_answer(engine, tmp_path):
@@ -126,6 +149,9 @@ def test_typed_control_tokens_stay_text(name, family):
     plain, tricky = (engine.encode([asked(each, CAT, each)]) for each in ("?" * len(typed), typed))
     controls = [[each if each in ID.values() else -1 for each in p.ids] for p in (plain, tricky)]
     assert controls[0] == controls[1] and engine.tokenizer.decode(tricky.ids).count(typed) == 2
+    for ours, other in zip(tricky.spans, plain.spans, strict=True):
+        assert (ours.start, ours.bidirectional) == (other.start, name == "gemma3")
+        assert torch.equal(ours.embeddings, other.embeddings)
 
 
 def test_only_the_callers_own_chats_may_name_files(engine, tmp_path):
@@ -170,7 +196,80 @@ def test_the_pipeline_takes_images_as_transformers_does(engine, family):
     assert pipe(chat) == [{"generated_text": whole}]
 
 
-@pytest.mark.parametrize("name", EVERY)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", FAMILIES)
 def test_so_does_the_eager_route_in_short_chunks(name, family, encodings):
     config = EngineConfig(route="eager", max_num_tokens=32, max_batch_size=4)
     converse(Engine.from_pretrained(family(name).folder, config), family(name), encodings)
+
+
+def test_the_engine_leaves_a_graph_that_cannot_honour_the_images(family):
+    folder, chat = family("qwen3_vl").folder, [asked(CAT, "What?")]
+    engine, text = Engine.from_pretrained(folder), [asked("Hello")]
+    wanted = engine.generate(text, GREEDY)[0].text
+    under_way = engine.stream(text, GREEDY)
+    assert engine.route == "native"
+    with pytest.warns(UserWarning, match="Running on Transformers"):
+        answers = engine.generate([text, chat, text], GREEDY)
+    assert engine.route == "eager" and "the decoder's" in engine.route_reason
+    assert "".join(under_way) == answers[0].text == answers[2].text == wanted
+    with pytest.raises(UnsupportedModelError, match="the graph lacks"):
+        Engine.from_pretrained(folder, EngineConfig(route="native")).generate(chat)
+
+
+@pytest.mark.slow
+def test_an_adapter_on_the_tower_sees_through_it(family, tmp_path):
+    from peft import LoraConfig, get_peft_model
+
+    built = family("idefics3")
+    settings = LoraConfig(target_modules=["q_proj", "fc1"], init_lora_weights=False)
+    tuned = get_peft_model(copy.deepcopy(built.model), settings)
+    tuned.save_pretrained(tmp_path)
+    engine = Engine.from_pretrained(built.folder, EngineConfig(adapters={"it": tmp_path}))
+    chat = [asked(CAT, "What?")]
+    for adapter, model in ((None, built.model), ("it", tuned)):
+        (found,) = engine.generate(chat, replace(GREEDY, adapter=adapter))
+        wanted = model(**their_inputs(built.processor, chat)).logits[0, -1].log_softmax(-1)
+        first = found.logprobs[0]
+        assert list(first.values()) == pytest.approx(wanted[list(first)].tolist(), abs=5e-3)
+
+
+@pytest.mark.slow
+def test_an_adapter_beside_the_weights_tunes_the_native_decoder(family, tmp_path):
+    from peft import LoraConfig, get_peft_model
+
+    built = family("idefics3")
+    settings = LoraConfig(target_modules=r".*text_model.*(q|down)_proj", init_lora_weights=False)
+    tuned = get_peft_model(copy.deepcopy(built.model), settings)
+    tuned.save_pretrained(folder := shutil.copytree(built.folder, tmp_path / "tuned"))
+    engine = Engine.from_pretrained(folder)
+    assert_agrees(engine, SimpleNamespace(model=tuned, processor=built.processor), [asked(CAT)])
+    assert engine.route == "native"
+
+
+@pytest.mark.slow
+def test_a_config_without_a_section_for_its_decoder_sees_too(family, tmp_path):
+    folder = shutil.copytree(family("qwen2_vl").folder, tmp_path / "flat")
+    config = json.loads((path := folder / "config.json").read_text())
+    path.write_text(json.dumps(config.pop("text_config") | config))
+    assert_agrees(Engine.from_pretrained(folder), family("qwen2_vl"), [asked(CAT, "What?")])
+
+
+@pytest.mark.parametrize("route", ["native", "eager"])
+def test_images_that_are_encoded_together_hide_no_text_between_them(route, family, monkeypatch):
+    monkeypatch.setattr(vision.Tower, "_count", lambda *_: 0)
+    engine = Engine.from_pretrained(family("idefics3").folder, EngineConfig(route=route))
+    for between in ("is a cat, and this a dog", "is a dog, and this a cat"):
+        assert_agrees(engine, family("idefics3"), [asked(CAT, between, DOG, " Which is which?")])
+
+
+@pytest.mark.parametrize("config", [{}, {"format": "int4", "embedding_format": "int4"}])
+def test_a_tower_keeps_six_bits_unless_it_is_named(config, family):
+    overrides = {"connector": "int4"}
+    targets = plan(family("idefics3").model, anybit.QuantConfig(**config, overrides=overrides))
+    for target in targets:
+        if "vision_model" in target.key:
+            assert target.grid.bits == 6 and target.is_pinned
+        elif "proj" in target.key:
+            assert target.grid.bits == 4
+    assert any("vision_model" in target.key for target in targets)

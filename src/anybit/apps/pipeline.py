@@ -134,7 +134,7 @@ class _TextGeneration:
             text = f"{options.get('prefix', '')}{prompt}"
             ids = tokenizer.encode(text, options.get("add_special_tokens", True))
         else:
-            variables = {key: options.get(key) for key in ("tools", "documents")}
+            variables: dict[str, Any] = {key: options.get(key) for key in ("tools", "documents")}
             variables |= options.get("tokenizer_encode_kwargs", {})
             variables["continue_last"] = _continues(prompt, options)
             if take_images(prompt)[1]:  # it is never cut, since an image is whole or nothing

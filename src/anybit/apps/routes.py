@@ -8,8 +8,10 @@ from typing import Any, Literal
 
 import torch
 
+from anybit.apps.encoders import plan_encoder
 from anybit.apps.open_model import open_folder
 from anybit.apps.tracing import find_architecture
+from anybit.apps.vision import with_vision
 from anybit.engine.config import EngineConfig
 from anybit.engine.model import Model, check_split
 from anybit.engine.native import load_native
@@ -18,6 +20,7 @@ from anybit.engine.params import ModelDefaults
 from anybit.engine.route import Route
 from anybit.errors import AnybitError, InputError, UnsupportedModelError
 from anybit.models.traced import Trace
+from anybit.store.sentence_models import is_encoder
 
 # What only the native route has, with each setting's neutral value.
 _NATIVE_ONLY = {
@@ -40,6 +43,9 @@ class RoutePlan:
 def plan_route(folder: Path) -> RoutePlan:
     """From the configs alone."""
     try:
+        if is_encoder(folder):
+            is_native, reason = plan_encoder(folder)
+            return RoutePlan(route="native" if is_native else "eager", route_reason=reason)
         is_traced = isinstance(find_architecture(folder, by_config=True), Trace)
         ModelDefaults.read(folder)
         return RoutePlan(route="native", route_reason=_TRACED if is_traced else _WRITTEN)
@@ -60,14 +66,22 @@ def load_route(
     adapter: Path | None, dtype: torch.dtype | None, folder: Path, config: EngineConfig
 ) -> Route:
     """`adapter` serves the requests that name none, and `dtype` is the eager module's."""
-    reason = "The config asks for it."
-    if config.route != "eager":
-        try:
-            return _load_native(adapter, folder, config)
-        except UnsupportedModelError as error:
-            if config.route == "native":
-                raise
-            reason = str(error)
+    load_eager = partial(_load_eager, adapter, dtype, folder, config)
+    if config.route == "eager":
+        return load_eager("The config asks for it.")
+    try:
+        route = _load_native(adapter, folder, config)
+        return with_vision(route, folder, None if config.route else load_eager)
+    except UnsupportedModelError as error:
+        if config.route == "native":
+            raise
+        reason = str(error)
+    return load_eager(reason)
+
+
+def _load_eager(
+    adapter: Path | None, dtype: torch.dtype | None, folder: Path, config: EngineConfig, reason: str
+) -> Route:
     for name, neutral in _NATIVE_ONLY.items():
         if (value := getattr(config, name)) != neutral:
             raise (InputError if config.route else UnsupportedModelError)(
@@ -78,7 +92,7 @@ def load_route(
 
     route = load_eager(folder, config, reason, dtype, adapter)
     if not config.route:
-        warnings.warn(f"Running on Transformers, which is slower. {reason}", stacklevel=4)
+        warnings.warn(f"Running on Transformers, which is slower. {reason}", stacklevel=5)
     return route
 
 
@@ -87,7 +101,10 @@ def _load_native(adapter: Path | None, folder: Path, config: EngineConfig) -> Ro
         architecture = find_architecture(folder, config.max_seq_len)
         return partial(Model, default_adapter=adapter, architecture=architecture)(folder, *settings)
 
+    def read_draft(folder: Path, *settings: Any) -> Model:
+        return partial(Model, architecture=find_architecture(folder))(folder, *settings)
+
     if config.world_size not in (1, launched()[1]):  # or else all ranks find it out together
         check_split(find_architecture(folder), config.tensor_parallel, config.pipeline_parallel)
-    route = load_native(folder, config, open_folder, read_model)
+    route = load_native(folder, config, open_folder, read_model, read_draft)
     return replace(route, reason=_TRACED) if route.model and route.model.is_traced else route

@@ -14,7 +14,7 @@ from typing import Any
 from urllib.parse import unquote
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from anybit.errors import AnybitError, InputError, first_line
 
@@ -117,7 +117,7 @@ def _opened(source: Any) -> Image.Image:
             return Image.open(io.BytesIO(data), formats=_FORMATS)
     except Image.DecompressionBombError as error:
         raise _too_large("far more") from error
-    except Image.UnidentifiedImageError as error:
+    except UnidentifiedImageError as error:
         raise InputError(f"It is not {', '.join(_FORMATS)} or HEIC. Save it as one.") from error
 
 

@@ -4,8 +4,9 @@ import re
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -33,7 +34,7 @@ class Target:
 
     layers: Layers
     grid: Grid
-    is_pinned: bool = False  # the user chose its grid, so a budget must leave it
+    is_pinned: bool = False  # a budget must leave its grid, as one that the user chose
     # Reads the weight from disk, where the layers hold only a stand-in.
     load: Callable[[], Tensor] | None = None
 
@@ -131,7 +132,7 @@ def plan(model: nn.Module, config: QuantConfig) -> list[Target]:
     head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None  # type: ignore[operator]
     # Transformers rebuilds these at load, in float, and never saves them.
     unsaved = set(getattr(model, "_keys_to_ignore_on_save", None) or ())
-    targets = []
+    tower, targets = _tower(model), []
     for layers in groups:
         if any(
             _matches(pattern, list(layers)) for pattern in (*config.skip, *_TRAINED)
@@ -142,7 +143,11 @@ def plan(model: nn.Module, config: QuantConfig) -> list[Target]:
             isinstance(each, nn.Embedding) or each is head for each in layers.values()
         )
         is_pinned = override is not None or (is_embedding and config.embedding_format is not None)
-        target = Target(layers, TableGrid(config.scheme_for(is_embedding, override)), is_pinned)
+        scheme = config.scheme_for(is_embedding, override)
+        # Text never reaches a tower, so calibration can neither repair its rounding nor weigh it.
+        if override is None and tower.issuperset(layers.values()):
+            scheme, is_pinned = replace(config, embedding_format=None).scheme_for(True), True
+        target = Target(layers, TableGrid(scheme), is_pinned)
         if isinstance(target.parameter, QuantizedTensor):
             raise InputError(f"{target.key} is already quantized. Start from the float model.")
         # A table this narrow, such as T5's position biases, would lose accuracy and save nothing.
@@ -152,6 +157,14 @@ def plan(model: nn.Module, config: QuantConfig) -> list[Target]:
     if not targets:
         raise InputError("Nothing to quantize: no linear or embedding layer is left after `skip`.")
     return targets
+
+
+def _tower(model: Any) -> set[nn.Module]:
+    """Of a language model that sees, whatever lies outside its decoder and its head."""
+    sees = "image" in getattr(model, "input_modalities", ())
+    if not (sees and model.can_generate()) or model.config.is_encoder_decoder:
+        return set()
+    return {*model.modules()} - {*model.get_decoder().modules(), model.get_output_embeddings()}
 
 
 def check_weights(model: nn.Module, targets: Sequence[Target]) -> None:

@@ -73,8 +73,7 @@ def execute(arguments: Namespace) -> None:
     if model.adapter and adapter is not None:
         raise InputError(f"{arguments.model} is an adapter already. Drop --adapter.")
     with any_engine(model, config) as engine:
-        if engine.route == "native":  # the other has warned
-            print(engine.device_reason, file=sys.stderr)
+        print(engine.device_reason, file=sys.stderr)
         if images and engine.inputs(adapter).vision is None:
             raise InputError(f"{arguments.model} cannot see. Drop --image, or choose one that can.")
         if engine.is_follower:

@@ -49,7 +49,7 @@ def _without_images(holder: Any, sources: list[Any], is_message: bool = True) ->
 
 
 def _source(part: Mapping[str, Any]) -> Any:
-    source = next((part[key] for key in _SOURCES if part.get(key) is not None), None)
+    source: Any = next((part[key] for key in _SOURCES if part.get(key) is not None), None)
     encoded = part.get("base64")
     if isinstance(source, Mapping):  # OpenAI's image_url and Anthropic's source
         source, encoded = source.get("url"), source.get("data")

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
@@ -27,9 +28,15 @@ _JOINABLE = {"pooler_output", "deepstack_features"}
 _LOOKS_AHEAD = ("molmo2", "molmo3", "paligemma")
 
 
+def sees_images(kind: Any, config: Any) -> bool:
+    """A family's text-only class may claim images too."""
+    is_listed = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    return "image" in kind.input_modalities and (is_listed or "vision_config" in config.sub_configs)
+
+
 def eager_vision(folder: Path, model: Any) -> Vision | None:
     """None for a model that cannot see."""
-    if "image" not in model.input_modalities:
+    if not sees_images(type(model), model.config):
         return None
     tower = Tower(folder, model)
 
