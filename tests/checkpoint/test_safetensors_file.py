@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 from anybit import AnybitError
 from anybit.checkpoint import safetensors_file
-from anybit.checkpoint.checksums import checksum_metadata, verify
+from anybit.checkpoint.checksums import METADATA_KEY, checksum, verify
 from anybit.checkpoint.safetensors_file import DTYPES
 from anybit.checkpoint.tensors import TensorFiles
 
@@ -47,7 +47,7 @@ def test_tensors_are_those_that_safetensors_reads(tmp_path_factory, kinds, is_ma
     for number, (dtype, shape) in enumerate(kinds):
         tensor = tensors[f"é{number}"] = torch.empty(shape, dtype=dtype)
         tensor.view(-1).view(torch.uint8).random_()
-    save_file(tensors, path, checksum_metadata(tensors))
+    save_file(tensors, path, {METADATA_KEY: "".join(checksum(*each) for each in tensors.items())})
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(safetensors_file, "_WORTH_MAPPING", 1 if is_mapped else 2**22)
         patch.setattr(safetensors_file, "_CHUNK_BYTES", 7)

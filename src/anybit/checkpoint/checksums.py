@@ -6,7 +6,7 @@ There it travels with the weights, and a tool that writes them anew drops it or 
 import re
 import zlib
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from pathlib import Path
 
 import torch
@@ -18,11 +18,6 @@ from anybit.formats.state import damaged
 
 METADATA_KEY = "anybit_checksums"
 CHECKSUM_BYTES = 16  # for each tensor
-
-
-def checksum_metadata(tensors: Mapping[str, Tensor]) -> dict[str, str]:
-    """For a safetensors header. The values for several sets of tensors may be joined."""
-    return {METADATA_KEY: "".join(checksum(key, each) for key, each in tensors.items())}
 
 
 def checksum(key: str, tensor: Tensor) -> str:
