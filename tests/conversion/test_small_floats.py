@@ -69,6 +69,17 @@ def test_an_fp8_mixture_has_the_values_that_transformers_reads(tmp_path, is_fuse
     assert relative_error(load(tmp_path / "out")(ids).logits, theirs(ids).logits) < 0.02
 
 
+@pytest.mark.parametrize("is_fused", [False, True], ids=["apart", "fused"])
+def test_experts_of_an_unknown_arrangement_are_refused_by_name(tmp_path, is_fused):
+    key = "model.layers.0.feed_forward.experts." + ("down_proj" if is_fused else "0.up_proj.weight")
+    data, scales, _ = in_blocks(torch.randn(2, 32, 64) if is_fused else torch.randn(32, 64))
+    config = tf.Llama4TextConfig(num_hidden_layers=1, architectures=["Llama4ForCausalLM"])
+    config.save_pretrained(tmp_path / "like")
+    tensors = {key: data, f"{key}_scale_inv": scales}
+    with pytest.raises(AnybitError, match=f"arranges the experts of {key}"):
+        exactly(write_folder(tmp_path / "source", tensors, FP8, like=tmp_path / "like"))
+
+
 @pytest.mark.parametrize("also_on_top", [False, True])
 def test_a_wrapper_may_state_its_quantization_in_its_text_config(tmp_path, also_on_top):
     data, scales, expected = in_blocks(torch.randn(32, 64))

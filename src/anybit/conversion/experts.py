@@ -39,7 +39,7 @@ class ExpertLayout:
         if separate := self.separate_key(key):
             return {separate: matrix}
         stem, index, layer, _ = key.rsplit(".", 3)
-        module = self._model.get_submodule(self._module_name(stem))
+        module = self._experts(key, self._module_name(stem))
         name = fused_names(module)[layer == "down_proj"]
         like, waiting = module.get_parameter(name), self._waiting[stem, name]
         views = expert_matrices(module, name, like, 0)
@@ -59,11 +59,10 @@ class ExpertLayout:
     def split(self, slab: Matrix, expert: int) -> Iterator[Matrix]:
         """The matrices in one expert's part of the fused tensor `slab.key`."""
         stem, _, name = slab.key.rpartition(".")
-        if not (owner := self._module_name(stem)) or f"{owner}.{name}" not in self._state:
-            raise CheckpointError(
-                f"anybit cannot tell the experts in {slab.key} apart. Quantize the float model."
-            )
-        module, values = self._model.get_submodule(owner), slab.values(slice(None))
+        owner = self._module_name(stem)
+        is_known = owner and f"{owner}.{name}" in self._state
+        module = self._experts(slab.key, owner if is_known else None)
+        values = slab.values(slice(None))
         like = module.get_parameter(name)
         # Some checkpoints store the two sides the other way round from Transformers' module.
         if values.shape != like.shape[1:]:
@@ -77,6 +76,15 @@ class ExpertLayout:
     def check_finished(self) -> None:
         for stem, name in self._waiting:
             raise damaged(f"{stem}.{name}", "lacks some of its experts")
+
+    def _experts(self, key: str, name: str | None) -> Any:
+        """Some, such as Llama 4's, do not state how they arrange their matrices."""
+        if not name or not fused_names(module := self._model.get_submodule(name)):
+            raise CheckpointError(
+                f"anybit cannot tell how this model arranges the experts of {key}. "
+                "Quantize the float model."
+            )
+        return module
 
     def _module_name(self, stem: str) -> str | None:
         if self._model is None:
