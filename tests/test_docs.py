@@ -101,7 +101,14 @@ def serve(words, stack):
     return line.split()[-1]
 
 
-@pytest.mark.parametrize("page", [name for name, examples in PAGES.items() if examples])
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(name, marks=[pytest.mark.slow] * ("torchrun" in str(examples)))
+        for name, examples in PAGES.items()
+        if examples
+    ],
+)
 def test_examples_run(page, files, anybit, little_calibration, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(files, tmp_path / "work"))
     monkeypatch.setattr("datasets.config.HF_HUB_OFFLINE", True)

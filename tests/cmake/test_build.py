@@ -83,6 +83,7 @@ def test_a_request_that_cannot_be_met_fails(configure):
 
 
 @needs_x86_tools
+@pytest.mark.slow
 def test_an_old_compiler_fails_a_request_and_trims_the_default(configure, tmp_path):
     old = tmp_path / "old-c++"
     old.write_text('#!/bin/sh\ncase "$*" in *-mavxvnni*) exit 1;; esac\nexec c++ "$@"\n')
@@ -94,6 +95,7 @@ def test_an_old_compiler_fails_a_request_and_trims_the_default(configure, tmp_pa
 
 
 @needs_x86_tools
+@pytest.mark.slow
 def test_a_packagers_flags_reach_every_file(configure):
     for words in configure(CXXFLAGS="-O2 -fstack-protector-strong").values():
         assert [word for word in words if word.startswith("-O")] == ["-O2"]

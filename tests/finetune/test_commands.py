@@ -215,6 +215,7 @@ def test_two_ranks_match_one(anybit, tiny_llama, sums, tmp_path, mode):
     )
 
 
+@pytest.mark.slow
 def test_a_lost_rank_is_an_error(quantized_llama, sums, tmp_path):
     options = "--data", sums, "--steps", 10**6, "--check-every", 2, "-o", tmp_path / "adapter"
     with launching.ranks(

@@ -90,6 +90,7 @@ def test_quantizes_saves_and_reloads(name, streamed, tmp_path):
         ("text-generation", "openai-community/gpt2", "One, two, three, four,", "five"),
     ],
 )
+@pytest.mark.slow
 def test_real_models_keep_their_answers(hub, task, name, prompt, answer):
     pipeline = tf.pipeline(
         task, str(hub(name)), model_kwargs={"quantization_config": anybit.QuantConfig()}
@@ -100,6 +101,7 @@ def test_real_models_keep_their_answers(hub, task, name, prompt, answer):
 
 
 @pytest.mark.filterwarnings("error:.*unweighted")
+@pytest.mark.slow
 def test_real_t5_translates(hub):
     folder = hub("google/flan-t5-small")
     model, tokenizer = (

@@ -67,7 +67,13 @@ def cache():
 
 
 @pytest.mark.parametrize(
-    "step", ["proxy", "text-1", "sensitivity", "hessian-9", "costs-5", "rounded-7", "distilled"]
+    "step",
+    [
+        pytest.param(each, marks=[pytest.mark.slow] * (each not in ("hessian-9", "rounded-7")))
+        for each in (
+            *("proxy", "text-1", "sensitivity", "hessian-9", "costs-5", "rounded-7", "distilled"),
+        )
+    ],
 )
 def test_an_interrupted_run_resumes_to_the_same_result(
     tiny_llama, monkeypatch, capsys, step, cache

@@ -173,6 +173,7 @@ def split(folder, **settings):
     return "--engine-config", folder / "split.json"
 
 
+@pytest.mark.slow
 def test_a_split_server_outlasts_idleness_and_drains_under_torchrun(start_server, tmp_path):
     options = split(tmp_path, tensor_parallel=2)
     server = start_server(*options, prelude=PRELUDE, launcher=torchrun(2), variables=LOOPBACK)
@@ -190,6 +191,7 @@ def test_a_split_server_outlasts_idleness_and_drains_under_torchrun(start_server
     assert not any(each in server.log.read_text() for each in ("anybit: ", "forcefully"))
 
 
+@pytest.mark.slow
 def test_an_idle_server_notices_a_lost_rank(start_server, _quantized_llama, tmp_path):
     options, (first, second) = split(tmp_path, pipeline_parallel=2), rank_variables(2)
     with ranks([second], "-m", "anybit", "serve", _quantized_llama, *options) as (follower,):

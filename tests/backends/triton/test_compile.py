@@ -17,10 +17,9 @@ import triton
 from anybit.backends import triton as backend
 
 SCRIPT = Path(__file__).with_name("compile_for.py")
-QUICK = "sm_90", "gfx942"
 TARGETS = [
     pytest.param(
-        name, marks=[pytest.mark.xdist_group(name), *[pytest.mark.slow] * (name not in QUICK)]
+        name, marks=[pytest.mark.xdist_group(name), *[pytest.mark.slow] * (name != "sm_90")]
     )
     for name in runpy.run_path(SCRIPT)["TARGETS"]
 ]

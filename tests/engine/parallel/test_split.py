@@ -124,6 +124,7 @@ def test_a_failure_to_load_reaches_every_rank(results):
     assert all("different models or configs" in each["error"] for each in results["unlike"])
 
 
+@pytest.mark.slow
 def test_four_ranks_split_both_ways(folder, compare):
     found = launch(4, {"both": case(folder, "gemma3", TENSOR | PIPELINE)}, folder)
     assert max(compare(found["both"], "gemma3")) < 0.45
