@@ -17,7 +17,9 @@ def ask(quantized_llama, monkeypatch, capsys):
 
     def ask(stdin, prompt="Why?"):
         messages = []
-        monkeypatch.setattr(Chat, "reply", lambda self, text, show: messages.append(text) or True)
+        monkeypatch.setattr(
+            Chat, "reply", lambda self, text, show, _: messages.append(text) or True
+        )
         monkeypatch.setattr(sys, "stdin", stdin)
         with stdin:
             assert main(["run", str(quantized_llama), prompt]) == (not messages)
@@ -89,7 +91,7 @@ def test_a_slow_writer_is_waited_for(ask, monkeypatch, prompt, first):
 
 
 def test_what_an_encoding_lacks_is_escaped(quantized_llama, monkeypatch):
-    monkeypatch.setattr(Chat, "reply", lambda self, text, show: show("é → 天") or True)
+    monkeypatch.setattr(Chat, "reply", lambda self, text, show, _: show("é → 天") or True)
     with contextlib.redirect_stdout(io.TextIOWrapper(io.BytesIO(), "cp1252")) as out:
         assert main(["run", str(quantized_llama), "Hi"]) == 0
     assert out.buffer.getvalue().rstrip() == b"\xe9 \\u2192 \\u5929"
