@@ -123,7 +123,7 @@ def task(tmp_path, monkeypatch):
         "metric_list": [{"metric": "acc"}],
     }
     (tmp_path / "questions.yaml").write_text(json.dumps(definition))
-    monkeypatch.setattr("datasets.config.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("datasets.config.HF_HUB_OFFLINE", True, raising=False)
     return tmp_path / "questions.yaml"
 
 
