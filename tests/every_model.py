@@ -70,6 +70,7 @@ _OVERRIDES = {
     "deepseek_v2": _EXPERTS,
     "doge": {"keep_window_size": CONTEXT},  # past it, repeated tokens tie for a place
     "dory": {
+        "initializer_range": 1.0,  # by which it divides its scales, and so their noise
         "n_input_layers": 1,
         "n_recurrent_layers": 2,
         "n_output_layers": 1,

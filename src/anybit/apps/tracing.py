@@ -13,7 +13,6 @@ from anybit.checkpoint.tensors import TensorFiles, has_weights, weight_files
 from anybit.errors import CheckpointError, UnsupportedModelError
 from anybit.models import Architecture, read_architecture
 from anybit.models.traced import Trace
-from anybit.progress import progress
 from anybit.store.root import cache_root
 
 
@@ -67,6 +66,8 @@ def _read(path: Path) -> Trace | str | None:
 
 
 def _traced(folder: Path, keys: list[str] | None, length: int | None, path: Path) -> Trace | str:
+    from anybit.progress import progress  # slow to import, and a warm start shows none
+
     with progress("Tracing the model, once", 5) as bar:
         from anybit.integrations.tracing.tracer import trace_model
         from anybit.integrations.transformers.models import load_config

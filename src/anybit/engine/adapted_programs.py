@@ -1,6 +1,6 @@
-"""Runs a step whose adapters need different programs."""
+"""Runs a step whose adapters need different programs, or whose model replaces some ids."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -21,10 +21,13 @@ class Slot(NamedTuple):
 class AdaptedPrograms:
     """The programs share their caches, and the matrices that no adapter replaces."""
 
-    def __init__(self, programs: Sequence[Program], slots: Sequence[Slot]) -> None:
-        """`slots` has one for no adapter, and then one for each."""
+    def __init__(
+        self, programs: Sequence[Program], slots: Sequence[Slot], read_as: Mapping[int, int]
+    ) -> None:
+        """`slots` has one for no adapter, and then one for each. `read_as` replaces token ids."""
         self.section_seconds: dict[str, float] | None = None
         self._programs, self._slots = programs, slots
+        self._read_as = read_as
 
     def run(
         self,
@@ -34,6 +37,8 @@ class AdaptedPrograms:
         hidden_states: bool = False,
     ) -> NDArray[np.float32]:
         """Logits are as wide as the step's largest vocabulary, and -inf past a chunk's own."""
+        if read_as := self._read_as:
+            chunks = [([read_as.get(id, id) for id in each[0]], *each[1:]) for each in chunks]  # type: ignore[misc]
         slots = [self._slots[each] for each in adapters or [0] * len(chunks)]
         given: Sequence[Tensor] = ()
         if embeddings is not None:

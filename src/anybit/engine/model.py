@@ -85,6 +85,7 @@ class Model:
         self._activations = entry.get("activations") if entry else None
         self.vocabularies = [_vocabulary(each, architecture.vocabulary) for each in stacks]
         self.vocabulary = self.vocabularies[0]
+        self._read_as = dict(trace.read_as) if trace else {}
         self.is_traced = trace is not None
         self.context = architecture.context
         self.weight_bytes = sum(held.values())
@@ -116,9 +117,11 @@ class Model:
         programs: list[Program] = []
         for graph in self._graphs:
             programs.append(self.placement.program(graph, *settings, next(iter(programs), None)))
-        if all(slot == (0, number) for number, slot in enumerate(self._slots)):
+        if not self._read_as and all(
+            slot == (0, number) for number, slot in enumerate(self._slots)
+        ):
             return programs[0]
-        return AdaptedPrograms(programs, self._slots)
+        return AdaptedPrograms(programs, self._slots, self._read_as)
 
 
 def check_split(architecture: Architecture | Trace, parts: int, stages: int) -> None:

@@ -56,6 +56,7 @@ class Trace:
     embedding: str
     head: str
     tied: bool
+    read_as: list[tuple[int, int]]  # a token id, and the one that the model reads in its place
     keys: dict[str, str]  # the checkpoint's key for each weight that the module names otherwise
     unknown_keys: list[str]  # that the module has no place for
 

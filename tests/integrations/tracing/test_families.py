@@ -7,7 +7,7 @@ import torch
 from architectures import random_adapter
 from every_model import TEXT_IDS, save_small_model, small_model
 from every_route import manual_rows
-from oracle import engine_logits
+from oracle import engine_logits, relative_error
 from safetensors.torch import load_file, save_file
 
 import anybit
@@ -29,7 +29,7 @@ SETTINGS = {
             "original_max_position_embeddings": 16,
             "llama_4_scaling_beta": 0.5,
         }
-    }
+    },
 }
 
 
@@ -159,3 +159,10 @@ def test_a_traced_hybrid_quantizes_at_balanced(tmp_path):
         quantize_to_folder(str(tmp_path / "float"), tmp_path / "out", config)
     engine = Engine.from_pretrained(tmp_path / "out", NATIVE)
     assert error_of(engine, load_model(tmp_path / "out")) < 0.01
+
+
+def test_a_placeholder_without_its_image_is_read_as_transformers_reads_it(tmp_path):
+    model = save_small_model("gemma4", tmp_path)
+    ids = [9, model.config.image_token_id, 10, model.config.audio_token_id, 11]
+    ours = engine_logits(Engine.from_pretrained(tmp_path, NATIVE), ids, (2,))
+    assert relative_error(ours, model(input_ids=torch.tensor([ids])).logits[0]) < 0.01

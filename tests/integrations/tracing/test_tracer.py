@@ -147,3 +147,9 @@ def test_tracing_leaves_the_callers_random_numbers_alone():
 @pytest.mark.parametrize("kind", ["gemma4_text", "qwen3_5_moe_text", "gpt_oss", "nemotron_h"])
 def test_rounding_stays_within_the_check_at_real_sizes(kind):
     assert trace_model(transformers.AutoConfig.for_model(kind)).steps
+
+
+def test_a_buffer_that_was_never_computed_is_not_read(monkeypatch):
+    monkeypatch.setattr(transformers.PreTrainedModel, "_init_weights", lambda self, module: None)
+    with pytest.raises(UnsupportedModelError, match="meta"):
+        trace_model(small_config("smollm3"))

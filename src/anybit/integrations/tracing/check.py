@@ -1,12 +1,14 @@
 """Runs a trace beside the module that it came from, with Transformers' eager attention and experts.
 
 Both have the same random weights, which show a wrong column or constant better than trained ones.
-The run is longer than the traced one, and the graph takes it in pieces, through its caches.
+The run is longer than the traced one, and both take it in pieces, through their caches.
 """
 
+import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache
+from typing import Any
 
 import numpy as np
 import torch
@@ -23,6 +25,7 @@ from anybit.models.experts import ExpertLayout
 from anybit.models.traced import Trace
 
 _PIECES = (11, 1)
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 _TOLERANCE = 1e-3  # of a token's logits' norm; rounding gives about 1e-6
 # Where two experts nearly tie, rounding may choose another. A wrong graph fails on all weights.
 _ATTEMPTS_WITH_EXPERTS = 6
@@ -42,16 +45,13 @@ def check(trace: Trace, skeleton: Skeleton, ids: Sequence[int]) -> set[str]:
             np.random.default_rng(seed).choice(ids, count).tolist(),
             _Weights(skeleton),
         )
-        given = torch.tensor([tokens])
-        expected = skeleton.model(
-            input_ids=given, attention_mask=torch.ones_like(given), use_cache=False
-        ).logits[0]
+        cut = count - _PIECES[-1]
+        expected = _eager_logits(skeleton.model, torch.tensor([tokens]), cut)
         pages = list(range(count // PAGE_TOKENS + 1))
         capacity = Capacity(count, count, count, len(pages))
         program = TorchProgram(
-            trace.write(Graph(), weights), capacity, "float32", True, given.device
+            trace.write(Graph(), weights), capacity, "float32", True, expected.device
         )
-        cut = count - _PIECES[-1]
         pieces = (tokens[:cut], 0, pages, cut), (tokens[cut:], cut, pages, count - cut)
         found = torch.cat([torch.tensor(program.run([each])) for each in pieces])
         is_kept = expected > torch.finfo(torch.float32).min  # some models forbid tokens
@@ -62,6 +62,17 @@ def check(trace: Trace, skeleton: Skeleton, ids: Sequence[int]) -> set[str]:
         if errors[-1] < _TOLERANCE and is_kept.equal(found > torch.finfo(torch.float32).min):
             return weights.read
     raise UntraceableError(f"its trace's logits differ from Transformers' by {min(errors):.1%}")
+
+
+def _eager_logits(model: Any, ids: Tensor, cut: int) -> Tensor:
+    """Through its cache too, since a few models compute otherwise when they have one."""
+    mask = torch.ones_like(ids)
+    first = model(input_ids=ids[:, :cut], attention_mask=mask[:, :cut], use_cache=True)
+    past = {name: first[name] for name in _CACHE_NAMES if name in first}
+    if "position_ids" in inspect.signature(model.forward).parameters:  # as `generate` gives them
+        past["position_ids"] = torch.arange(cut, ids.shape[1])[None]
+    second = model(input_ids=ids[:, cut:], attention_mask=mask, use_cache=True, **past)
+    return torch.cat([first.logits[0], second.logits[0]])
 
 
 class _Weights:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 import transformers
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 
 from anybit.integrations.tracing.dataflow import AXES, Cells, Level, UntraceableError
@@ -159,7 +159,14 @@ class Skeleton:
         self.matrices: dict[str, StandIn] = {}
         self.vectors: dict[str, Tensor] = {}
         self._factors = Factors(max(max(each.shape, default=1) for each in self.state.values()))
-        self._fill("", self.model, self.model)
+        computed = [
+            each
+            for each, _ in self.model.named_buffers(remove_duplicate=False)
+            if each not in self.state
+        ]
+        _compute_buffers(self.model, computed)
+        for name, module in self.model.named_modules(remove_duplicate=False):
+            self._fill(f"{name}.".lstrip("."), module)
 
     def draw(self, seed: int, query_gain: float = 1) -> None:
         """`query_gain` is for the weights of the queries' norms."""
@@ -171,15 +178,7 @@ class Skeleton:
             vector.uniform_(middle - 0.5, middle + 0.5, generator=generator)
             vector *= query_gain if "q_norm" in name else 1
 
-    def _fill(self, prefix: str, module: Any, owner: Any) -> None:
-        owner = module if isinstance(module, transformers.PreTrainedModel) else owner
-        if computed := [
-            own for own, _ in module.named_buffers(recurse=False) if prefix + own not in self.state
-        ]:
-            for own in computed:  # as `from_pretrained` does it
-                setattr(module, own, torch.zeros_like(getattr(module, own), device="cpu"))
-            with torch.no_grad():
-                owner._init_weights(module)
+    def _fill(self, prefix: str, module: Any) -> None:
         fused, is_norm = fused_names(module), "Norm" in type(module).__name__
         for holder in (module._parameters, module._buffers):
             for own, old in holder.items():
@@ -191,6 +190,29 @@ class Skeleton:
                     holder[own] = self.vectors[key] = torch.empty_like(
                         old, dtype=torch.float32, device="cpu"
                     )
-        for name, child in module._modules.items():
-            if isinstance(child, nn.Module):
-                self._fill(f"{prefix}{name}.", child, owner)
+
+
+def _compute_buffers(model: Any, keys: list[str]) -> None:
+    """Those that no checkpoint holds, as `from_pretrained` does it. The check would not notice a
+    wrong one, so one that is left unset goes back to the meta device, where it cannot be read."""
+    places = [
+        (model.get_submodule(owner), own) for owner, _, own in (key.rpartition(".") for key in keys)
+    ]
+    for module, own in places:
+        old = getattr(module, own)
+        unset = math.nan if old.is_floating_point() else -1 if old.dtype.is_signed else 0
+        setattr(module, own, torch.full_like(old, unset, device="cpu"))
+    holders = {module for module, _ in places}
+
+    def initialize(module: Any, owner: Any) -> None:
+        owner = module if isinstance(module, transformers.PreTrainedModel) else owner
+        for child in module.children():
+            initialize(child, owner)
+        if module in holders or module is owner:
+            owner._init_weights(module)
+
+    initialize(model, model)
+    for module, own in places:
+        new = getattr(module, own)
+        if (new.isnan() if new.is_floating_point() else new == -1).any():
+            setattr(module, own, new.to("meta"))

@@ -5,7 +5,7 @@ import logging
 import re
 import warnings
 from collections.abc import Callable, Collection, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -14,6 +14,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 from transformers.activations import FastGELUActivation, NewGELUActivation
+from transformers.core_model_loading import revert_weight_conversion
 
 from anybit.errors import UnsupportedModelError, first_line
 from anybit.integrations.tracing import opaque
@@ -59,8 +60,11 @@ def trace_model(
             advance()
             needed = check(trace, skeleton, _ordinary_ids(config, trace.vocabulary))
             advance()
-            if stored is None:
-                return trace
+            if stored is None:  # quantizing saves each matrix as it is, and the rest as it came
+                needed &= skeleton.vectors.keys()
+                stored = revert_weight_conversion(
+                    skeleton.model, {each: skeleton.state[each] for each in needed}
+                )
             keys, unknown = find_keys(skeleton, stored, sorted(needed), trace.head)
             return replace(trace, keys=keys, unknown_keys=unknown)
     except Exception as error:  # each architecture fails in its own way
@@ -123,6 +127,7 @@ def _trace(skeleton: Skeleton, length: int | None, advance: Callable[[], object]
         embedding=embedding,
         head=head,
         tied=any(pair == set(each) for each in model.all_tied_weights_keys.items()),
+        read_as=_read_as(model, len(logits)),
         keys={},
         unknown_keys=[],
     )
@@ -244,6 +249,22 @@ def _find_tail(steps: list[dict[str, Any]], head: str) -> tuple[int, int]:
 def _placeholders(config: Any) -> set[int]:
     values = (value for key, value in config.to_dict().items() if _PLACEHOLDER.fullmatch(key))
     return {each for each in values if isinstance(each, int)}
+
+
+def _read_as(model: Any, vocabulary: int) -> list[tuple[int, int]]:
+    """The trace takes placeholders for absent. Gemma 4 reads one that has no image as padding."""
+    read: list[int] = []
+
+    def stop(module: Any, args: tuple[Tensor, ...]) -> None:
+        read.append(int(args[0]))
+        raise StopIteration
+
+    placeholders = [each for each in sorted(_placeholders(model.config)) if each < vocabulary]
+    with model.get_input_embeddings().register_forward_pre_hook(stop):
+        for each in placeholders:
+            with suppress(StopIteration):
+                model(input_ids=torch.tensor([[each]]))
+    return [(given, own) for given, own in zip(placeholders, read, strict=True) if given != own]
 
 
 def _ordinary_ids(config: Any, vocabulary: int) -> list[int]:
