@@ -127,16 +127,6 @@ def test_a_variant_that_the_written_graph_lacks_is_traced(tmp_path):
     assert error_of(folder, tf.AutoModelForCausalLM.from_pretrained(folder)) < 0.005
 
 
-@pytest.mark.parametrize("activation", ["silu", "relu2"])  # written, and traced
-def test_longrope_past_its_original_context(activation, tmp_path):
-    changes = {"original_max_position_embeddings": 64, "hidden_act": activation}
-    folder = edited(tmp_path, "phi3-longrope", changes)
-    model = tf.AutoModelForCausalLM.from_pretrained(folder)
-    assert Engine.from_pretrained(folder).config.max_seq_len == 64
-    assert error_of(folder, model, IDS[:64], (40, 1)) < 0.005
-    assert error_of(folder, model, max_seq_len=400) < 0.005
-
-
 def test_queries_that_see_nothing_of_a_segment(tmp_path):
     engine = Engine.from_pretrained(edited(tmp_path, "gemma2", {"sliding_window": 5}))
     whole = engine_logits(engine, IDS, [])

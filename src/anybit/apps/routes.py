@@ -98,7 +98,7 @@ def _load_eager(
 
 def _load_native(adapter: Path | None, folder: Path, config: EngineConfig) -> Route:
     def read_model(folder: Path, *settings: Any) -> Model:
-        architecture = find_architecture(folder, config.max_seq_len)
+        architecture = find_architecture(folder)
         return partial(Model, default_adapter=adapter, architecture=architecture)(folder, *settings)
 
     def read_draft(folder: Path, *settings: Any) -> Model:

@@ -7,6 +7,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from anybit.checkpoint.config import read_json
 from anybit.checkpoint.staging import staged_file
 from anybit.checkpoint.tensors import TensorFiles, has_weights, weight_files
@@ -16,31 +18,33 @@ from anybit.models.traced import Trace
 from anybit.store.root import cache_root
 
 
-def find_architecture(
-    folder: Path, length: int | None = None, by_config: bool = False
-) -> Architecture | Trace:
+def find_architecture(folder: Path, by_config: bool = False) -> Architecture | Trace:
     """Raises UnsupportedModelError, with the reason, if the model has no graph.
 
-    `length` is the longest sequence that was asked for. `by_config` leaves the weights' files out.
+    `by_config` leaves the weights' files out.
     """
     settings = read_json(folder / "config.json")
     with suppress(UnsupportedModelError):  # a variant that ours lacks may still be traced
-        return read_architecture(settings, length)
+        return read_architecture(settings)
     keys = (
         None if by_config or not has_weights(folder) else sorted(TensorFiles(weight_files(folder)))
     )
-    # Only LongRoPE, which has a `long_factor`, depends on the length.
-    length = length if "long_factor" in json.dumps(settings) else None
-    path = cache_root() / "traces" / f"{_digest(settings, keys, length)}.json"
-    found = _read(path) or _traced(folder, keys, length, path)
+    path = cache_root() / "traces" / f"{_digest(settings, keys)}.json"
+    found = _read(path) or _traced(folder, keys, path)
     if isinstance(found, str):
         raise UnsupportedModelError(found)
     return found
 
 
+def _may_pass(error: BaseException | None) -> bool:
+    """Torch reports a lack of memory as a plain RuntimeError."""
+    is_memory = isinstance(error, RuntimeError) and "allocate memory" in str(error)
+    return is_memory or isinstance(error, MemoryError | OSError | ImportError)
+
+
 def _digest(*inputs: Any) -> str:
     """Of all that a trace depends on, the tracer's own code included. It depends on no weight."""
-    versions = [importlib.metadata.version(each) for each in ("anybit", "transformers")]
+    versions = [torch.__version__, *map(importlib.metadata.version, ("anybit", "transformers"))]
     digest, package = (
         hashlib.sha256(json.dumps([inputs, versions]).encode()),
         Path(__file__).parents[1],
@@ -65,7 +69,7 @@ def _read(path: Path) -> Trace | str | None:
     return stored if isinstance(stored, str) else Trace(**stored)
 
 
-def _traced(folder: Path, keys: list[str] | None, length: int | None, path: Path) -> Trace | str:
+def _traced(folder: Path, keys: list[str] | None, path: Path) -> Trace | str:
     from anybit.progress import progress  # slow to import, and a warm start shows none
 
     with progress("Tracing the model, once", 5) as bar:
@@ -75,10 +79,10 @@ def _traced(folder: Path, keys: list[str] | None, length: int | None, path: Path
         config = load_config(folder)
         bar.update()
         try:
-            found: Trace | str = trace_model(config, keys, length, bar.update)
+            found: Trace | str = trace_model(config, keys, bar.update)
         except UnsupportedModelError as error:
-            if isinstance(error.__cause__, MemoryError | OSError | ImportError):
-                raise  # which may pass, and so is not remembered
+            if _may_pass(error.__cause__):
+                raise  # and so it is not remembered
             found = str(error)
         bar.leave = False
     text = json.dumps(found if isinstance(found, str) else vars(found)).encode()

@@ -87,7 +87,8 @@ class Model:
         self.vocabulary = self.vocabularies[0]
         self._read_as = dict(trace.read_as) if trace else {}
         self.is_traced = trace is not None
-        self.context = architecture.context
+        self.short_context = architecture.short_context
+        self.context = min(architecture.context, self.short_context or architecture.context)
         self.weight_bytes = sum(held.values())
         release_freed_memory()
 

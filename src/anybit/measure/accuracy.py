@@ -20,7 +20,8 @@ from anybit.engine.config import EngineConfig
 from anybit.engine.text.tokenizer import Tokenizer
 from anybit.errors import InputError
 from anybit.integrations.transformers.models import check_predicts_tokens, load_model
-from anybit.ir.step import PAGE_TOKENS, Capacity
+from anybit.ir.step import PAGE_TOKENS, Capacity, Extras
+from anybit.models.rope import LONG_SHIFT
 from anybit.nn.layers import set_activations
 from anybit.quantization.divergence import divergence_terms
 
@@ -126,11 +127,14 @@ def engine_logits(engine: Engine, window: int) -> Logits:
     program = engine.model.capture(engine.config, Capacity(step, step, window, len(pages)))
 
     def logits(ids: Tensor) -> Tensor:
-        chunks = (
-            (each.tolist(), index * step, pages, len(each))
-            for index, each in enumerate(ids.split(step))
-        )
-        return torch.cat([torch.tensor(program.run([each])) for each in chunks])
+        is_long, found = len(ids) > (engine.model.short_context or window), []
+        for index, each in enumerate(ids.split(step)):
+            first = index * step
+            shifted = list(range(first + LONG_SHIFT, first + LONG_SHIFT + len(each)))
+            extras = Extras(positions=[shifted] * 3 if is_long else ())
+            chunk = each.tolist(), first, pages, len(each), extras
+            found.append(torch.tensor(program.run([chunk])))
+        return torch.cat(found)
 
     return logits
 

@@ -22,6 +22,10 @@ class Architecture(Protocol):
     def context(self) -> int: ...
 
     @property
+    def short_context(self) -> int | None:
+        """Past it, LongRoPE turns all of a sequence by other angles."""
+
+    @property
     def hidden(self) -> int: ...
 
     @property
@@ -56,12 +60,11 @@ ARCHITECTURES: Mapping[str, Callable[[Settings], Architecture]] = MappingProxyTy
 )
 
 
-def read_architecture(config: Mapping[str, Any], length: int | None = None) -> Architecture:
-    """`length` is the longest sequence that was asked for."""
+def read_architecture(config: Mapping[str, Any]) -> Architecture:
     kind = config.get("model_type")
     if not isinstance(kind, str) or kind not in ARCHITECTURES:
         raise UnsupportedModelError(f"The model_type {kind!r} has a graph only if it is traced.")
-    settings = Settings({**config, "max_seq_len": length})
+    settings = Settings(config)
     for name in settings.items("architectures", str):
         if not name.endswith(("ForCausalLM", "LMHeadModel")):
             raise UnsupportedModelError(f"The engine runs causal language models, not {name}.")

@@ -82,6 +82,7 @@ def read_gemma3(s: Settings) -> Gemma:
     near = rope_settings(
         s, kinds.table("sliding_attention"), rope_theta=s.number("rope_local_base_freq", 10_000)
     )
+    near.refuse_if("rope_type", near.values["rope_type"] == "longrope")
     fields = _gemma_fields(
         s, lambda layer: (layer + 1) % s.count("sliding_window_pattern", 6) > 0, far
     )

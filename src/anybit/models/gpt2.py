@@ -22,6 +22,7 @@ class Gpt2:
     epsilon: float
     activation: Activation
     tied: bool
+    short_context: None = None
 
     @property
     def layers(self) -> int:

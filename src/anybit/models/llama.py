@@ -37,6 +37,10 @@ class Llama:
     fused: bool = False  # q, k and v in one weight, and gate and up in another
 
     @property
+    def short_context(self) -> int | None:
+        return self.rope.short_context
+
+    @property
     def layers(self) -> int:
         return len(self.windows)
 
@@ -65,7 +69,7 @@ class Llama:
         return g.norm(x, w.vector(f"{name}.weight", size or x.width), self.epsilon)
 
     def attention(self, g: Graph, w: Weights, x: Value, layer: int, rope: Rope) -> Value:
-        name, angles = f"layers.{layer}.self_attn", g.angles(rope.frequencies, rope.factor)
+        name, angles = f"layers.{layer}.self_attn", rope.angles(g)
         widths = [count * self.head_dim for count in (self.heads, self.kv_heads, self.kv_heads)]
         if self.fused:
             (fused,) = g.linears(x, w.matrix(f"{name}.qkv_proj", widths, self.hidden))

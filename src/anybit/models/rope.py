@@ -9,7 +9,16 @@ import torch
 from torch import Tensor
 
 from anybit.errors import CheckpointError
+from anybit.ir.formula import Input
+from anybit.ir.graph import Graph
+from anybit.ir.values import Value
 from anybit.models.settings import MAX_COUNT, Settings
+
+# LongRoPE turns all of a sequence by other angles once it is longer than a short context. A step
+# marks such a sequence by adding this to its positions along the axes, which makes them negative.
+LONG_SHIFT = -(2**30)
+_SLOWEST = torch.tensor([2**-31], dtype=torch.float32, device="cpu")  # its sine keeps their sign
+_FIRST_AXIS = torch.tensor([0], device="cpu")
 
 
 @dataclass(frozen=True, eq=False)
@@ -17,6 +26,22 @@ class Rope:
     frequencies: Tensor  # radians a position, for each pair of columns
     factor: float = 1  # on the cosines and sines
     context: int | None = None  # where it is not max_position_embeddings
+    short_context: int | None = None
+    long_frequencies: Tensor | None = None  # for a sequence that is longer than that
+
+    def angles(self, g: Graph) -> Value:
+        """Layers with the same frequencies share them."""
+        short = g.angles(self.frequencies, self.factor)
+        if self.long_frequencies is None:
+            return short
+        long = g.angles(self.long_frequencies, self.factor)
+        inputs = g.angles(_SLOWEST, 1, _FIRST_AXIS), long, short
+        for node in g.nodes:
+            if node.inputs == inputs:
+                return node.outputs[0]
+        sine = Input(0, torch.ones(short.width, dtype=torch.int64, device="cpu"))
+        is_long = sine.apply("neg").apply("gt", 0)
+        return g.elementwise(is_long.apply("where", Input(1), Input(2)), *inputs)
 
 
 def rope_settings(s: Settings, own: dict[str, Any] | None = None, **defaults: Any) -> Settings:
@@ -30,7 +55,6 @@ def rope_settings(s: Settings, own: dict[str, Any] | None = None, **defaults: An
     values |= {**defaults, "rope_type": own.get("type", "default"), **own}
     if s.has("original_max_position_embeddings"):
         values["original_max_position_embeddings"] = s.count("original_max_position_embeddings")
-    values["max_seq_len"] = s.values.get("max_seq_len")
     return Settings(values | {"max_position_embeddings": s.count("max_position_embeddings")})
 
 
@@ -90,15 +114,18 @@ def _yarn(s: Settings, plain: Tensor) -> Rope:
 
 
 def _longrope(s: Settings, plain: Tensor) -> Rope:
-    """Keys in the cache cannot change, so the length that was asked for chooses the factors."""
+    def divided(key: str) -> Tensor:
+        if len(divisors := s.items(key, float, int)) != len(plain):
+            raise CheckpointError(f"{key} in config.json must have {len(plain)} numbers.")
+        return plain / plain.new_tensor(divisors)
+
     original = s.count("original_max_position_embeddings", least=2)
-    is_long = (s.values["max_seq_len"] or 0) > original
-    key = "long_factor" if is_long else "short_factor"
-    if len(divisors := s.items(key, float, int)) != len(plain):
-        raise CheckpointError(f"{key} in config.json must have {len(plain)} numbers.")
-    factor = math.sqrt(1 + math.log(max(_stretch(s), 1)) / math.log(original))
-    context = None if is_long else original
-    return Rope(plain / plain.new_tensor(divisors), s.number("attention_factor", factor), context)
+    short, long = divided("short_factor"), divided("long_factor")
+    usual = math.sqrt(1 + math.log(max(_stretch(s), 1)) / math.log(original))
+    factor = s.number("attention_factor", usual)
+    if short.equal(long):
+        return Rope(short, factor)
+    return Rope(short, factor, short_context=original, long_frequencies=long)
 
 
 def _stretch(s: Settings) -> float:

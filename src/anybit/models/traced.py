@@ -6,7 +6,7 @@ of terms, each of which names earlier ones by their places. Lists of numbers are
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
 from itertools import count
 from typing import Any, Protocol
 
@@ -19,6 +19,7 @@ from anybit.ir.graph import Graph
 from anybit.ir.ops import Expert
 from anybit.ir.values import Matrix, Table, Value
 from anybit.models.experts import ExpertLayout
+from anybit.models.rope import Rope
 
 _CPU = torch.device("cpu")
 
@@ -49,6 +50,7 @@ class NamedWeights(Protocol):
 class Trace:
     vocabulary: int
     context: int
+    short_context: int | None  # past it, LongRoPE turns all of a sequence by other angles
     steps: list[dict[str, Any]]
     arrays: list[list[float]]
     tail: int  # the first step that only tokens with logits need
@@ -77,10 +79,18 @@ def _view(x: Value, offset: int = 0, width: int | None = None) -> Value:
     return x if width is None else Value(width, x.per_output, x, offset)
 
 
-def _absorbed(is_for_keys: bool, key_rows: int, heads: int, weight: Tensor) -> Tensor:
+@dataclass(frozen=True)
+class _Absorbed:
     """Each head has its keys' rows and then its values'. Queries go through the keys' backwards."""
-    by_head: Tensor = weight.unflatten(0, (heads, -1))
-    return (by_head[:, :key_rows].mT if is_for_keys else by_head[:, key_rows:]).flatten(0, 1)
+
+    is_for_keys: bool
+    key_rows: int
+    heads: int
+
+    def __call__(self, weight: Tensor) -> Tensor:
+        by_head: Tensor = weight.unflatten(0, (self.heads, -1))
+        keys, values = by_head[:, : self.key_rows], by_head[:, self.key_rows :]
+        return (keys.mT if self.is_for_keys else values).flatten(0, 1)
 
 
 class _Writer:
@@ -120,8 +130,12 @@ class _Writer:
                     x, self._constant(s["weight"]), s["epsilon"], self._optional(s["bias"])
                 )
             case "angles", _:
+                frequencies = self._array(s["frequencies"], torch.float32)
+                if "long_frequencies" in s:
+                    long = self._array(s["long_frequencies"], torch.float32)
+                    return Rope(frequencies, s["factor"], long_frequencies=long).angles(g)
                 axes = None if s["axes"] is None else self._array(s["axes"], torch.int64)
-                return g.angles(self._array(s["frequencies"], torch.float32), s["factor"], axes)
+                return g.angles(frequencies, s["factor"], axes)
             case "rope", [x, angles]:
                 return g.rope(x, angles, s["head_dim"], s["first"], s["interleaved"])
         return None
@@ -148,7 +162,7 @@ class _Writer:
                 return g.attention(shared, q, k, v, **options)
             case "absorb_keys" | "absorb_values", [x]:
                 keys, values, rank = s["sides"]
-                arrange = partial(_absorbed, op == "absorb_keys", keys, s["heads"])
+                arrange = _Absorbed(op == "absorb_keys", keys, s["heads"])
                 rows = s["heads"] * (keys + values)
                 return g.head_linears(x, w.rearranged(s["layer"], rows, rank, arrange))
             case "experts", [x, choices, shares]:

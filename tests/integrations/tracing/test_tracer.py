@@ -10,7 +10,7 @@ import transformers
 from architectures import IDS, error_of, random_model
 from every_model import save_small_model, small_config
 from transformers.models.llama.modeling_llama import LlamaMLP
-from transformers.models.smollm3.modeling_smollm3 import SmolLM3MLP
+from transformers.models.smollm3.modeling_smollm3 import SmolLM3MLP, SmolLM3RMSNorm
 
 from anybit import AnybitError, Engine, EngineConfig
 from anybit.apps.tracing import find_architecture
@@ -18,6 +18,7 @@ from anybit.engine.model import Model
 from anybit.errors import UnsupportedModelError
 from anybit.integrations.tracing.tracer import trace_model
 from anybit.ir import ops
+from anybit.models import traced
 
 
 @pytest.fixture(autouse=True)
@@ -69,6 +70,13 @@ def test_caches_are_latent_or_shared(kind, caches, latent, tmp_path):
     graph = Model(tmp_path, "cpu", architecture=find_architecture(tmp_path)).graph
     assert [each.is_latent for each in graph.caches] == [latent] * caches
     assert latent == any(isinstance(node.op, ops.HeadLinears) for node in graph.nodes)
+
+
+def test_the_check_of_latent_attention_takes_no_more_memory_for_more_layers(monkeypatch):
+    made, absorb = [], traced._Absorbed.__call__
+    monkeypatch.setattr(traced._Absorbed, "__call__", lambda *args: made.append(1) or absorb(*args))
+    trace_model(small_config("deepseek_v3", num_hidden_layers=6, first_k_dense_replace=6))
+    assert len(made) == 4  # two matrices, for keys and for values
 
 
 def changed(monkeypatch, kind, change):
@@ -134,6 +142,41 @@ def test_splitting_is_refused_by_name(tmp_path):
     save_small_model("smollm3", tmp_path)
     with pytest.raises(AnybitError, match="traced model cannot be split"):
         Engine.from_pretrained(tmp_path, EngineConfig(tensor_parallel=2))
+
+
+def test_a_weight_that_python_reads_is_not_taken_for_a_constant(monkeypatch):
+    forward = SmolLM3RMSNorm.forward
+    monkeypatch.setattr(
+        SmolLM3RMSNorm, "forward", lambda self, x: forward(self, x) * self.weight.tolist()[0]
+    )
+    with pytest.raises(UnsupportedModelError, match="logits differ"):
+        trace_model(small_config("smollm3"))
+
+
+def test_a_lack_of_memory_is_not_remembered(monkeypatch, tmp_path):
+    save_small_model("smollm3", tmp_path)
+    with monkeypatch.context() as patch, pytest.raises(UnsupportedModelError, match="allocate"):
+        changed(patch, SmolLM3MLP, lambda y: torch.empty(2**60))
+        find_architecture(tmp_path)
+    assert find_architecture(tmp_path).steps
+
+
+@pytest.mark.parametrize(
+    ("change", "value", "usual"),
+    [
+        (torch.set_default_dtype, torch.bfloat16, torch.float32),
+        (torch.set_default_device, "meta", None),
+        (torch.set_float32_matmul_precision, "medium", "highest"),
+    ],
+)
+def test_the_callers_defaults_do_not_change_a_trace(change, value, usual):
+    config = small_config("smollm3", hidden_size=256, intermediate_size=1024)
+    expected = trace_model(config)
+    change(value)
+    try:
+        assert trace_model(config) == expected
+    finally:
+        change(usual)
 
 
 def test_tracing_leaves_the_callers_random_numbers_alone():

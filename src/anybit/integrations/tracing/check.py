@@ -16,7 +16,7 @@ from torch import Tensor
 
 from anybit.backends.torch.program import TorchProgram
 from anybit.integrations.tracing.dataflow import UntraceableError
-from anybit.integrations.tracing.stand_ins import DISTINCT_EXPERTS, Skeleton
+from anybit.integrations.tracing.stand_ins import DISTINCT_EXPERTS, Skeleton, drawn_as
 from anybit.ir.graph import Graph
 from anybit.ir.ops import Expert
 from anybit.ir.step import PAGE_TOKENS, Capacity
@@ -79,6 +79,7 @@ class _Weights:
     def __init__(self, skeleton: Skeleton) -> None:
         self.read: set[str] = set()
         self._skeleton = skeleton
+        self._rearranged: dict[object, Matrix] = {}
 
     def vector(self, name: str, *shape: int) -> Tensor:
         self.read.add(name)
@@ -121,9 +122,10 @@ class _Weights:
     def rearranged(
         self, layer: str, rows: int, cols: int, arrange: Callable[[Tensor], Tensor]
     ) -> Matrix:
-        return _matrix(
-            arrange(self._stand_in(f"{layer}.weight").index_select(0, torch.arange(rows)))
-        )
+        weight = self._stand_in(key := f"{layer}.weight")
+        if (alike := (drawn_as(key), rows, cols, arrange)) not in self._rearranged:
+            self._rearranged[alike] = _matrix(arrange(weight.index_select(0, torch.arange(rows))))
+        return self._rearranged[alike]
 
     def _stand_in(self, key: str) -> Tensor:
         self.read.add(key)

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import re
 import zlib
 from typing import Any
 
@@ -12,9 +13,11 @@ from torch.nn import functional
 
 from anybit.integrations.tracing.dataflow import AXES, Cells, Level, UntraceableError
 from anybit.integrations.tracing.recorder import Recorder, recording
+from anybit.models.tuning import ABSORBED
 from anybit.nn.experts import fused_names
 
 DISTINCT_EXPERTS = 13  # more would only take time
+_DISTINCT_ABSORBED = 2
 _RANK = 16
 _OFFSETS = 2**12
 _LARGEST_VECTOR = 2**24
@@ -54,7 +57,7 @@ class StandIn(Tensor):
     def of(key: str, shape: tuple[int, ...], factors: Factors) -> "StandIn":
         own = _shaped(shape)
         own.key, own.is_flipped, own._factors = key, False, factors
-        own._left, own._right = factors.of(key, *shape[-2:])
+        own._left, own._right = factors.of(drawn_as(key), *shape[-2:])
         own._gain = 1 / math.sqrt(_RANK * shape[-1])
         return own
 
@@ -137,6 +140,14 @@ class StandIn(Tensor):
         if own != "weight":
             raise UntraceableError(f"keeps a matrix outside a layer, as {own}")
         return layer
+
+
+def drawn_as(key: str) -> str:
+    """Matrices with the same result get the same numbers. The check must multiply out the one that
+    latent attention absorbs, so it has only a few of those, however many layers there are."""
+    if not key.endswith(f"{ABSORBED}.weight"):
+        return key
+    return re.sub(r"\d+", lambda layer: str(int(layer[0]) % _DISTINCT_ABSORBED), key)
 
 
 def _shaped(shape: tuple[int, ...]) -> StandIn:

@@ -23,12 +23,14 @@ from anybit.integrations.tracing.dataflow import AXES, TOKENS, Columns, Untracea
 from anybit.integrations.tracing.keys import find_keys
 from anybit.integrations.tracing.lowering import Lowering
 from anybit.integrations.tracing.recorder import Recorder, recording
+from anybit.integrations.tracing.rotary import hold_frequencies
 from anybit.integrations.tracing.stand_ins import Skeleton
 from anybit.integrations.transformers.models import model_class
 from anybit.models.traced import Trace
 from anybit.nn.experts import fused_names
 
 _OPEN_CONTEXT = 2**20  # for a model that names none, such as a recurrent one
+_TRACED_SEED = 2**16  # none of the check's, so that it finds a weight that was taken for a constant
 _PLACEHOLDER = re.compile(r"(image|video|audio)_token_(id|index)")
 _ROWWISE = ("norm", "elementwise", "activate", "soft_cap", "linears")
 
@@ -36,13 +38,11 @@ _ROWWISE = ("norm", "elementwise", "activate", "soft_cap", "linears")
 def trace_model(
     config: Any,
     stored: Collection[str] | None = None,
-    length: int | None = None,
     advance: Callable[[], object] = lambda: None,
 ) -> Trace:
     """Raises UnsupportedModelError, with the reason, for a model that the engine cannot run.
 
-    `stored` are the checkpoint's keys, and `length` is the longest sequence that was asked for.
-    `advance` is called after each of its four stages.
+    `stored` are the checkpoint's keys. `advance` is called after each of its four stages.
     """
     kind = model_class(config)
     if not kind.can_generate() or config.is_encoder_decoder or kind.main_input_name != "input_ids":
@@ -54,9 +54,9 @@ def trace_model(
     try:
         with _isolated():
             skeleton = Skeleton(kind, config)
-            skeleton.draw(0)
+            skeleton.draw(_TRACED_SEED)
             advance()
-            trace = _trace(skeleton, length, advance)
+            trace = _trace(skeleton, advance)
             advance()
             needed = check(trace, skeleton, _ordinary_ids(config, trace.vocabulary))
             advance()
@@ -87,21 +87,28 @@ def _isolated() -> Iterator[None]:
         torch.autocast("cpu", enabled=False),
         torch.random.fork_rng(devices=[]),
         warnings.catch_warnings(),
+        ExitStack() as stack,
     ):
         warnings.simplefilter("ignore")
-        verbosity = transformers.logging.get_verbosity()
+        if torch.get_default_device().type != "cpu":
+            stack.enter_context(torch.device("cpu"))
+        stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+        torch.set_default_dtype(torch.float32)
+        # With oneDNN, `set_float32_matmul_precision` may round products to bfloat16.
+        stack.callback(setattr, torch.backends.mkldnn, "enabled", torch.backends.mkldnn.enabled)
+        torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
+        stack.callback(transformers.logging.set_verbosity, transformers.logging.get_verbosity())
         transformers.logging.set_verbosity(logging.ERROR)
-        try:
-            yield
-        finally:
-            transformers.logging.set_verbosity(verbosity)
+        yield
 
 
-def _trace(skeleton: Skeleton, length: int | None, advance: Callable[[], object]) -> Trace:
+def _trace(skeleton: Skeleton, advance: Callable[[], object]) -> Trace:
     model = skeleton.model
     names = {module: name for name, module in model.named_modules()}
     embedding, head = names[model.get_input_embeddings()], names[model.get_output_embeddings()]
-    context = _fix_rotary_embeddings(model, length)
+    context = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 0
+    context = int(context) if context > 1 else _OPEN_CONTEXT
+    longrope = hold_frequencies(model)
     recorder = Recorder(skeleton.vectors, context, _placeholders(model.config))
     logits = _record(model, recorder)
     advance()
@@ -115,11 +122,14 @@ def _trace(skeleton: Skeleton, length: int | None, advance: Callable[[], object]
             # Gemma 4 lets an image see itself whole only in the layers that have a window.
             ways = getattr(model.config.get_text_config(), "use_bidirectional_attention", None)
             settings["sees_spans"] = ways != "vision"
+    if longrope:
+        longrope.add_to(steps, lowering.arrays)
     tail, hidden_states = _find_tail(steps, head)
     pair = {f"{embedding}.weight", f"{head}.weight"}
     return Trace(
         vocabulary=min(len(logits), len(skeleton.state[f"{embedding}.weight"])),
         context=context,
+        short_context=longrope.short_context if longrope else None,
         steps=steps,
         arrays=lowering.arrays,
         tail=tail,
@@ -198,28 +208,6 @@ def _fold_scale(recorder: Recorder, model: Any, module: Any, args: Any, output: 
     if _placeholders(model.config):
         raise UntraceableError("does more than look tokens up")
     return output
-
-
-def _fix_rotary_embeddings(model: Any, length: int | None) -> int:
-    """Returns the context, within which their frequencies then stay as they are.
-
-    LongRoPE has one set for sequences up to its original context and another for longer ones. Keys
-    in the cache cannot change, so `length` chooses the set for all.
-    """
-    config = model.config.get_text_config()
-    context = getattr(config, "max_position_embeddings", None) or 0
-    context = context if context > 1 else _OPEN_CONTEXT
-    for module in model.modules():
-        if (kind := getattr(module, "rope_type", None)) == "longrope":
-            original = module.config.rope_parameters["original_max_position_embeddings"]
-            if (length or 0) > original:
-                compute = transformers.ROPE_INIT_FUNCTIONS[kind]
-                module.inv_freq = compute(module.config, seq_len=length)[0]
-            else:
-                context = min(context, original)
-        if kind in ("longrope", "dynamic"):
-            module.rope_type = "default"
-    return int(context)
 
 
 def _find_tail(steps: list[dict[str, Any]], head: str) -> tuple[int, int]:
