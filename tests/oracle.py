@@ -1,6 +1,8 @@
 """What tests compare with. `decode` follows docs/format.md, and shares no code with anybit."""
 
 import json
+import re
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -19,6 +21,7 @@ FORMATS = [
     "fp4",
     "mx4",
 ]
+TRELLISES = ["trellis2", "trellis3", "trellis4", "trellis5", "trellis6"]
 
 
 def decode(state, key="weight"):
@@ -26,7 +29,12 @@ def decode(state, key="weight"):
     spec = json.loads(state[key + "_spec"].numpy().tobytes())
     rows, cols, bits = spec["rows"], spec["cols"], int(spec["format"][-1])
     stream = np.unpackbits(state[key].numpy().reshape(rows, -1), axis=1, bitorder="little")
-    codes = torch.from_numpy(stream.reshape(rows, -1, bits) @ 2 ** np.arange(bits))[:, :cols]
+    codes = torch.from_numpy(stream.reshape(rows, -1, bits) @ 2 ** np.arange(bits))
+    if spec["format"] in TRELLISES:
+        matrix = trellis_levels(codes, bits) @ rotation(codes.shape[1])[:, :cols]
+        scales = state[key + "_row_scales"].double()[:, None] * state[key + "_col_scales"].double()
+        return matrix * scales
+    codes = codes[:, :cols]
     if key + "_table" in state:
         entries = state[key + "_table"].double().expand(rows, -1).gather(1, codes)
     else:
@@ -46,6 +54,28 @@ def decode(state, key="weight"):
         unit = state[key + "_scales"].double()[:, group] if spec.get("float16_scales") else 1
         matrix += term("offsets") * unit
     return matrix[:, state[key + "_order"].argsort()] if spec.get("permuted") else matrix
+
+
+def trellis_levels(codes, bits):
+    """With the levels that the specification itself lists."""
+    text = (Path(__file__).parents[1] / "docs/format.md").read_text()
+    listed = re.search(rf"^\| `trellis{bits}` \| ([\d ]+) \|$", text, re.MULTILINE)[1]
+    half = [float(each) for each in listed.split()]
+    levels = torch.tensor(sorted([*half, *(-each for each in half)]), dtype=torch.float64)
+
+    def u(lag):
+        return torch.nn.functional.pad(codes % 2, (lag, 0))[:, : codes.shape[1]]
+
+    return levels[codes // 2 * 4 + (u(0) + u(1) + u(6)) % 2 * 2 + (u(2) + u(4)) % 2]
+
+
+def rotation(width):
+    hadamard, odd = np.ones((1, 1)), width
+    while odd % 2 == 0:
+        hadamard, odd = np.block([[hadamard, hadamard], [hadamard, -hadamard]]), odd // 2
+    places = np.arange(odd) + 0.5
+    cosines = np.cos(np.pi * np.outer(places, places) / odd)
+    return torch.from_numpy(np.kron(cosines, hadamard) * (2 / width) ** 0.5)
 
 
 def relative_error(actual, expected):

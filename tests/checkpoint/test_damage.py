@@ -81,7 +81,7 @@ def test_a_truncated_file(quantized_llama, read, keep):
 
 @readers
 @pytest.mark.parametrize(
-    ("version", "message"), [(2, "format_version 2.* Upgrade"), ("1", "format_version")]
+    ("version", "message"), [(3, "format_version 3.* Upgrade"), ("1", "format_version")]
 )
 def test_an_unknown_version(quantized_llama, read, version, message):
     edit_config(quantized_llama, lambda c: c["quantization_config"].update(format_version=version))

@@ -29,7 +29,7 @@ assert q.nbytes == 8 * 40 + 8 * 4
 
 assert [name for name, each in registry.declared() if "sign" in each.formats] == ["reference"]
 plug_in = Backend(kernels="acme.kernels", devices={"npu"})
-assert plug_in.formats == set(formats.FORMATS) - {"sign"}
+assert plug_in.formats == formats.VERSION_1_FORMATS
 assert place("cpu", lambda: {"any4"}).backends == place("cpu").backends == ["cpu"]
 assert place("cpu", lambda: {"any4", "sign"}).backends == ["cpu", "reference"]
 """

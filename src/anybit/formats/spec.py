@@ -14,8 +14,9 @@ from anybit.formats import BLOCK, FORMATS, Format, Scheme
 from anybit.formats.codec import Codec, load_codec
 
 BACKEND_PARTS = ("codes", "scales", "row_scales", "table", "offsets", "row_offsets")
-PART_NAMES = (*BACKEND_PARTS, "order", "up", "down")
+PART_NAMES = (*BACKEND_PARTS, "col_scales", "order", "up", "down")
 MAX_SIDE = 2**24
+MAX_TRELLIS_COLS = 2**17  # which bounds the dense factor of the rotation
 # Leaves room for a product with an activation to stay finite in fp32.
 MAX_MAGNITUDE = 2.0**100
 
@@ -44,6 +45,11 @@ class Spec(Scheme):
             raise InputError(f"rank must be 0 to {self.cols:,}, not {self.rank!r}.")
         if self.float16_scales and self.kind.table != "even":
             raise InputError(f"float16_scales is for the int formats, not {self.format}.")
+        if self.kind.table == "trellis" and self.cols > MAX_TRELLIS_COLS:
+            raise InputError(
+                f"{self.format} takes at most {MAX_TRELLIS_COLS:,} columns, not {self.cols:,}. "
+                "Use any4 or an int format."
+            )
 
     @property
     def shape(self) -> tuple[int, int]:

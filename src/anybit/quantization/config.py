@@ -128,12 +128,19 @@ class QuantConfig:
     def scheme_for(self, is_embedding: bool = False, pattern: str | None = None) -> Scheme:
         scheme = Scheme(self.format, self.group_size, self.offsets)
         if is_embedding:
-            default = self.format if get_format(self.format).bits > 6 else "int6"
-            scheme = _changed(scheme, {"format": self.embedding_format or default})
+            kind = get_format(self.format)
+            six_bits = "trellis6" if kind.table == "trellis" else "int6"
+            default = self.format if kind.bits > 6 else six_bits
+            scheme = self._changed(scheme, {"format": self.embedding_format or default})
         if pattern is None:
             return scheme
-        override = self.overrides[pattern]
-        return _changed(scheme, {"format": override} if isinstance(override, str) else override)
+        changes = self.overrides[pattern]
+        return self._changed(scheme, {"format": changes} if isinstance(changes, str) else changes)
+
+    def _changed(self, scheme: Scheme, changes: Mapping[str, Any]) -> Scheme:
+        """Offsets carry over only to a format that can have them."""
+        offsets = scheme.offsets and get_format(changes.get("format", scheme.format)).takes_offsets
+        return replace(scheme, **{"group_size": self.group_size, "offsets": offsets, **changes})
 
     def to_dict(self) -> dict[str, Any]:
         """The settings in JSON's types: `QuantConfig(**config.to_dict()) == config`."""
@@ -144,12 +151,6 @@ class QuantConfig:
             "skip": list(self.skip),
             "overrides": overrides,
         }
-
-
-def _changed(scheme: Scheme, changes: Mapping[str, Any]) -> Scheme:
-    """Offsets carry over only to a format that can have them."""
-    offsets = scheme.offsets and get_format(changes.get("format", scheme.format)).table != "fixed"
-    return replace(scheme, **{"offsets": offsets, **changes})
 
 
 def _checked_override(pattern: object, override: object) -> str | dict[str, Any]:

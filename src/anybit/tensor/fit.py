@@ -9,6 +9,7 @@ from anybit.backends.dispatch import backend_for
 from anybit.errors import InputError
 from anybit.formats.spec import MAX_MAGNITUDE, Parts, Spec
 from anybit.formats.tables import row_units
+from anybit.formats.trellis import column_scales
 from anybit.tensor.nudge import nudge
 
 # A column that the calibration left silent may still matter elsewhere.
@@ -33,7 +34,7 @@ def fit(
 ) -> dict[str, Tensor]:
     """weight: [rows, cols], already checked; importance: [cols]. Fits on the weight's device.
 
-    The result keeps the shared table and the order of columns of the parts `like`.
+    The result keeps the shared table, column scales and order of columns of the parts `like`.
     """
     device = weight.device
     if spec.permuted:
@@ -48,6 +49,10 @@ def fit(
     fit_rows, parts = backend_for(device).fit, spec.empty_parts(device)
     if spec.kind.table == "fixed":
         parts["table"].copy_(like["table"] if like else torch.tensor(spec.kind.entries))
+    if spec.kind.table == "trellis":
+        is_kept = like is not None and like["col_scales"].all()  # `to_empty` leaves zeros
+        scales = like["col_scales"] if like and is_kept else column_scales(weight, column_weights)
+        parts["col_scales"].copy_(scales)
     # A GPU takes more rows at a time, to outweigh the cost of launching each step.
     for some in spec.row_chunks(2**22 if weight.is_cpu else 2**24):
         rows = weight.detach()[some].float().contiguous()

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from oracle import decode
 
 from anybit.backends.cpu import feedback as native
-from anybit.formats import FORMATS, Scheme
+from anybit.formats import FORMATS, VERSION_1_FORMATS, Scheme
 from anybit.formats.spec import Spec
 from anybit.formats.state import from_state, to_state
 from anybit.quantization.rounding.feedback import Objective, round_matrix
@@ -40,7 +40,7 @@ def loss(weight, values, hessian):
 
 @pytest.mark.parametrize(
     ("format", "group_size", "offsets"),
-    [(name, 32, False) for name in FORMATS]
+    [(name, 32, False) for name in sorted(VERSION_1_FORMATS)]
     + [("any4", 128, True), ("int4", 32, True), ("int3", 64, True), ("any3", None, False)]
     + [("int4", None, True), ("nf4", None, False)],
 )
@@ -82,7 +82,7 @@ def test_a_channel_that_was_never_reached_keeps_its_weights():
 
 @hypothesis_settings(max_examples=60)
 @given(
-    st.sampled_from(list(FORMATS)),
+    st.sampled_from(sorted(VERSION_1_FORMATS)),
     st.sampled_from([32, 64, None]),
     st.booleans(),
     st.integers(1, 140),

@@ -9,14 +9,13 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 import anybit.quantization.config
 from anybit.checkpoint.config import check_version
 from anybit.errors import InputError, suggestion
-from anybit.formats import FORMAT_VERSION
 
 
 # Transformers compares this class's name with that of the config that a user passes.
 @register_quantization_config("anybit")
 class QuantConfig(QuantizationConfigMixin):
     def __init__(self, **entry: Any) -> None:
-        entry = {"format_version": FORMAT_VERSION, "quantized_tensors": None} | entry
+        entry = {"format_version": 1, "quantized_tensors": None} | entry
         check_version(entry)
         vars(self).update(entry, quant_method="anybit")
 

@@ -14,6 +14,7 @@ from anybit.checkpoint.shards import StreamWriter, layout_of
 from anybit.checkpoint.side_files import copy_adapter, copy_side_files
 from anybit.checkpoint.staging import staged_folder
 from anybit.checkpoint.summary import Summary, summarize
+from anybit.formats import version_for
 from anybit.formats.spec import Parts
 from anybit.formats.state import to_state
 from anybit.integrations.transformers.config import ConfigEntry
@@ -50,7 +51,12 @@ class FolderWriter(CheckpointWriter):
                 for key in own:
                     files.add(to_state(key, spec, parts))
             files.finish()
-            self._write_settings(folder, config, sum(map(len, keys)))
+            entry = ConfigEntry(
+                **config.to_dict(),
+                format_version=version_for(spec.format for spec in specs),
+                quantized_tensors=sum(map(len, keys)),
+            )
+            self._write_settings(folder, entry)
             self.summary = summarize(folder)  # reads it all back, before it replaces anything
 
     def _saved_keys(self, targets: Sequence[Target]) -> list[list[str]]:
@@ -70,9 +76,9 @@ class FolderWriter(CheckpointWriter):
         state = {key: each for key, each in self.model.state_dict().items() if key not in left_out}
         return as_saved(self.model, remove_tied_weights_from_state_dict(state, self.model))
 
-    def _write_settings(self, folder: Path, config: QuantConfig, count: int) -> None:
+    def _write_settings(self, folder: Path, entry: ConfigEntry) -> None:
         model, settings = self.model, self.model.config
-        settings.quantization_config = ConfigEntry(**config.to_dict(), quantized_tensors=count)
+        settings.quantization_config = entry
         settings.architectures, settings.dtype = [type(model).__name__], model.dtype
         settings.save_pretrained(folder)
         copy_side_files(self._source, folder)

@@ -16,6 +16,7 @@ from anybit.backends.placement import place
 from anybit.checkpoint.checksums import METADATA_KEY, checksum
 from anybit.checkpoint.tensors import TensorFiles
 from anybit.errors import CheckpointError, InputError
+from anybit.formats import version_for
 from anybit.formats.state import SPEC_SUFFIX, possible_keys
 from anybit.integrations.transformers.config import ConfigEntry
 from anybit.integrations.transformers.tokenizer import (
@@ -150,6 +151,8 @@ class AnybitQuantizer(HfQuantizer):
         vars(self.quantization_config)["quantized_tensors"] = sum(
             key.endswith("weight" + SPEC_SUFFIX) for key in state
         )
+        formats = (weight.format for _, weight in names)
+        vars(self.quantization_config)["format_version"] = version_for(formats)
         modes = {each.activations for each in model.modules() if isinstance(each, Linear)}
         if len(modes) == 1:
             vars(self.quantization_config)["activations"] = modes.pop()
