@@ -90,13 +90,8 @@ def column_scales(weight: Tensor, importance: Tensor, exponent: float = 0.25) ->
     feedback, from columns of equal size. `exponent` is the importance's, between those two.
     """
     largest = float(max(-weight.amin(), weight.amax())) or 1
-    squares, mean_size = weight.new_zeros(weight.shape[1], dtype=torch.float32), 0.0
-    for rows in weight.detach().split(1024):
-        own = (rows.float() / largest).square_()
-        sizes = own.mean(1)  # each row has its own scale, so a large one counts no more
-        squares += (1 / sizes.clamp(min=1e-30) / len(weight)) @ own
-        mean_size += float(sizes.sum()) / len(weight)
-    squares *= mean_size
+    sums = [(rows.float() / largest).square().sum(0) for rows in weight.detach().split(1024)]
+    squares = torch.stack(sums).sum(0) / len(weight)
     squares = squares.clamp(min=float(squares.mean()) * _SMALLEST_COLUMN**2 or 1)
     scales = squares.sqrt() / (squares * importance / importance.max()).clamp(min=1e-30) ** exponent
     scales *= (squares / scales.square()).mean().sqrt()
