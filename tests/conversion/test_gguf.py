@@ -8,23 +8,12 @@ import transformers as tf
 from architectures import IDS, MODELS, error_of, random_model
 from foreign import GGUF_SETTINGS, as_llama_cpp_writes, imported, write_gguf
 from gguf import GGMLQuantizationType as Type
+from gguf_families import FLOATS, random_blocks, written
 from oracle import relative_error
 
 import anybit
 from anybit.engine.params import ModelDefaults
 from anybit.engine.text.tokenizer import Tokenizer
-
-FLOATS = {"token_embd.weight": np.ones((8, 64), np.float32)}
-
-
-def random_blocks(kind, rows, cols):
-    """The package writes few types, but any bytes are a block if its scales are sane."""
-    block, size = gguf.GGML_QUANT_SIZES[kind]
-    count = rows * cols // block
-    blocks = np.random.default_rng(0).integers(256, size=(100 * count, size), dtype=np.uint8)
-    with np.errstate(all="ignore"):
-        largest = np.abs(gguf.dequantize(blocks, kind)).max(1)
-    return blocks[(largest > 1) & (largest < 1000)][:count].reshape(rows, -1)
 
 
 @pytest.mark.parametrize(
@@ -195,12 +184,6 @@ def test_an_unsupported_variant_is_refused_by_name(tmp_path, architecture, value
     path = write_gguf(tmp_path / "a.gguf", architecture, GGUF_SETTINGS | values, FLOATS | tensors)
     with pytest.raises(anybit.AnybitError, match=f"cannot import .*{name}"):
         imported(path)
-
-
-def written(tmp_path, name, architecture="llama", **values):
-    path = write_gguf(tmp_path / "a.gguf", architecture, GGUF_SETTINGS | values, FLOATS)
-    imported(path)
-    return json.loads((tmp_path / "out" / name).read_text())
 
 
 @pytest.mark.parametrize(

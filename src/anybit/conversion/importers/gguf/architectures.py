@@ -1,169 +1,189 @@
-"""From llama.cpp's names for a model's settings and tensors to Transformers'."""
+"""llama.cpp's architectures: their types in Transformers, and their tensors' names there."""
 
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 from anybit.conversion.importers.gguf.header import Header
-from anybit.conversion.importers.gguf.rope import read_rope, read_sliding_rope
 from anybit.conversion.source import unsupported
-from anybit.models.settings import MAX_LAYERS
 
+# From llama.cpp's names to Transformers'. A module's name serves its weight and its bias, and any
+# other entry is a whole name. `{}` stands for an expert's number. Names that share a target are
+# its parts.
 _OUTER = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
 _LAYER = {
     "attn_norm": "input_layernorm",
     **{f"attn_{each}": f"self_attn.{each}_proj" for each in "qkv"},
     "attn_output": "self_attn.o_proj",
-    "ffn_norm": "post_attention_layernorm",
     **{f"ffn_{each}": f"mlp.{each}_proj" for each in ("gate", "up", "down")},
 }
+_LLAMA = _LAYER | {"ffn_norm": "post_attention_layernorm"}
+_POST_NORM = _LAYER | {"post_attention_norm": "post_attention_layernorm"}
 _QK_NORMS = {f"attn_{each}_norm": f"self_attn.{each}_norm" for each in "qk"}
-_GEMMA = {
-    "post_attention_norm": "post_attention_layernorm",
-    "ffn_norm": "pre_feedforward_layernorm",
-    "post_ffw_norm": "post_feedforward_layernorm",
+_POST_NORMS = _POST_NORM | {"post_ffw_norm": "post_feedforward_layernorm"}
+_GEMMA = _POST_NORMS | {"ffn_norm": "pre_feedforward_layernorm"}
+_PHI3 = _LLAMA | {"attn_qkv": "self_attn.qkv_proj", "ffn_up": "mlp.gate_up_proj"}
+_TENSOR_NAME = re.compile(r"(?:blk\.(0|[1-9][0-9]{0,3})\.)?(.*)", re.DOTALL)
+
+
+def _experts(experts: str, router: str, *projections: str) -> dict[str, str]:
+    ours = projections or ("gate_proj", "up_proj", "down_proj")
+    pairs = zip(("gate", "up", "down"), ours, strict=True)
+    names = {f"ffn_{theirs}_exps": f"{experts}.{{}}.{own}" for theirs, own in pairs}
+    return names | {"ffn_gate_inp": router}
+
+
+_QWEN_EXPERTS = _experts("mlp.experts", "mlp.gate")
+_SHARED_EXPERT = {
+    **{f"ffn_{each}_shexp": f"mlp.shared_expert.{each}_proj" for each in ("gate", "up", "down")},
+    "ffn_gate_inp_shexp": "mlp.shared_expert_gate",
 }
-# Its first files leave them out.
-_GEMMA2_CAPS = {"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0}
-_PHI3 = {"attn_qkv": "self_attn.qkv_proj", "ffn_up": "mlp.gate_up_proj"}
-_TENSOR_NAME = re.compile(r"(?:blk\.([0-9]{1,4})\.)?(\w+)\.(weight|bias)")
-
-
-def _experts(module: str, *projections: str) -> dict[str, str]:
-    """`{}` stands for the expert's number."""
-    pairs = zip(("gate", "up", "down"), projections, strict=True)
-    names = {f"ffn_{theirs}_exps": f"{module}.experts.{{}}.{ours}" for theirs, ours in pairs}
-    return names | {"ffn_gate_inp": f"{module}.gate"}
+_DELTA_RULE = {
+    **_POST_NORM,
+    **_QK_NORMS,
+    "ssm_a": "linear_attn.A_log",
+    "ssm_dt.bias": "linear_attn.dt_bias",
+    "ssm_conv1d.weight": "linear_attn.conv1d.weight",
+    "ssm_norm.weight": "linear_attn.norm.weight",
+    "ssm_out.weight": "linear_attn.out_proj.weight",
+}
+_QWEN35 = _DELTA_RULE | {
+    "attn_qkv.weight": "linear_attn.in_proj_qkv.weight",
+    "attn_gate.weight": "linear_attn.in_proj_z.weight",
+    "ssm_beta.weight": "linear_attn.in_proj_b.weight",
+    "ssm_alpha.weight": "linear_attn.in_proj_a.weight",
+}
+_QWEN3_NEXT = _DELTA_RULE | {
+    "attn_qkv.weight": "linear_attn.in_proj_qkvz.weight",
+    "attn_gate.weight": "linear_attn.in_proj_qkvz.weight",
+    "ssm_in.weight": "linear_attn.in_proj_qkvz.weight",  # whole, in its first files
+    "ssm_ba.weight": "linear_attn.in_proj_ba.weight",
+}
+_GEMMA4 = {
+    **_GEMMA,
+    **_QK_NORMS,
+    **_experts("experts", "router.proj"),
+    "ffn_gate_inp.scale": "router.scale",
+    "ffn_down_exps.scale": "router.per_expert_scale",
+    "pre_ffw_norm_2": "pre_feedforward_layernorm_2",
+    "post_ffw_norm_1": "post_feedforward_layernorm_1",
+    "post_ffw_norm_2": "post_feedforward_layernorm_2",
+    "inp_gate": "per_layer_input_gate",
+    "proj": "per_layer_projection",
+    "post_norm": "post_per_layer_input_norm",
+    "layer_output_scale.weight": "layer_scalar",
+}
+_GEMMA4_OUTER = _OUTER | {
+    "per_layer_token_embd": "model.embed_tokens_per_layer",
+    "per_layer_model_proj": "model.per_layer_model_projection",
+    "per_layer_proj_norm": "model.per_layer_projection_norm",
+}
+_GPT_OSS = {
+    **_POST_NORM,
+    **_experts("mlp.experts", "mlp.router"),
+    "attn_sinks.weight": "self_attn.sinks",
+    "ffn_gate_exps.bias": "mlp.experts.gate_up_proj_bias",
+    "ffn_up_exps.bias": "mlp.experts.gate_up_proj_bias",
+    "ffn_down_exps.bias": "mlp.experts.down_proj_bias",
+}
 
 
 @dataclass(frozen=True)
 class Architecture:
     model_type: str
     class_name: str
-    names: Mapping[str, str] = field(default_factory=dict)  # beside those of _LAYER
-
-    @property
-    def is_gemma(self) -> bool:
-        return self.model_type.startswith("gemma")
+    layer: Mapping[str, str]
+    outer: Mapping[str, str] = field(default_factory=_OUTER.copy)
+    pairs_rotated_rows: bool = False  # llama.cpp rotates neighbours, and Transformers the halves
+    adds_one_to_norms: bool = False  # the file has the sum that the norm multiplies by
+    tiles_value_heads: bool = False  # Transformers groups them by their key head
+    overflows_fp16: bool = False
 
     def key_of(self, name: str, layers: int) -> str:
-        match = _TENSOR_NAME.fullmatch(name)
-        layer, module, kind = match.groups() if match else (None, "", "")
-        names = _OUTER if layer is None else {**_LAYER, **self.names}
-        if module not in names or int(layer or 0) >= layers:
-            known = f"the tensors that Transformers' {self.model_type} has"
-            raise unsupported(f"the GGUF tensor {name!r}", known)
-        return f"{'' if layer is None else f'model.layers.{int(layer)}.'}{names[module]}.{kind}"
+        layer, leaf = split_name(name)
+        names = self.outer if layer is None else self.layer
+        prefix = "" if layer is None else f"model.layers.{layer}."
+        module, _, kind = leaf.rpartition(".")
+        if (layer or 0) < layers:
+            if leaf in names and (module or leaf == "ssm_a"):
+                return prefix + names[leaf]
+            if module in names and kind in ("weight", "bias"):
+                return f"{prefix}{names[module]}.{kind}"
+        known = f"the tensors that Transformers' {self.model_type} has"
+        raise unsupported(f"the GGUF tensor {name!r}", known)
+
+
+def split_name(name: str) -> tuple[int | None, str]:
+    """A tensor's layer, and the rest of its name."""
+    match = _TENSOR_NAME.fullmatch(name)
+    assert match
+    return None if match[1] is None else int(match[1]), match[2]
+
+
+def _gemma(model_type: str, class_name: str, layer: Mapping[str, str]) -> Architecture:
+    return Architecture(model_type, class_name, layer, adds_one_to_norms=True, overflows_fp16=True)
+
+
+def _hybrid(model_type: str, class_name: str, layer: Mapping[str, str]) -> Architecture:
+    return Architecture(
+        *(model_type, class_name, layer),
+        adds_one_to_norms=True,
+        tiles_value_heads=model_type != "qwen3_next",
+        overflows_fp16=True,
+    )
+
+
+def _llama(model_type: str, class_name: str, layer: Mapping[str, str] = _LLAMA) -> Architecture:
+    return Architecture(model_type, class_name, layer, pairs_rotated_rows=True)
 
 
 _ARCHITECTURES = {
-    "llama": Architecture("llama", "LlamaForCausalLM"),
-    "qwen2": Architecture("qwen2", "Qwen2ForCausalLM"),
-    "qwen3": Architecture("qwen3", "Qwen3ForCausalLM", _QK_NORMS),
+    "llama": _llama("llama", "LlamaForCausalLM"),
+    "mistral3": _llama("llama", "LlamaForCausalLM"),
+    "smollm3": _llama("smollm3", "SmolLM3ForCausalLM"),
+    "qwen2": Architecture("qwen2", "Qwen2ForCausalLM", _LLAMA),
+    "qwen3": Architecture("qwen3", "Qwen3ForCausalLM", _LLAMA | _QK_NORMS),
     "qwen3moe": Architecture(
-        "qwen3_moe",
-        "Qwen3MoeForCausalLM",
-        _QK_NORMS | _experts("mlp", "gate_proj", "up_proj", "down_proj"),
+        "qwen3_moe", "Qwen3MoeForCausalLM", _LLAMA | _QK_NORMS | _QWEN_EXPERTS
     ),
-    "gemma2": Architecture("gemma2", "Gemma2ForCausalLM", _GEMMA),
-    "gemma3": Architecture("gemma3_text", "Gemma3ForCausalLM", _GEMMA | _QK_NORMS),
+    "qwen3next": _hybrid(
+        "qwen3_next", "Qwen3NextForCausalLM", _QWEN3_NEXT | _QWEN_EXPERTS | _SHARED_EXPERT
+    ),
+    "qwen35": _hybrid("qwen3_5_text", "Qwen3_5ForCausalLM", _QWEN35),
+    "qwen35moe": _hybrid(
+        "qwen3_5_moe_text", "Qwen3_5MoeForCausalLM", _QWEN35 | _QWEN_EXPERTS | _SHARED_EXPERT
+    ),
+    "gemma2": _gemma("gemma2", "Gemma2ForCausalLM", _GEMMA),
+    "gemma3": _gemma("gemma3_text", "Gemma3ForCausalLM", _GEMMA | _QK_NORMS),
+    "gemma4": Architecture(
+        "gemma4_text", "Gemma4ForCausalLM", _GEMMA4, _GEMMA4_OUTER, overflows_fp16=True
+    ),
+    "gpt-oss": Architecture("gpt_oss", "GptOssForCausalLM", _GPT_OSS, overflows_fp16=True),
+    "olmo2": Architecture("olmo2", "Olmo2ForCausalLM", _POST_NORMS | _QK_NORMS),
     "phi3": Architecture("phi3", "Phi3ForCausalLM", _PHI3),
 }
-_MIXTRAL = Architecture(
-    "mixtral", "MixtralForCausalLM", _experts("block_sparse_moe", "w1", "w3", "w2")
-)
+_MIXTRAL = _LLAMA | _experts("block_sparse_moe.experts", "block_sparse_moe.gate", "w1", "w3", "w2")
+# Types that llama.cpp files under another's name, and the setting that tells them from it.
+_VARIANTS = {
+    "llama": ("expert_count", _llama("mixtral", "MixtralForCausalLM", _MIXTRAL)),
+    "mistral3": ("attention.temperature_scale", _llama("ministral3", "Ministral3ForCausalLM")),
+    "olmo2": (
+        "attention.sliding_window",
+        Architecture("olmo3", "Olmo3ForCausalLM", _POST_NORMS | _QK_NORMS),
+    ),
+}
 
 
-def read_architecture(header: Header) -> tuple[Architecture, dict[str, Any]]:
-    """Also returns config.json, but for the tokens' ids."""
+def read_architecture(header: Header) -> Architecture:
     if (kind := header.get("general.type", str, "model")) != "model":
         raise unsupported(f"a GGUF file of type {kind!r}", "models")
-    name = header.get("general.architecture", str)
+    name = header.architecture
     if name not in _ARCHITECTURES:
         raise unsupported(f"the GGUF architecture {name!r}", ", ".join(_ARCHITECTURES))
     if not header.get(f"{name}.attention.causal", bool, True):
         raise unsupported("a GGUF model whose attention is not causal", "language models")
-    is_mixtral = name == "llama" and header.get("llama.expert_count", int, 0)
-    architecture = _MIXTRAL if is_mixtral else _ARCHITECTURES[name]
-    config = {"model_type": architecture.model_type, "architectures": [architecture.class_name]}
-    shared = _shared_settings(header, name)
-    return architecture, config | shared | _own_settings(header, name, shared)
-
-
-def _shared_settings(h: Header, name: str) -> dict[str, Any]:
-    if "token_embd.weight" not in h.tensors:
-        raise h.damaged("it lacks token_embd.weight")
-    hidden, heads = h.count(f"{name}.embedding_length"), h.count(f"{name}.attention.head_count")
-    head_dim = h.count(f"{name}.attention.key_length", hidden // heads)
-    context = h.count(f"{name}.context_length")
-    has_bf16 = any(each.kind.name == "BF16" for each in h.tensors.values())
-    return {
-        # Gemma's activations overflow fp16.
-        "dtype": "bfloat16" if has_bf16 or name.startswith("gemma") else "float16",
-        "vocab_size": h.tensors["token_embd.weight"].shape[0],
-        "tie_word_embeddings": "output.weight" not in h.tensors,
-        "num_hidden_layers": h.count(f"{name}.block_count", most=MAX_LAYERS),
-        "hidden_size": hidden,
-        "intermediate_size": h.count(f"{name}.feed_forward_length"),
-        "num_attention_heads": heads,
-        "num_key_value_heads": h.count(f"{name}.attention.head_count_kv", heads),
-        "head_dim": head_dim,
-        "rms_norm_eps": h.number(f"{name}.attention.layer_norm_rms_epsilon"),
-        "max_position_embeddings": context,
-        "rope_parameters": read_rope(h, name, head_dim, context),
-    }
-
-
-def _own_settings(h: Header, name: str, shared: Mapping[str, Any]) -> dict[str, Any]:
-    own: dict[str, Any] = {}
-    # Gemma 2's first files left it out.
-    window = h.get(f"{name}.attention.sliding_window", int, 4096 * (name == "gemma2")) or None
-    if name != "qwen2" and "blk.0.attn_q.bias" in h.tensors:
-        own["attention_bias"] = True
-    if "blk.0.ffn_down.bias" in h.tensors:
-        own["mlp_bias"] = True
-    if h.get(f"{name}.expert_count", int, 0):
-        count = "num_local_experts" if name == "llama" else "num_experts"
-        own[count] = h.count(f"{name}.expert_count")
-        own["num_experts_per_tok"] = h.count(f"{name}.expert_used_count")
-    if name == "qwen3moe":
-        own["moe_intermediate_size"] = h.count(f"{name}.expert_feed_forward_length")
-        own["norm_topk_prob"] = True
-    if name == "phi3":
-        original = f"{name}.rope.scaling.original_context_length"
-        own["original_max_position_embeddings"] = h.count(
-            original, shared["max_position_embeddings"]
-        )
-        own["sliding_window"] = window
-    if name.startswith("gemma"):
-        own |= _gemma_settings(h, name, shared, window)
-    return own
-
-
-def _gemma_settings(
-    h: Header, name: str, shared: Mapping[str, Any], window: int | None
-) -> dict[str, Any]:
-    layers = shared["num_hidden_layers"]
-    period, layers_of_27b = (2, 46) if name == "gemma2" else (6, 62)
-    period = h.count(f"{name}.attention.sliding_window_pattern", period if window else 1)
-    own: dict[str, Any] = {
-        "sliding_window": window or shared["max_position_embeddings"],
-        "layer_types": [
-            "sliding_attention" if (layer + 1) % period else "full_attention"
-            for layer in range(layers)
-        ],
-        # The file does not say, and llama.cpp too goes by the model's depth.
-        "query_pre_attn_scalar": shared["hidden_size"] // shared["num_attention_heads"]
-        if layers == layers_of_27b
-        else shared["head_dim"],
-    }
-    for cap, usual in _GEMMA2_CAPS.items():
-        is_capped = h.values.get(f"{name}.{cap}", name == "gemma2")
-        own[cap] = h.number(f"{name}.{cap}", usual) if is_capped else None
-    if name == "gemma3":
-        own["rope_parameters"] = {
-            "full_attention": shared["rope_parameters"],
-            "sliding_attention": read_sliding_rope(h),
-        }
-    return own
+    if any(".hadamard." in key for key in header.values):
+        raise unsupported("a GGUF model with Hadamard rotations", "those with plain weights")
+    if name in _VARIANTS and header.values.get(f"{name}.{_VARIANTS[name][0]}"):
+        return _VARIANTS[name][1]
+    return _ARCHITECTURES[name]

@@ -9,7 +9,7 @@ from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType
 from gguf.quants import IQ4_NL, dequantize
 from torch import Tensor
 
-from anybit.conversion.matrices import Coded, Foreign, Matrix, powers_of_two
+from anybit.conversion.matrices import Coded, Foreign, powers_of_two
 from anybit.conversion.source import unsupported
 from anybit.formats import BLOCK, FORMATS
 
@@ -71,7 +71,7 @@ _KEPT = {
 }
 
 
-def read_matrix(key: str, kind: GGMLQuantizationType, data: Tensor, cols: int) -> Matrix:
+def read_matrix(key: str, kind: GGMLQuantizationType, data: Tensor, cols: int) -> Coded | Foreign:
     """data: [rows, bytes]."""
     block, size = GGML_QUANT_SIZES[kind]
     if not (kept := _KEPT.get(kind.name)):
@@ -83,7 +83,7 @@ def read_matrix(key: str, kind: GGMLQuantizationType, data: Tensor, cols: int) -
             read=lambda rows: read_values(kind, data[rows]),
         )
     codes, scales, *lowest = (
-        each.reshape(len(data), -1) for each in kept.decode(data.view(-1, size))
+        each.view(len(data), -1) for each in _decoded(kept, data.view(-1, size))
     )
     centre = 2 ** (FORMATS[kept.format].bits - 1)
     return Coded(
@@ -96,6 +96,16 @@ def read_matrix(key: str, kind: GGMLQuantizationType, data: Tensor, cols: int) -
         offsets=lowest[0] + centre * scales if lowest else None,
         table=None if kept.table is None else torch.tensor(kept.table, dtype=torch.float32),
     )
+
+
+def _decoded(kept: _Kept, blocks: Tensor) -> list[Tensor]:
+    """A few at a time, since Gemma 4's embeddings for its layers are billions of weights."""
+    wholes = [each.new_empty(len(blocks), each.shape[1]) for each in kept.decode(blocks[:1])]
+    step = 2**20 // blocks.shape[1]
+    for first in range(0, len(blocks), step):
+        for whole, some in zip(wholes, kept.decode(blocks[first : first + step]), strict=True):
+            whole[first : first + step] = some
+    return wholes
 
 
 def read_values(kind: GGMLQuantizationType, data: Tensor) -> Tensor:

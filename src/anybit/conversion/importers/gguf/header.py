@@ -6,7 +6,7 @@ The `gguf` package's reader takes seconds for a vocabulary, and follows a damage
 import math
 import os
 import struct
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
@@ -58,6 +58,14 @@ class Place:
     def bytes(self) -> int:
         return math.prod(self.shape[:-1]) * self.row_bytes
 
+    def split(self, sizes: list[int]) -> list["Place"]:
+        """Along its first side."""
+        parts, start = [], self.start
+        for size in sizes:
+            parts.append(replace(self, start=start, shape=(size, *self.shape[1:])))
+            start += parts[-1].bytes
+        return parts
+
     def read(self) -> Tensor:
         """[rows, row_bytes] uint8, where a vector is one row."""
         try:
@@ -73,6 +81,11 @@ class Header:
         self.values, self.tensors = _read(path)
         if (count := self.get("split.count", int, 1)) > 1:
             self._join(count)
+
+    @property
+    def architecture(self) -> str:
+        """With which the keys of the model's settings start."""
+        return self.get("general.architecture", str)
 
     def get(self, key: str, kind: type[Value], default: Value | None = None) -> Value:
         value = self.values.get(key, default)
@@ -99,6 +112,11 @@ class Header:
         if values and type(values[0]) is not kind:
             raise self.damaged(f"{key} is not a list of {kind.__name__}")
         return values
+
+    def for_each_layer(self, key: str, kind: type[Value], layers: int) -> list[Value]:
+        if len(values := self.items(key, kind)) < layers:
+            raise self.damaged(f"{key} does not have a value for each layer")
+        return values[:layers]
 
     def damaged(self, problem: str) -> CheckpointError:
         return _damaged(self.path, problem)

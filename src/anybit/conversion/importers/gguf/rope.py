@@ -9,32 +9,46 @@ from anybit.conversion.source import unsupported
 
 ROPE_TENSORS = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight")
 
-# `scale_linear` is llama.cpp's older name for the factor. `global` and `local` are Ollama's.
-_BASE, _FACTOR = ("freq_base", "global.freq_base"), ("scaling.factor", "scale_linear")
-_SLIDING_BASE = ("freq_base_swa", "local.freq_base")
+# `scale_linear` is llama.cpp's older name for the factor.
+_FACTOR = ("scaling.factor", "scale_linear")
 _KEYS = (
-    *(*_BASE, *_FACTOR, "dimension_count", "scaling.type", "scaling.attn_factor"),
+    *("freq_base", *_FACTOR, "dimension_count", "scaling.type", "scaling.attn_factor"),
     *("scaling.original_context_length", "scaling.finetuned", "scaling.yarn_truncate"),
     *("scaling.yarn_beta_fast", "scaling.yarn_beta_slow", "scaling.yarn_attn_factor"),
 )
+# The axes of an image's positions, which are all alike in text.
+_AXES = ("dimension_sections", "mrope_section", "mrope_interleaved")
+_OWN_KEYS = {
+    **dict.fromkeys(("gemma3", "olmo2"), ("freq_base_swa",)),
+    "gemma4": ("freq_base_swa", "dimension_count_swa"),
+    "mistral3": ("scaling.yarn_log_multiplier",),
+    **dict.fromkeys(("qwen35", "qwen35moe"), _AXES),
+}
+_PARTIAL = ("phi3", "qwen3next", "qwen35", "qwen35moe")
 # Known only at the values at which they change nothing.
 _NEUTRAL = {
     "scaling.alpha": (0,),
+    "scaling.mscale": (1,),
     "scaling.yarn_log_multiplier": (0,),
     "scaling.yarn_ext_factor": (-1, 1),
 }
 
 
-def read_rope(h: Header, name: str, head_dim: int, context: int) -> dict[str, Any]:
-    _check_keys(h, name)
-    usual = 1e6 if name == "gemma3" else 1e4
-    rope: dict[str, Any] = {"rope_theta": h.number(_stated(h, name, _BASE), usual)}
+def read_rope(h: Header, head_dim: int, context: int) -> dict[str, Any]:
+    _check_keys(h, name := h.architecture)
+    usual = 1e6 if name in ("gemma3", "gemma4") else 1e4
+    rope: dict[str, Any] = {"rope_theta": h.number(f"{name}.rope.freq_base", usual)}
     columns = h.count(f"{name}.rope.dimension_count", head_dim, most=head_dim)
-    if columns != head_dim:
-        if name != "phi3":
-            raise unsupported(f"a GGUF {name} that rotates part of each head", "that of phi3")
+    if name in _PARTIAL:
         rope["partial_rotary_factor"] = columns / head_dim
+    elif columns != head_dim:
+        known = f"those of {', '.join(_PARTIAL)}"
+        raise unsupported(f"a GGUF {name} that rotates part of each head", known)
+    if sections := h.items(f"{name}.rope.dimension_sections", int, [])[:3]:
+        rope |= {"mrope_section": sections, "mrope_interleaved": True}
     scaling, factor_key = f"{name}.rope.scaling", _stated(h, name, _FACTOR)
+    if name == "gemma4":
+        return rope | _proportional(h, head_dim, factor_key)
     original = h.count(f"{scaling}.original_context_length", context)
     gain = h.number(f"{scaling}.attn_factor", 1.0)
     if factors := [_factors(h, each, columns // 2) for each in ROPE_TENSORS if each in h.tensors]:
@@ -64,17 +78,26 @@ def read_rope(h: Header, name: str, head_dim: int, context: int) -> dict[str, An
     return rope | {"rope_type": "linear", "factor": factor}
 
 
-def read_sliding_rope(h: Header) -> dict[str, Any]:
-    """Of Gemma 3's layers with a window, which are never scaled."""
-    return {
-        "rope_type": "default",
-        "rope_theta": h.number(_stated(h, "gemma3", _SLIDING_BASE), 1e4),
-    }
+def read_sliding_rope(h: Header, usual_base: float) -> dict[str, Any]:
+    """Of layers with a window, which are never scaled."""
+    base = h.number(f"{h.architecture}.rope.freq_base_swa", usual_base)
+    return {"rope_type": "default", "rope_theta": base}
+
+
+def _proportional(h: Header, head_dim: int, factor_key: str) -> dict[str, Any]:
+    """Gemma 4 leaves its slowest pairs unrotated, which the file states by huge divisors."""
+    if "rope_freqs.weight" not in h.tensors:
+        raise h.damaged("it lacks rope_freqs.weight")
+    divisors = _factors(h, "rope_freqs.weight", head_dim // 2)
+    rotated = divisors.count(1)
+    if any(each < 1e20 for each in divisors[rotated:]) or h.values.get(factor_key, 0) not in (0, 1):
+        raise unsupported("a GGUF gemma4 whose rope is scaled", "its proportional rope")
+    return {"rope_type": "proportional", "partial_rotary_factor": 2 * rotated / head_dim}
 
 
 def _check_keys(h: Header, name: str) -> None:
     """One that is passed over would put every token at the wrong angle."""
-    known, prefix = _KEYS + _SLIDING_BASE * (name == "gemma3"), f"{name}.rope."
+    known, prefix = _KEYS + _OWN_KEYS.get(name, ()), f"{name}.rope."
     for key, value in h.values.items():
         own = key.removeprefix(prefix)
         if key.startswith(prefix) and own not in known and value not in _NEUTRAL.get(own, ()):
@@ -88,13 +111,16 @@ def _stated(h: Header, name: str, spellings: tuple[str, ...]) -> str:
 
 def _yarn(h: Header, scaling: str, factor: float, gain: float) -> dict[str, Any]:
     yarn: dict[str, Any] = {"rope_type": "yarn", "factor": factor}
-    yarn["truncate"] = h.get(f"{scaling}.yarn_truncate", bool, True)
+    # Older files do not say, and gpt-oss is the one model that does not truncate.
+    yarn["truncate"] = h.get(f"{scaling}.yarn_truncate", bool, h.architecture != "gpt-oss")
     for theirs in ("beta_fast", "beta_slow", "attn_factor"):
         if (key := f"{scaling}.yarn_{theirs}") in h.values:
             yarn[theirs.replace("attn", "attention")] = h.number(key)
+    step = 0.1 * math.log(max(factor, 1))
+    if h.values.get(key := f"{scaling}.yarn_log_multiplier"):  # Transformers' mscale_all_dim
+        yarn.setdefault("attention_factor", (1 + step) / (1 + step * h.number(key)))
     if gain != 1:
-        usual = 1 + 0.1 * math.log(max(factor, 1))
-        yarn["attention_factor"] = gain * yarn.get("attention_factor", usual)
+        yarn["attention_factor"] = gain * yarn.get("attention_factor", 1 + step)
     return yarn
 
 

@@ -27,6 +27,8 @@ def read_sampling(h: Header) -> dict[str, Any]:
         f"{_PREFIX}.penalty_last_n"
     ) != 0:
         settings["repetition_penalty"] = h.number(key)
+    if banned := h.items("tokenizer.ggml.suppress_tokens", int, []):
+        settings["suppress_tokens"] = banned
     for name in _LACKING:
         if h.values.get(f"{_PREFIX}.{name}"):
             warnings.warn(

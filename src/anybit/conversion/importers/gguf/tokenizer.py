@@ -32,9 +32,13 @@ _ENDS |= {
     "<|end_of_text|>",
     "<|eot|>",
     "<EOT>",
+    "<turn|>",
+    "<|tool_response>",
     "<\uff5cend\u2581of\u2581sentence\uff5c>",
 }
-_MARKER = re.compile(r"<\|\w+\|>|<start_of_turn>")
+# In gpt-oss's Harmony, <|end|> only parts the messages of a reply, and these end it.
+_HARMONY_ENDS = frozenset(("<|return|>", "<|call|>"))
+_MARKER = re.compile(r'<\|[\w"]+\|?>|<\w+\|>|<start_of_turn>')
 _TEMPLATE = "tokenizer.chat_template"
 
 _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
@@ -43,8 +47,8 @@ _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 
 
-def _words(digits: str) -> str:
-    return rf"{_CONTRACTION}|{_LEAD}\p{{L}}+|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_BLANKS}"
+def _words(digits: str, letters: str = r"\p{L}") -> str:
+    return rf"{_CONTRACTION}|{_LEAD}[{letters}]+|{digits}| ?[^\s{letters}\p{{N}}]+[\r\n]*|{_BLANKS}"
 
 
 def _cased_words(ending: str, digits: str) -> str:
@@ -73,7 +77,11 @@ _SPLITTINGS = {
         ),
         ("dbrx smaug-bpe", _Splitting((_words(r"\p{N}{1,3}"),))),
         ("qwen2 deepseek-r1-qwen", _Splitting((_words(r"\p{N}"),), composes=True)),
-        ("tekken", _Splitting((_cased_words("", r"\p{N}"),), whole_words=True, adds_bos=True)),
+        ("qwen35", _Splitting((_words(r"\p{N}", r"\p{L}\p{M}"),), composes=True)),
+        (
+            "tekken pixtral",
+            _Splitting((_cased_words("", r"\p{N}"),), whole_words=True, adds_bos=True),
+        ),
         ("gpt-4o", _Splitting((_cased_words(f"{_CONTRACTION}?", r"\p{N}{1,3}"),))),
     )
     for name in names.split()
@@ -102,7 +110,11 @@ class Vocabulary:
     def special_ids(self) -> dict[str, Any]:
         """As config.json has them."""
         named = [self._id(name) for name in ("eos", "eot", "eom")]
-        found = [self._ids[each] for each in sorted(_ENDS) if each in self._ids]
+        listed = self._header.items(f"{_PREFIX}.eos_token_ids", int, [])
+        named += [each for each in listed if 0 <= each < len(self._tokens)]
+        is_harmony = self._ids.keys() >= _HARMONY_ENDS
+        usual = _ENDS - {"<|end|>"} | _HARMONY_ENDS if is_harmony else _ENDS
+        found = [self._ids[each] for each in sorted(usual) if each in self._ids]
         ends = list(dict.fromkeys(each for each in (*named, *found) if each is not None))
         return {
             "bos_token_id": self._id("bos"),
@@ -143,6 +155,10 @@ class Vocabulary:
         for token in self._ids.keys() & {*_ENDS, *markers}:
             if token in _ENDS or self._types[self._ids[token]] == TokenType.NORMAL:
                 self._types[self._ids[token]] = TokenType.CONTROL.value
+        if self._kind == "gemma4":  # llama.cpp retypes those that its own parser has to see
+            for token, index in self._ids.items():
+                if self._types[index] == TokenType.USER_DEFINED and _MARKER.fullmatch(token):
+                    self._types[index] = TokenType.CONTROL.value
 
     def _id(self, name: str) -> int | None:
         index = self._header.get(f"{_PREFIX}.{name}_token_id", int, -1)
@@ -155,13 +171,13 @@ class Vocabulary:
         return values
 
     def _build(self) -> Tokenizer:
-        if self._kind not in ("gpt2", "llama"):
-            raise unsupported(f"GGUF's tokenizer {self._kind!r}", "gpt2 and llama")
+        if self._kind not in ("gpt2", "llama", "gemma4"):
+            raise unsupported(f"GGUF's tokenizer {self._kind!r}", "gpt2, llama and gemma4")
         if not self._tokens:
             raise self._header.damaged(f"it lacks {_PREFIX}.tokens")
         tokenizer, adds_bos = self._byte_level() if self._kind == "gpt2" else self._sentencepiece()
         # Phi-3's markers swallow the blanks that follow them.
-        strips = self._kind == "llama" and self._header.values["general.architecture"] == "phi3"
+        strips = self._kind == "llama" and self._header.architecture == "phi3"
         tokenizer.add_tokens(
             [
                 AddedToken(
@@ -189,10 +205,13 @@ class Vocabulary:
         if name not in _SPLITTINGS:
             raise unsupported(f"GGUF's pre-tokenizer {name!r}", ", ".join(_SPLITTINGS))
         splitting = _SPLITTINGS[name]
-        merges = [each.partition(" ")[::2] for each in self._header.items(f"{_PREFIX}.merges", str)]
-        if len(self._possible(merges)) < len(merges):
-            raise self._header.damaged("its merges do not fit its tokens")
-        tokenizer = Tokenizer(models.BPE(self._ids, merges, ignore_merges=splitting.whole_words))
+        # SmolLM3 has Llama 3's tokenizer, though the converter names another.
+        whole_words = splitting.whole_words or (
+            self._header.architecture == "smollm3" and name == "smaug-bpe"
+        )
+        tokenizer = Tokenizer(
+            models.BPE(self._ids, self._listed_merges(), ignore_merges=whole_words)
+        )
         if splitting.composes:
             tokenizer.normalizer = normalizers.NFC()
         tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
@@ -204,20 +223,30 @@ class Vocabulary:
         tokenizer.decoder = decoders.ByteLevel()
         return tokenizer, splitting.adds_bos
 
-    def _sentencepiece(self) -> tuple[Tokenizer, bool]:
+    def _listed_merges(self) -> list[tuple[str, str]]:
+        merges = [each.partition(" ")[::2] for each in self._header.items(f"{_PREFIX}.merges", str)]
+        if len(self._possible(merges)) < len(merges):
+            raise self._header.damaged("its merges do not fit its tokens")
+        return merges
+
+    def _scored_merges(self) -> list[tuple[str, str]]:
         """SentencePiece merges any two neighbours that make a token, the best score first."""
         scores = self._for_each_token("scores", float, 0.0)
-        merges = [
+        return [
             pair
             for token, index in sorted(self._ids.items(), key=lambda each: -scores[each[1]])
             if self._types[index] == TokenType.NORMAL and len(token) <= _LONGEST_MERGED
             for pair in self._possible([(token[:at], token[at:]) for at in range(1, len(token))])
         ]
+
+    def _sentencepiece(self) -> tuple[Tokenizer, bool]:
+        is_gemma4 = self._kind == "gemma4"
+        merges = self._listed_merges() if is_gemma4 else self._scored_merges()
         unknown = "<unk>" if "<unk>" in self._ids else None
         tokenizer = Tokenizer(
             models.BPE(self._ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
         )
-        leads = self._header.get(f"{_PREFIX}.add_space_prefix", bool, True)
+        leads = self._header.get(f"{_PREFIX}.add_space_prefix", bool, not is_gemma4)
         # Text after a special token starts with a space too, as each of Phi-3's turns does.
         tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(
             _SPACE, prepend_scheme="always" if leads else "never", split=False

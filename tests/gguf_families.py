@@ -1,0 +1,106 @@
+"""What the tests of GGUF share: small models whose settings make each mapping show, and files."""
+
+import json
+
+import gguf
+import numpy as np
+import torch
+from foreign import GGUF_SETTINGS, imported, write_gguf
+from oracle import engine_logits
+
+from anybit import Engine, EngineConfig
+
+IDS = torch.randint(8, 257, (50,), generator=torch.Generator().manual_seed(0)).tolist()
+
+_YARN = {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 16}
+_DELTA = {
+    "num_hidden_layers": 2,
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+    "linear_num_value_heads": 6,
+}
+_EXPERTS = {"moe_intermediate_size": 32, "num_experts": 4}
+_SHARED = _EXPERTS | {"shared_expert_intermediate_size": 64}
+_SLIDING = ["sliding_attention", "full_attention"] * 2
+# Transformers' type, and settings.
+FAMILIES = {
+    "qwen35": ("qwen3_5_text", _DELTA | {"tie_word_embeddings": True}),
+    "qwen35moe": ("qwen3_5_moe_text", _DELTA | _SHARED),
+    "qwen3next": ("qwen3_next", _DELTA | _SHARED),
+    "gemma4": (
+        "gemma4_text",
+        {
+            "hidden_size_per_layer_input": 32,
+            "use_double_wide_mlp": True,
+            "final_logit_softcapping": 5.0,
+        },
+    ),
+    "gemma4-moe": (
+        "gemma4_text",
+        _EXPERTS
+        | {
+            "enable_moe_block": True,
+            "top_k_experts": 2,
+            "hidden_size_per_layer_input": 0,
+            "num_kv_shared_layers": 0,
+            "attention_k_eq_v": True,
+            "num_global_key_value_heads": 1,
+        },
+    ),
+    "gpt-oss": (
+        "gpt_oss",
+        {
+            "num_hidden_layers": 2,
+            "layer_types": _SLIDING[:2],
+            "num_local_experts": 4,
+            "rope_parameters": _YARN | {"rope_theta": 150.0, "truncate": False},
+        },
+    ),
+    "smollm3": ("smollm3", {"no_rope_layers": [1, 1, 1, 0]}),
+    "olmo2": (
+        "olmo3",
+        {
+            "layer_types": _SLIDING,
+            "rope_parameters": {
+                "full_attention": _YARN | {"rope_theta": 500.0, "attention_factor": 1.2},
+                "sliding_attention": {"rope_type": "default", "rope_theta": 500.0},
+            },
+        },
+    ),
+    "mistral3": (
+        "ministral3",
+        {
+            "rope_parameters": _YARN
+            | {"rope_theta": 1e4, "llama_4_scaling_beta": 0.5, "mscale": 1.0, "mscale_all_dim": 1.0}
+        },
+    ),
+}
+
+
+def native_error(path, model, **settings):
+    """At the median position, since rounding can flip a near tie between experts."""
+    config = EngineConfig(route="native", activations="float", **settings)
+    ours = engine_logits(Engine.from_pretrained(path, config), IDS, (37, 1))
+    with torch.no_grad():
+        theirs = model(torch.tensor([IDS]), use_cache=False).logits[0, :, : ours.shape[1]]
+    return ((ours - theirs).norm(dim=1) / theirs.norm(dim=1))[25:].median().item()
+
+
+FLOATS = {"token_embd.weight": np.ones((8, 64), np.float32)}
+
+
+def random_blocks(kind, rows, cols):
+    """The package writes few types, but any bytes are a block if its scales are sane."""
+    block, size = gguf.GGML_QUANT_SIZES[kind]
+    count = rows * cols // block
+    blocks = np.random.default_rng(0).integers(256, size=(100 * count, size), dtype=np.uint8)
+    with np.errstate(all="ignore"):
+        largest = np.abs(gguf.dequantize(blocks, kind)).max(1)
+    return blocks[(largest > 1) & (largest < 1000)][:count].reshape(rows, -1)
+
+
+def written(tmp_path, name, architecture="llama", **values):
+    path = write_gguf(tmp_path / "a.gguf", architecture, GGUF_SETTINGS | values, FLOATS)
+    imported(path)
+    return json.loads((tmp_path / "out" / name).read_text())
