@@ -1,15 +1,18 @@
-"""The engine's own targets: speculation, start-up time, peak memory, and what rounding costs.
+"""The engine's own targets: speculation, shared steps, start-up time, peak memory, and rounding.
 
-Usage: python benchmarks/engine.py {speculation,start,memory,accuracy} [--model NAME] ...
+Usage: python benchmarks/engine.py {speculation,sharing,start,memory,accuracy} [--model NAME] ...
 Run it with nothing else running.
 """
 
 import argparse
+import asyncio
 import json
+import random
 import statistics
 import subprocess
 import sys
 import time
+from itertools import pairwise
 from pathlib import Path
 
 import torch
@@ -72,6 +75,51 @@ def speculation(arguments: argparse.Namespace) -> None:
                 [task, name, str(tokens), *figures, f"{min(ratios):.2f}-{max(ratios):.2f}"]
             )
     print(table(lines))
+
+
+def sharing(arguments: argparse.Namespace) -> None:
+    """What a long prompt costs others, and what it takes alone against steps of a fixed size."""
+    engine = Engine.from_pretrained(quantized(arguments.model), EngineConfig(route=arguments.route))
+    one_token, rng = SamplingParams(max_tokens=1), random.Random(0)
+
+    def random_prompt(length: int) -> list[int]:
+        return rng.choices(range(engine.inputs().vocabulary), k=length)
+
+    async def seconds_for(length: int) -> float:
+        start = time.perf_counter()
+        await asyncio.to_thread(engine.generate, random_prompt(length), one_token)
+        return time.perf_counter() - start
+
+    async def with_short_requests() -> str:
+        long, waits = asyncio.create_task(seconds_for(arguments.tokens)), []
+        while not (await asyncio.wait([long], timeout=0.7))[0]:
+            waits.append(await seconds_for(32))
+        return f"{await long:.1f} s; {len(waits)} short requests wait up to {max(waits):.2f} s"
+
+    async def with_a_stream() -> str:
+        endless = SamplingParams(max_tokens=10**6, temperature=0, ignore_eos=True)
+        long, times = None, []
+        async for _ in engine.astream("One, two, three,", endless):
+            times.append(time.perf_counter())
+            long = long or asyncio.create_task(seconds_for(arguments.tokens))
+            if long.done():
+                gap = max(later - earlier for earlier, later in pairwise(times))
+                return f"{await long:.1f} s; the stream's gaps are up to {gap:.2f} s"
+        sys.exit("The stream ended before the prompt did.")
+
+    engine.generate(random_prompt(64), one_token)
+    lines = [["alone", f"{asyncio.run(seconds_for(arguments.tokens)):.1f} s"]]
+    if engine.route == "native":
+        ids, step = random_prompt(arguments.tokens), engine.config.max_num_tokens
+        pages = list(range(-(-len(ids) // PAGE_TOKENS)))
+        program = engine.model.capture(engine.config, Capacity(step, 1, len(ids), len(pages)))
+        start = time.perf_counter()
+        for first in range(0, len(ids), step):
+            program.run([(ids[first : first + step], first, pages, 0)])
+        lines.append([f"in steps of {step}", f"{time.perf_counter() - start:.1f} s"])
+    lines.append(["with short requests", asyncio.run(with_short_requests())])
+    lines.append(["with a stream", asyncio.run(with_a_stream())])
+    print(table([[f"a prompt of {arguments.tokens:,} tokens", "takes"], *lines]))
 
 
 def seconds_to_first_byte(*command: str) -> float:
@@ -150,12 +198,14 @@ def accuracy(arguments: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    benchmarks = {each.__name__: each for each in (speculation, start, memory, accuracy)}
+    benchmarks = {each.__name__: each for each in (speculation, sharing, start, memory, accuracy)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("benchmark", choices=benchmarks)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--draft", help="a draft model, for speculation")
     parser.add_argument("--text", type=Path, default=Path("test.txt"), help="for accuracy")
+    parser.add_argument("--tokens", type=int, default=6000, help="for sharing")
+    parser.add_argument("--route", choices=["native", "eager"], help="for sharing")
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
     limit_torch_threads()

@@ -3,6 +3,7 @@
 import random
 import zlib
 from collections import Counter
+from functools import partial
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from anybit import EngineConfig, SamplingParams
 from anybit.engine.core import Core
 from anybit.engine.decoding.sampler import Sampler
 from anybit.engine.decoding.speculation import Speculator
+from anybit.engine.scheduling import blocks
 from anybit.engine.scheduling.blocks import BlockAllocator
 from anybit.engine.scheduling.capacity import Footprint, fit
 from anybit.engine.scheduling.request import Request
@@ -165,10 +167,13 @@ def test_no_request_notices_the_others_or_a_full_cache(kinds, seeds):
                 core.cancel([rng.choice(jobs)[0]])
             if step % 50 == 49 and scheduler.running:
                 scheduler.distrust(scheduler.running[-1].blocks[-1:] if step < 200 else ())
+            if jobs and rng.random() < 0.2:
+                rng.choice(jobs)[0].sequence.is_paused = partial(bool, rng.random() < 0.4)
             before = {each: each.computed for each in scheduler.running}
             steps, tokens, was_idle = core.steps, core.computed_tokens, core.is_idle
             core.step()
-            assert core.steps > steps or was_idle or core.is_idle
+            live = [*scheduler.running, *scheduler.waiting]
+            assert core.steps > steps or was_idle or all(each.is_paused() for each in live)
             assert core.computed_tokens - tokens <= budget
             reused += any(
                 each not in before and each.computed > budget for each in scheduler.running
@@ -249,7 +254,54 @@ def test_a_batch_computes_its_common_start_once():
     assert chats.ask(*[start + chats.text(100) for _ in range(6)]) == 320 + 6 * 100
 
 
-def test_memory_stays_bounded_over_many_chats():
+@pytest.fixture
+def free_memory(monkeypatch):
+    """Makes a machine with that many bytes, less what the given engines have touched."""
+
+    def install(total, *engines):
+        def left():
+            return total - sum(each.scheduler.touched_bytes for each in engines)
+
+        monkeypatch.setattr(blocks, "free_memory", left)
+        monkeypatch.setattr(blocks, "_RECHECK_SECONDS", 0)
+
+    return install
+
+
+# Llama 3.1 8B's sizes.
+DENSE = Footprint(2**33, 2_097_152)
+
+
+@pytest.mark.parametrize("sizes", [DENSE, HYBRID, WINDOWED._replace(window_page=1_900_544)])
+def test_agents_that_alternate_keep_their_prefixes(sizes, free_memory):
+    chats = Chats(sizes, max_batch_size=1)
+    free_memory(8 * 10**9, chats)
+    histories = [chats.text(900) for _ in range(2 if sizes is DENSE else 4)]
+    for turn in range(2):
+        for history in histories:
+            assert chats.ask(history, count=20) <= (30 + 16 if turn else 900)
+            history += answer(history, 20) + chats.text(30)
+
+
+def test_each_engine_keeps_a_share_of_what_the_others_left(free_memory):
+    first, second, total = Chats(DENSE), Chats(DENSE), 6 * 10**8
+    free_memory(total, first, second)
+    for chats in (first, second):
+        for _ in range(14):
+            chats.ask(chats.text(130))
+    assert first.scheduler.touched_bytes == pytest.approx(total / 3, rel=0.1)
+    assert second.scheduler.touched_bytes == pytest.approx(total * 2 / 9, rel=0.15)
+
+
+def test_one_long_prompt_keeps_little_of_what_its_window_has_passed(free_memory):
+    chats = Chats(WINDOWED)
+    free_memory(10**12, chats)
+    chats.ask(chats.text(3000))
+    assert chats.scheduler.windows.allocator.touched <= (128 + 512) // 16 + 3 * 10 + 2
+
+
+def test_memory_stays_bounded_over_many_chats(free_memory):
+    free_memory(0)
     chats = Chats(HYBRID._replace(window_page=WINDOWED.window_page, window=128))
     for _ in range(8):
         chats.ask(chats.text(1200), count=20)

@@ -59,7 +59,7 @@ def test_the_background_loop_survives_one_failed_step_and_not_two(faults):
         core.submit([each])
         assert ended.wait(60)
 
-    core.start(
+    core.listen(
         lambda: [ended.set() for each, ended in unfinished.copy().items() if each.finish_reason]
     )
     finish(first)

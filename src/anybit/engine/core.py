@@ -1,7 +1,7 @@
 """The engine's core: takes requests, runs steps for all of them, and cancels them.
 
 It steps any `Runnable`, and does not know what that runs on. Whoever waits for a result runs the
-next step, so it needs no thread. For callers that cannot wait, `start` gives it one.
+next step, so it needs no thread. For callers that cannot wait, `listen` gives it one.
 """
 
 import logging
@@ -10,7 +10,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import cast
 
 import torch
@@ -54,14 +54,22 @@ class Core:
         self._busy = 0  # the thread whose turn it is
         self._has_work = threading.Event()
         self._thread: threading.Thread | None = None
+        self._listeners: set[Callable[[], object]] = set()
+        self._stays = False  # its thread, even with no listener
+        self._device_turn: Callable[[], AbstractContextManager[object]] = nullcontext
 
     @property
     def is_idle(self) -> bool:
         return not self._requests and not self._inbox
 
     def submit(self, requests: Iterable[Request]) -> None:
-        """A request with spans needs a program that takes embeddings."""
-        requests, most = list(requests), self.scheduler.max_num_tokens
+        """Steps are shared fairly between calls, and one call's requests start in order.
+
+        A request with spans needs a program that takes embeddings.
+        """
+        requests, most, caller = list(requests), self.scheduler.max_num_tokens, object()
+        for request in requests:
+            request.sequence.caller = caller
         for span in (span for each in requests for span in each.sequence.spans):
             if span.bidirectional and (length := span.end - span.start) > most:
                 raise InputError(
@@ -88,7 +96,9 @@ class Core:
 
         If it raises, every request that was submitted has failed, and the core is empty.
         """
-        return self._try_turn(self._step)
+        if has_stepped := self._try_turn(self._step):
+            self._notify()
+        return has_stepped
 
     def run_until(self, done: Callable[[], object]) -> None:
         while not done():
@@ -106,23 +116,47 @@ class Core:
         finally:
             self.cancel(requests)
 
-    def start(self, on_change: Callable[[], object]) -> None:
-        """Steps on a thread of its own until `close`. That thread calls `on_change` whenever a
-        request may have advanced or ended."""
-        if self._thread:
-            raise AnybitError("The engine already runs in the background.")
-        self._thread = threading.Thread(
-            target=self._work, args=[on_change], name="anybit-engine", daemon=True
-        )
-        self._thread.start()
+    def listen(self, on_change: Callable[[], object]) -> None:
+        """While anyone listens, it steps on a thread of its own. `on_change` is called, on any
+        thread, whenever a request may have advanced or ended."""
+        with self._turn:
+            self._listeners.add(on_change)
+            self._start_thread()
+
+    def stop_listening(self, on_change: Callable[[], object]) -> None:
+        self._listeners.discard(on_change)
+
+    def resume(self) -> None:
+        """Tells its thread that a paused request may go on."""
+        self._has_work.set()
+
+    def start(
+        self,
+        on_change: Callable[[], object] | None = None,
+        turn: Callable[[], AbstractContextManager[object]] = nullcontext,
+    ) -> None:
+        """Keeps its thread until `close`, so that a lost rank is noticed while it is idle.
+
+        The thread holds a `turn` during each step, by which several cores can share a device.
+        """
+        with self._turn:
+            self._stays, self._device_turn = True, turn
+            self._listeners.update(filter(None, [on_change]))
+            self._start_thread()
+
+    def _start_thread(self) -> None:
+        if not (self._thread or self.failure):
+            self._thread = threading.Thread(target=self._work, name="anybit-engine", daemon=True)
+            self._thread.start()
 
     def close(self) -> None:
         """Waits for the present step, fails what is unfinished, and lets go of the program."""
         if self._busy == threading.get_ident():
             raise AnybitError("The engine cannot close from within its own step.")
         self._end(CLOSED)
-        if self._thread and self._thread is not threading.current_thread():
-            self._thread.join()
+        if (thread := self._thread) and thread is not threading.current_thread():
+            thread.join()
+        self._notify()
         self._speculator = None
         vars(self).pop("program", None)
 
@@ -136,19 +170,19 @@ class Core:
             self._turn.notify_all()
         self._has_work.set()
 
-    def _work(self, on_change: Callable[[], object]) -> None:
-        def is_done() -> bool:
-            on_change()
-            return self.is_idle or bool(self.failure)
-
+    def _work(self) -> None:
         try:
             while not self.failure:
                 if not self._has_work.wait(_IDLE_CHECK_SECONDS):
                     self._check_program()
+                    with self._turn:
+                        if not (self._listeners or self._stays):
+                            self._thread = None
+                            return
                     continue
                 self._has_work.clear()
                 try:
-                    self.run_until(is_done)
+                    self._run_in_background()
                 except Exception:
                     _log.exception("A step of the engine failed.")
                     self._try_turn(self._trial_step)
@@ -156,7 +190,23 @@ class Core:
         except BaseException as error:
             _log.exception("The engine has died.")
             self._end(f"The engine has died ({first_line(error)}). Start it again.")
-        on_change()
+        self._notify()
+
+    def _run_in_background(self) -> None:
+        """Until every request is over or paused."""
+        while True:
+            with self._turn:  # another thread's step leaves the requests in flux
+                self._turn.wait_for(lambda: not self._busy)
+                unpaused = (each for each in self._requests if not each.is_paused())
+                can_advance = bool(self._inbox or next(unpaused, None))
+            if self.failure or not can_advance:
+                return self._notify()  # of requests that failed or were cancelled
+            with self._device_turn():
+                self.step()
+
+    def _notify(self) -> None:
+        for on_change in self._listeners.copy():
+            on_change()
 
     def _trial_step(self) -> None:
         """After a failed step, tells a passing fault from a dead engine."""
@@ -221,6 +271,7 @@ class Core:
             row += chunk[3]
         if suspect:
             self.scheduler.distrust(set(suspect))
+        self.scheduler.observe(time.perf_counter() - start)
         self.steps += 1
         self.computed_tokens += tokens
         if speculator:
@@ -230,11 +281,13 @@ class Core:
         if self._speculator is None:
             return 0
         wanted = self._speculator.wanted(sequence, len(self.scheduler.running))
-        return min(wanted, self._requests[sequence].remaining - 1)
+        return min(wanted, max(0, self._requests[sequence].remaining - 1))
 
     def _accept(self, work: Work, guesses: list[int], logits: Logits) -> Request:
         request, kept = self._requests[work.sequence], 0
-        for row in logits:
+        if scored := work.scored:
+            request.score(logits[:scored])
+        for row in () if request.finish_reason else logits[scored:]:
             token = request.extend(row)
             if token is None or guesses[kept : kept + 1] != [token]:
                 break
@@ -262,7 +315,8 @@ def _chunk(work: Work, guesses: list[int], given: list[Tensor]) -> Chunk:
             together += [(low, high)] * span.bidirectional
         if (positions := sequence.positions_in(start, end)) or together:
             extras = (extras or Extras())._replace(positions=positions, spans=together)
-    chunk = tokens, start, sequence.blocks, 1 + len(guesses) if work.samples else 0
+    outputs = work.scored + (1 + len(guesses) if work.samples else 0)
+    chunk = tokens, start, sequence.blocks, outputs
     return chunk if extras is None else (*chunk, extras)
 
 

@@ -3,9 +3,9 @@
 import threading
 import warnings
 import weakref
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import closing
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
@@ -25,7 +25,7 @@ from anybit.engine.parallel.lockstep import Lockstep
 from anybit.engine.parallel.ranks import checksum
 from anybit.engine.params import Completion, SamplingParams
 from anybit.engine.route import Route
-from anybit.engine.scheduling.request import Request
+from anybit.engine.scheduling.request import Backlog, Request
 from anybit.engine.text.tokenizer import Chat, Tokenizer
 from anybit.errors import AnybitError, InputError, UnsupportedModelError, suggestion
 
@@ -232,10 +232,40 @@ class Engine:
         self, prompt: Prompt, params: SamplingParams | None = None
     ) -> Generator[str, None, Completion]:
         """Yields pieces that join to `generate`'s text. Closing it cancels the request."""
+        core, request = self._one_request(prompt, params)
+        return self._stream(core, request, checksum(prompt) if self._lockstep else 0)
+
+    async def astream(
+        self, prompt: Prompt, params: SamplingParams | None = None
+    ) -> AsyncGenerator[str, None]:
+        """Like `stream`, with the work on other threads. Cancelling its task cancels the request.
+
+        On a split model only rank 0 calls it, while the others `follow`.
+        """
+        import asyncio  # which would slow every start
+
+        from anybit.engine.watch import Watch
+
+        if self.is_follower:
+            raise InputError("Only rank 0 can call astream. On the others, call engine.follow().")
+        core, request = await asyncio.to_thread(self._one_request, prompt, params)
+        backlog = Backlog(request)
+        with Watch(core, [request]) as watch:
+            while not request.finish_reason or backlog:
+                if not backlog:
+                    await watch.changed()
+                    continue
+                piece = backlog.take()
+                core.resume()
+                yield piece
+        if request.error:
+            raise AnybitError(request.error)
+
+    def _one_request(self, prompt: Prompt, params: SamplingParams | None) -> tuple[Core, Request]:
         core, (request, *others) = self._requests(prompt, params)
         if others:
-            raise InputError("stream gives one completion, so n must be 1.")
-        return self._stream(core, request, checksum(prompt) if self._lockstep else 0)
+            raise InputError("A stream gives one completion, so n must be 1.")
+        return core, request
 
     def _stream(self, core: Core, request: Request, call: int) -> Generator[str, None, Completion]:
         """It keeps the engine alive, and with it the ranks."""
@@ -253,14 +283,13 @@ class Engine:
 
 
 def _pieces(core: Core, request: Request) -> Generator[str, None, Completion]:
-    sent = 0
+    backlog = Backlog(request)
     try:
         core.submit([request])
-        while not request.finish_reason or sent < len(request.pieces):
-            core.run_until(lambda: request.finish_reason or sent < len(request.pieces))  # noqa: B023
-            for piece in request.pieces[sent:]:
-                sent += 1
-                yield piece
+        while not request.finish_reason or backlog:
+            core.run_until(lambda: request.finish_reason or backlog)
+            if backlog:
+                yield backlog.take()
     finally:
         core.cancel([request])
     if request.error:
@@ -286,9 +315,11 @@ def _from_leader(
 
 
 def _completion_from_json(fields: dict[str, Any]) -> Completion:
-    tables = fields["logprobs"]
-    logprobs = tables and [{int(token): own[token] for token in own} for own in tables]
-    return replace(Completion(**fields), logprobs=logprobs)
+    def with_ids(tables: Any) -> Any:
+        return tables and [own and {int(token): own[token] for token in own} for own in tables]
+
+    tables = {name: with_ids(fields[name]) for name in ("logprobs", "prompt_logprobs")}
+    return Completion(**fields | tables)
 
 
 def _as_batch(prompts: Any) -> list[Any]:

@@ -16,8 +16,11 @@ from anybit.engine.text.tokenizer import Chat, Tokenizer
 from anybit.engine.values import number
 from anybit.errors import InputError
 
-# No token is longer than this, so a longer text is refused before it is tokenized.
-_MAX_TOKEN_CHARACTERS = 256
+# A text that may be too long is tokenized in slices of this many characters, until that is certain.
+_SLICE = 2**14
+_CUT_TOKENS = 32  # more than a cut can add, by splitting a word or a special token
+_USUAL_CHARACTERS = 4  # of a token. A text within so many is no more work than one that fits.
+_MOST_MESSAGES = 2**15
 
 
 class PromptTooLongError(InputError):
@@ -35,6 +38,7 @@ class InputProcessor:
     vocabulary: int
     adapter: int = 0  # counted from 1
     continues_prompt: bool = True  # an encoder-decoder's answer starts afresh
+    longest_scored: int | None = None  # of the prompts that can have log-probabilities
     last_filter: Filter | None = None
     vision: Vision | None = None
 
@@ -50,10 +54,11 @@ class InputProcessor:
         prompt = self.encode(prompt)
         encoded = prompt if isinstance(prompt, ImagePrompt) else ImagePrompt(prompt)
         ids = encoded.ids
-        for token in (*params.logit_bias, *params.stop_token_ids):
-            number(
-                "A token id in logit_bias or stop_token_ids", token, 0, self.vocabulary - 1, True
-            )
+        for name in ("logit_bias", "stop_token_ids", "allowed_token_ids"):
+            for token in getattr(params, name) or ():
+                number(f"A token id in {name}", token, 0, self.vocabulary - 1, True)
+        if params.prompt_logprobs is not None:
+            self._check_scoring(encoded)
         context = ids if self.continues_prompt else []
         filled = self.defaults.fill(params, len(context), self.vocabulary)
         max_length = min(len(ids) + (filled.max_tokens or 0), self.config.max_seq_len or 0)
@@ -61,14 +66,21 @@ class InputProcessor:
             constraint = self.grammars.compile(params.json_schema)
         if isinstance(prompt, ImagePrompt):  # a placeholder may lie past the vocabulary
             context = [token for token in context if token < self.vocabulary]
-        decode = self.tokenizer.decoder(shown)
+        decode = self.tokenizer.decoder(
+            shown if params.skip_special_tokens else self.tokenizer.special_tokens
+        )
+        bad_words = [  # as it begins a line, and after a space
+            self.tokenizer.encode(space + word.lstrip(), add_special_tokens=False)
+            for word in params.bad_words
+            for space in ("", " ")
+        ]
         return [
             Request(
                 ids,
                 filled,
                 max_length,
-                Sampler(filled, context, index, self.last_filter),
-                Detokenizer(decode, context, filled.stop),
+                Sampler(filled, context, index, self.last_filter, filter(None, bad_words)),
+                Detokenizer(decode, context, filled.stop, filled.include_stop_str_in_output),
                 constraint and constraint.copy(),
                 self.adapter,
                 self.vocabulary,
@@ -91,10 +103,14 @@ class InputProcessor:
         prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt
         if not _is_chat(prompt):
             return self.token_ids(prompt)
+        self.check_message_count(len(prompt))
         chat, sources = take_images(prompt)
-        self.check_length(sum(map(_characters, chat)))
+        for text in _last_texts(chat):  # which no template leaves out, as it may earlier ones
+            self._check_text(text)
         if sources:
             return self._image_prompt(chat, sources, opens_paths, options)
+        if _is_larger([prompt, options], self._safe_characters):
+            self._check_text(self.tokenizer.render_chat(prompt, **options))
         return self.token_ids(self.tokenizer.encode_chat(prompt, **options))
 
     def _image_prompt(
@@ -107,6 +123,7 @@ class InputProcessor:
                 "This model cannot see images. Leave them out, or choose a vision-language model."
             )
         chat = self.tokenizer.render_image_chat(messages, **options)
+        self._check_text(chat.controls.unescape(chat.text))
         images = read_images(sources, opens_paths)
         return self.vision(chat, [images[number] for number in chat.order], self._check_tokens)
 
@@ -118,7 +135,7 @@ class InputProcessor:
                 f"{type(prompt).__name__}."
             )
         if prompt and isinstance(prompt, str):
-            self.check_length(len(prompt))
+            self._check_text(prompt)
             prompt = self.tokenizer.encode(prompt)
         if not prompt:
             raise InputError("The prompt is empty. It needs at least 1 token.")
@@ -130,8 +147,40 @@ class InputProcessor:
 
     def check_length(self, characters: int) -> None:
         """Refuses a text that is surely too long, before it takes time to tokenize."""
-        if characters > (self.config.max_input_len or 0) * _MAX_TOKEN_CHARACTERS:
+        if characters > (self.config.max_input_len or 0) * 256:
             raise self._too_long(f"{characters:,} characters, too many: in tokens,")
+
+    def check_message_count(self, count: int) -> None:
+        """Each message takes at least one token."""
+        if count > (self.config.max_input_len or 0):
+            raise self._too_long(f"{count:,} messages, too many: in tokens,")
+        if count > _MOST_MESSAGES:
+            raise PromptTooLongError(
+                f"The chat has {count:,} messages, and the limit is {_MOST_MESSAGES:,}. Shorten it."
+            )
+
+    @property
+    def _safe_characters(self) -> int:
+        return max(_SLICE, _USUAL_CHARACTERS * (self.config.max_input_len or 0))
+
+    def _check_text(self, text: str) -> None:
+        """Refuses one that is far too long, after tokenizing little more than would fit."""
+        least = 0
+        for start in range(0, len(text), _SLICE) if len(text) > self._safe_characters else ():
+            least += max(0, len(self.tokenizer.encode(text[start : start + _SLICE])) - _CUT_TOKENS)
+            if least > (self.config.max_input_len or 0):
+                raise self._too_long(f"{len(text):,} characters, too many: in tokens,")
+
+    def _check_scoring(self, prompt: ImagePrompt) -> None:
+        if prompt.spans or prompt.images:
+            raise InputError("A prompt with images has no log-probabilities.")
+        if self.longest_scored == 0:
+            raise InputError("This model reads a prompt whole, so it gives no prompt_logprobs.")
+        if len(prompt) > (self.longest_scored or len(prompt)):
+            raise InputError(
+                f"On the eager route, this model gives prompt_logprobs for at most "
+                f"{self.longest_scored:,} tokens. Shorten the prompt."
+            )
 
     def _check_tokens(self, count: int) -> None:
         if count > (self.config.max_input_len or 0):
@@ -153,8 +202,26 @@ def _is_chat(prompt: Any) -> bool:
     return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)
 
 
-def _characters(message: Any) -> int:
-    content = message.get("content") if isinstance(message, Mapping) else None
+def _last_texts(chat: Chat) -> list[str]:
+    """Of the last message, if it is the user's."""
+    last = chat[-1]
+    content = (
+        last.get("content") if isinstance(last, Mapping) and last.get("role") == "user" else ()
+    )
     parts = content if isinstance(content, list) else [content]
     texts = (each.get("text") if isinstance(each, Mapping) else each for each in parts)
-    return sum(len(each) for each in texts if isinstance(each, str))
+    return [each for each in texts if isinstance(each, str)]
+
+
+def _is_larger(data: Any, characters: int) -> bool:
+    """Whether it would take more as text. It looks no further than it must."""
+    pending = [data]
+    while pending and characters >= 0:
+        value = pending.pop()
+        characters -= len(value) if isinstance(value, str) else 1
+        if isinstance(value, Mapping):
+            pending += [*value, *value.values()]
+        elif isinstance(value, list | tuple):
+            characters -= len(value)
+            pending += value
+    return characters < 0

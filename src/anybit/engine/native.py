@@ -18,6 +18,7 @@ from anybit.engine.parallel.ranks import Ranks, checksum, launched
 from anybit.engine.params import ModelDefaults
 from anybit.engine.route import Route
 from anybit.engine.scheduling.capacity import common_footprint, fit, measure
+from anybit.engine.scheduling.pace import Pace, Workload
 from anybit.engine.text.tokenizer import Tokenizer
 from anybit.errors import InputError, first_line
 from anybit.ir.step import Capacity
@@ -62,7 +63,10 @@ class _Loader:
         neighbours = ranks.connect(model.placement.device) if ranks else 1
         sizes = self._on_all_ranks(lambda: measure(asked, model, self._draft, neighbours))
         on_cpu = model.placement.device.type == "cpu"
-        config, capacity, scheduler = fit(asked, model.context, common_footprint(sizes), on_cpu)
+        pace = Pace(Workload.of(model.graph), is_exact=model.placement.backends == ["cpu"])
+        footprint = common_footprint(sizes)
+        config, capacity, scheduler = fit(asked, model.context, footprint, on_cpu, pace)
+        scheduler.short_context = model.short_context
         self._on_all_ranks(lambda: self._prepare(config, capacity))
         lockstep, place = None, str(model.placement)
         if ranks:
@@ -128,7 +132,7 @@ class _Loader:
         if draft := self._draft:
             shared = min(draft.vocabulary, *self._model.vocabularies)
             program = draft.capture(config, replace(capacity, window_pages=None))
-            drafting = program, config.max_num_tokens, shared, draft.context
+            drafting = program, config.max_num_tokens, shared, draft.short_context or draft.context
         self._speculator = (
             Speculator(config.max_draft_tokens, drafting) if config.speculation else None
         )

@@ -12,13 +12,15 @@ from anybit.engine.values import check_keys, flag, is_unset, number
 from anybit.errors import CheckpointError, InputError, UnsupportedModelError
 
 MAX_STOPS = 64
+MAX_BAD_WORDS = 1024
 MAX_STOP_CHARACTERS = 1024
 MAX_SCHEMA_BYTES = 2**16
 MAX_SCHEMA_DEPTH = 32
 
 # Each setting's least and greatest value, and whether it is whole.
 _RANGES = {
-    "max_tokens": (1, math.inf, True),
+    "max_tokens": (0, math.inf, True),
+    "min_tokens": (0, math.inf, True),
     "temperature": (0, math.inf, False),
     "top_k": (0, math.inf, True),
     "top_p": (0, 1, False),
@@ -29,7 +31,9 @@ _RANGES = {
     "seed": (-(2**63), 2**64 - 1, True),
     "n": (1, 1024, True),
     "logprobs": (0, 1024, True),
+    "prompt_logprobs": (0, 1024, True),
 }
+_FLAGS = ("ignore_eos", "include_stop_str_in_output", "skip_special_tokens")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +41,7 @@ class SamplingParams:
     """docs/running.md describes each setting. None means the model's generation_config.json."""
 
     max_tokens: int | None = None
+    min_tokens: int = 0
     temperature: float | None = None
     top_k: int | None = None
     top_p: float | None = None
@@ -45,12 +50,17 @@ class SamplingParams:
     presence_penalty: float = 0
     frequency_penalty: float = 0
     logit_bias: Mapping[int, float] = field(default_factory=dict, hash=False)
+    allowed_token_ids: Sequence[int] | None = None
+    bad_words: str | Sequence[str] = ()
     seed: int | None = None
     n: int = 1
     stop: str | Sequence[str] = ()
     stop_token_ids: Sequence[int] = ()
     ignore_eos: bool = False
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
     logprobs: int | None = None
+    prompt_logprobs: int | None = None
     json_schema: Mapping[str, Any] | None = field(default=None, hash=False)
     adapter: str | None = None
 
@@ -63,13 +73,20 @@ class SamplingParams:
         for name, limits in _RANGES.items():
             value, default = getattr(self, name), getattr(type(self), name)
             # temperature=False may as well mean 0 as the default, so it is refused.
-            is_default = is_unset(value) if name == "logprobs" else value is None
+            is_default = is_unset(value) if name.endswith("logprobs") else value is None
             read[name] = default if is_default else number(name, value, *limits)
+        for name in _FLAGS:
+            value = getattr(self, name)
+            read[name] = getattr(type(self), name) if value is None else flag(name, value)
+        allowed = self.allowed_token_ids
         read |= {
-            "stop": _checked_stops(self.stop),
-            "stop_token_ids": _checked_stop_ids(self.stop_token_ids),
+            "stop": _checked_texts("stop", self.stop, MAX_STOPS),
+            "bad_words": _checked_texts("bad_words", self.bad_words, MAX_BAD_WORDS),
+            "stop_token_ids": _checked_ids("stop_token_ids", self.stop_token_ids),
+            "allowed_token_ids": (
+                None if is_unset(allowed) else _checked_ids("allowed_token_ids", allowed)
+            ),
             "logit_bias": _checked_bias(self.logit_bias or {}),
-            "ignore_eos": self.ignore_eos is not None and flag("ignore_eos", self.ignore_eos),
             "json_schema": None if self.json_schema is None else checked_schema(self.json_schema),
             "adapter": None if is_unset(self.adapter) else self.adapter,
         }
@@ -79,26 +96,34 @@ class SamplingParams:
             )
         for name, value in read.items():
             object.__setattr__(self, name, value)
+        if self.max_tokens == 0 and self.prompt_logprobs is None:
+            raise InputError("max_tokens must be at least 1, unless prompt_logprobs is set.")
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise InputError(
+                f"min_tokens ({self.min_tokens}) must not exceed max_tokens ({self.max_tokens})."
+            )
+        if self.allowed_token_ids == ():
+            raise InputError("allowed_token_ids is empty. Leave it out to allow every token.")
 
 
-def _checked_stops(stop: Any) -> tuple[str, ...]:
-    stop = [stop] if isinstance(stop, str) else stop or ()
+def _checked_texts(name: str, texts: Any, most: int) -> tuple[str, ...]:
+    texts = [texts] if isinstance(texts, str) else texts or ()
     if (
-        not isinstance(stop, Sequence | set | frozenset)
-        or len(stop) > MAX_STOPS
-        or not all(isinstance(each, str) and 0 < len(each) <= MAX_STOP_CHARACTERS for each in stop)
+        not isinstance(texts, Sequence | set | frozenset)
+        or len(texts) > most
+        or not all(isinstance(each, str) and 0 < len(each) <= MAX_STOP_CHARACTERS for each in texts)
     ):
         raise InputError(
-            f"stop must be at most {MAX_STOPS} strings, each of 1 to {MAX_STOP_CHARACTERS:,} "
+            f"{name} must be at most {most:,} strings, each of 1 to {MAX_STOP_CHARACTERS:,} "
             "characters."
         )
-    return tuple(stop)
+    return tuple(texts)
 
 
-def _checked_stop_ids(ids: Any) -> tuple[int, ...]:
+def _checked_ids(name: str, ids: Any) -> tuple[int, ...]:
     ids = ids.tolist() if hasattr(ids, "tolist") else () if is_unset(ids) else ids
     ids = ids if isinstance(ids, Collection) and not isinstance(ids, str) else [ids]
-    return tuple(number("A token id in stop_token_ids", each, 0, whole=True) for each in ids)
+    return tuple(number(f"A token id in {name}", each, 0, whole=True) for each in ids)
 
 
 def _checked_bias(bias: object) -> dict[int, float]:
@@ -143,13 +168,17 @@ class Completion:
     """`finish_reason` is "stop", "length" or "error". `token_ids` include the one that stopped it.
 
     `logprobs`, if asked for, has a dict for each token: that token's and the likeliest ones'.
+    `prompt_logprobs` is the like for the prompt, with None for its first token. `cached_tokens`
+    of the prompt were reused, and not computed.
     """
 
     text: str
     token_ids: list[int]
     finish_reason: str
     logprobs: list[dict[int, float]] | None = field(default=None, kw_only=True)
+    prompt_logprobs: list[dict[int, float] | None] | None = field(default=None, kw_only=True)
     error: str | None = field(default=None, kw_only=True)
+    cached_tokens: int = field(default=0, kw_only=True, compare=False)
 
 
 # Keys of generation_config.json that change the output and that we lack, with their neutral values.
@@ -222,6 +251,8 @@ class ModelDefaults:
             and isinstance(total, int)
         ):
             unset["max_tokens"] = max(1, total - prompt_length)
+        if "max_tokens" in unset:
+            unset["max_tokens"] = max(unset["max_tokens"], params.min_tokens)
         banned = {token: bias for token, bias in ours.logit_bias.items() if token < vocabulary}
         eos = () if params.ignore_eos else self.eos_token_ids
         return replace(

@@ -2,7 +2,7 @@
 
 import math
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,23 +26,48 @@ class Sampler:
         prompt: list[int],
         index: int,
         last_filter: Filter | None = None,
+        bad_words: Iterable[list[int]] = (),
     ) -> None:
         self._params, self._last_filter = params, last_filter
         self._random = random.Random(None if params.seed is None else f"{params.seed} {index}")
         self._seen = set(prompt) if params.repetition_penalty != 1 else None
         self._counts: dict[int, int] = {}
+        self._written: list[int] = []
+        self._bad_words = list(bad_words)
+        allowed = params.allowed_token_ids
+        self._allowed = None if allowed is None else np.array(allowed)
 
     def choose(self, logits: Logits) -> int:
-        scores = self._adjusted(logits)
+        scores = self._without_banned(self._adjusted(logits))
         token = int(scores.argmax())
         if not math.isfinite(scores[token]):
-            raise AnybitError("logit_bias bans every token that may follow.")
+            bans = ("logit_bias", "allowed_token_ids", "bad_words", "min_tokens")
+            names = " with ".join(each for each in bans if getattr(self._params, each))
+            raise AnybitError(f"{names or 'The model'} bans every token that may follow.")
         if self._params.temperature:
             token = self._draw(scores, scores[token])
         if self._seen is not None:
             self._seen.add(token)
         self._counts[token] = self._counts.get(token, 0) + 1
+        self._written.append(token)
         return token
+
+    def _without_banned(self, scores: Logits) -> Logits:
+        written = self._written
+        banned = [
+            word[-1]
+            for word in self._bad_words
+            if len(word) == 1 or word[:-1] == written[1 - len(word) :]
+        ]
+        if len(written) < self._params.min_tokens:
+            banned += self._params.stop_token_ids
+        if self._allowed is not None:
+            scores, every = np.full_like(scores, -np.inf), scores
+            scores[self._allowed] = every[self._allowed]
+        if banned:
+            scores = scores.copy()
+            scores[[each for each in banned if each < len(scores)]] = -np.inf
+        return scores
 
     def _adjusted(self, logits: Logits) -> Logits:
         p = self._params

@@ -1,18 +1,48 @@
 """Hands out a cache's blocks, and remembers what full ones hold, to reuse prefixes."""
 
-from collections.abc import Sequence
+import math
+import time
+from collections.abc import Callable, Sequence
+
+from anybit.accelerator.host import free_memory
+
+_IDLE_SHARE = 3  # an engine's idle prefixes may take one part in so many of the memory that is free
+_RECHECK_SECONDS = 1
+
+
+class IdleAllowance:
+    """The bytes that one engine's idle prefixes may take of the CPU's memory.
+
+    It follows what is free, so each further engine or program gets a share of what the others left.
+    """
+
+    def __init__(self) -> None:
+        self.allocators: list[BlockAllocator] = []
+        self._bytes, self._checked = 0, -math.inf
+
+    def limit(self, held: int) -> int:
+        """What they already hold counts as free."""
+        if (now := time.monotonic()) >= self._checked + _RECHECK_SECONDS:
+            self._bytes, self._checked = (free_memory() + held) // _IDLE_SHARE, now
+        return self._bytes
+
+    def has_room(self) -> bool:
+        held = sum(each.idle * each.block_bytes for each in self.allocators)
+        return held < self.limit(held)
 
 
 class BlockAllocator:
     """A block is in use, idle (unused, but still holding a prefix), or empty.
 
     A block's memory is committed when it is first written. So past `idle_limit` idle blocks, an
-    old one is taken before a new one is. Those that are unlikely to be wanted then keep only a
-    third of the room.
+    old one is taken before a new one is, unless it is likely to be wanted and there is room to
+    keep it. Those that are unlikely to be wanted then keep only a third of the room.
     """
 
-    def __init__(self, count: int, idle_limit: int, block_bytes: int = 0) -> None:
-        self.count, self.block_bytes = count, block_bytes
+    def __init__(
+        self, count: int, idle_limit: int, block_bytes: int = 0, has_room: Callable[[], bool] = bool
+    ) -> None:
+        self.count, self.block_bytes, self._has_room = count, block_bytes, has_room
         self.touched = 0  # blocks from here on were never handed out
         self.users: dict[int, int] = {}
         self.idle_limit = idle_limit
@@ -26,14 +56,20 @@ class BlockAllocator:
     def available(self) -> int:
         return self.count - len(self.users)
 
+    @property
+    def idle(self) -> int:
+        return len(self._idle) + len(self._unlikely)
+
     def allocate(self) -> int:
         if not self._empty:
-            likely, unlikely = self._idle, self._unlikely
-            if self.touched < self.count and len(likely) + len(unlikely) <= self.idle_limit:
+            takes_likely = 2 * len(self._unlikely) <= len(self._idle)
+            if self.touched < self.count and (
+                self.idle <= self.idle_limit or (takes_likely and self._has_room())
+            ):
                 self._empty.append(self.touched)
                 self.touched += 1
             else:
-                self.withdraw(next(iter(unlikely if 2 * len(unlikely) > len(likely) else likely)))
+                self.withdraw(next(iter(self._idle if takes_likely else self._unlikely)))
         block = self._empty.pop()
         self.users[block] = 1
         return block

@@ -7,20 +7,22 @@ from typing import NamedTuple
 from anybit.accelerator.host import free_address_space
 from anybit.engine.config import EngineConfig
 from anybit.engine.model import Model
-from anybit.engine.scheduling.blocks import BlockAllocator
-from anybit.engine.scheduling.scheduler import Scheduler
+from anybit.engine.scheduling.blocks import BlockAllocator, IdleAllowance
+from anybit.engine.scheduling.pace import Pace
+from anybit.engine.scheduling.scheduler import SCORED_ROWS, Scheduler
 from anybit.engine.scheduling.states import States
 from anybit.engine.scheduling.windows import Windows, window_blocks
 from anybit.errors import InputError
 from anybit.ir.step import PAGE_TOKENS, Capacity
 
-# Unless the user sized the cache, it grows to keep about this much of finished requests.
+# Unless the user sized the cache, it keeps this much of finished requests, and more if it is free.
 _IDLE_BYTES = 2**26
 _IDLE_STATE_BYTES = 2**28
 # Of windows and states, it keeps at least those after a system prompt, a prompt and an answer.
 _LEAST_IDLE_WINDOWS = 3
 _LEAST_IDLE_STATES = 12  # for several chats, since a state serves only one place in each
 _MOST_IDLE = 256
+_LEAST_SEQUENCES = 4  # that have pages, so that chats can alternate even with a batch of one
 _GUESSING_SEQUENCES = 4  # in a larger batch, guesses seldom pay
 
 
@@ -65,7 +67,11 @@ def common_footprint(ranks: Sequence[Sequence[int]]) -> Footprint:
 
 
 def fit(
-    asked: EngineConfig, context: int, sizes: Footprint, commits_lazily: bool
+    asked: EngineConfig,
+    context: int,
+    sizes: Footprint,
+    commits_lazily: bool,
+    pace: Pace | None = None,
 ) -> tuple[EngineConfig, Capacity, Scheduler]:
     """The config with its limits filled in, and a program's capacity with its scheduler.
 
@@ -80,21 +86,25 @@ def fit(
         asked, max_seq_len=length, max_input_len=min(asked.max_input_len or length, length - 1)
     )
     batch, tokens = asked.max_batch_size, asked.max_num_tokens
-    outputs = min(tokens, batch * (1 + asked.max_draft_tokens if asked.speculation else 1))
+    sampled = batch * (1 + asked.max_draft_tokens if asked.speculation else 1)
+    outputs, allowance = min(tokens, sampled + SCORED_ROWS), IdleAllowance()
     capacity = Capacity(tokens, outputs, length, pages, window_pages or None, slots or 1)
 
     def allocator(count: int, idle: int, size: int) -> BlockAllocator:
         is_bounded = commits_lazily and not asked.kv_cache_bytes
-        return BlockAllocator(count, idle if is_bounded else count, size)
+        made = BlockAllocator(count, idle if is_bounded else count, size, allowance.has_room)
+        allowance.allocators.append(made)
+        return made
 
     blocks = allocator(pages, _IDLE_BYTES // sizes.page if sizes.page else pages, sizes.page)
     windows = states = None
     if window_pages:
-        own = allocator(window_pages, _idle_window_pages(asked, sizes), sizes.window_page)
+        own = allocator(window_pages, _idle_window_pages(_IDLE_BYTES, sizes), sizes.window_page)
         windows = Windows(own, PAGE_TOKENS, sizes.window)
     if slots:
-        states = States(allocator(slots, _idle_states(asked, sizes), sizes.state), PAGE_TOKENS)
-    scheduler = Scheduler(blocks, PAGE_TOKENS, batch, tokens, windows=windows, states=states)
+        own = allocator(slots, _idle_states(_IDLE_STATE_BYTES, sizes), sizes.state)
+        states = States(own, PAGE_TOKENS)
+    scheduler = Scheduler(blocks, PAGE_TOKENS, batch, tokens, True, windows, states, pace)
     return config, capacity, scheduler
 
 
@@ -139,12 +149,13 @@ def _share_out(asked: EngineConfig, context: int, sizes: Footprint) -> tuple[int
     pages += take(min(_pages(length), affordable) - pages, page)
     if state:
         guesses = asked.max_draft_tokens * min(batch, _GUESSING_SEQUENCES) * bool(asked.speculation)
-        wanted = 2 * batch + _idle_states(asked, sizes) + guesses
+        wanted = 2 * batch + _idle_states(budget, sizes) + guesses
         slots += take(wanted - slots, state, is_last=not page + window_page)
     if window:
-        wanted = (batch - 1) * _decoding_window(sizes) + _idle_window_pages(asked, sizes)
+        wanted = (batch - 1) * _decoding_window(sizes) + _idle_window_pages(budget, sizes)
         window_pages += take(wanted, window_page, is_last=not page)
-    most = 2**31 - 1 if asked.kv_cache_bytes and page else batch * _pages(length)
+    sequences = max(batch, _LEAST_SEQUENCES)
+    most = 2**31 - 1 if asked.kv_cache_bytes and page else sequences * _pages(length)
     return pages + take(most - pages, page), window_pages, slots
 
 
@@ -156,15 +167,14 @@ def _decoding_window(sizes: Footprint) -> int:
     return window_blocks(sizes.window, PAGE_TOKENS, PAGE_TOKENS)
 
 
-def _idle_window_pages(asked: EngineConfig, sizes: Footprint) -> int:
+def _idle_window_pages(room: int, sizes: Footprint) -> int:
     pages = _decoding_window(sizes)
-    count = (asked.kv_cache_bytes or _IDLE_BYTES) // (pages * sizes.window_page)
+    count = room // (pages * sizes.window_page)
     return pages * min(max(count, _LEAST_IDLE_WINDOWS), _MOST_IDLE)
 
 
-def _idle_states(asked: EngineConfig, sizes: Footprint) -> int:
-    count = (asked.kv_cache_bytes or _IDLE_STATE_BYTES) // sizes.state
-    return min(max(count, _LEAST_IDLE_STATES), _MOST_IDLE)
+def _idle_states(room: int, sizes: Footprint) -> int:
+    return min(max(room // sizes.state, _LEAST_IDLE_STATES), _MOST_IDLE)
 
 
 def _pages(tokens: int) -> int:

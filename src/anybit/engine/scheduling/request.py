@@ -17,6 +17,7 @@ _NOT_FINITE = (
     "The model gave NaN or infinity in place of logits. Its weights or its adapter's may be "
     "damaged; if `anybit inspect` passes them, run `anybit doctor`."
 )
+_MOST_UNREAD = 16  # pieces
 
 
 class Constraint(Protocol):
@@ -27,6 +28,21 @@ class Constraint(Protocol):
     def copy(self) -> Self: ...
     def restrict(self, logits: Logits, stops: Iterable[int]) -> Logits: ...
     def advance(self, token: int) -> None: ...
+
+
+class Backlog:
+    """A stream's text. While much of it is unread, its request pauses."""
+
+    def __init__(self, request: "Request") -> None:
+        self._pieces, self._taken = request.pieces, 0
+        request.sequence.is_paused = lambda: len(self) >= _MOST_UNREAD
+
+    def __len__(self) -> int:
+        return len(self._pieces) - self._taken
+
+    def take(self) -> str:
+        self._taken += 1
+        return self._pieces[self._taken - 1]
 
 
 class Request:
@@ -53,6 +69,10 @@ class Request:
         self.prompt_length = len(prompt)
         self.pieces: list[str] = []
         self.logprobs: list[dict[int, float]] = []
+        self.prompt_logprobs: list[dict[int, float] | None] = []
+        if params.prompt_logprobs is not None:
+            self.prompt_logprobs.append(None)  # nothing predicts the first token
+            self.sequence.unscored = 0 if len(prompt) > 1 else None
         self.finish_reason: str | None = None
         self.error: str | None = None
         self.fault: Fault | None = None
@@ -72,8 +92,30 @@ class Request:
     def remaining(self) -> int:
         return self._max_length - len(self.sequence.tokens)
 
+    @property
+    def cached_tokens(self) -> int:
+        """Of the prompt. It is known by the first token."""
+        return self.sequence.reused or 0
+
+    @property
+    def stop_string(self) -> str | None:
+        """The one that ended it."""
+        return self._text.stopped if self._text else None
+
+    def score(self, logits: Logits) -> None:
+        """Takes a row for each of the prompt's positions, from the first that is unscored."""
+        tables, count = self.prompt_logprobs, self._params.prompt_logprobs or 0
+        for row in logits[:, : self._vocabulary]:
+            if not math.isfinite(row.max()):
+                return self.fail(_NOT_FINITE, "model")
+            tables.append(top_logprobs(row, self.sequence.tokens[len(tables)], count))
+        self.sequence.unscored = len(tables) - 1 if len(tables) < self.prompt_length else None
+
     def extend(self, logits: Logits) -> int | None:
         """Samples a token. Returns it, or None if the request is over."""
+        if not self.remaining:  # it wanted only the prompt's log-probabilities
+            self.finish_reason = "length"
+            return None
         logits = logits[: self._vocabulary]
         try:
             return self._extend(logits)
@@ -96,12 +138,13 @@ class Request:
         self.sequence.tokens.append(token)
         if self._params.logprobs is not None:
             self.logprobs.append(top_logprobs(logits, token, self._params.logprobs))
-        shown = None if token in stop_ids else token
-        if constraint and shown is not None:
+        is_stop = token in stop_ids
+        if constraint and not is_stop:
             constraint.advance(token)
-        stops = shown is None or bool(constraint and constraint.is_complete)
-        text = self._text
-        if text and (piece := text.push(shown, last=stops or not self.remaining)):
+        stops = is_stop or bool(constraint and constraint.is_complete)
+        shown = None if is_stop and not self._params.include_stop_str_in_output else token
+        text, may_stop = self._text, self.generated > self._params.min_tokens
+        if text and (piece := text.push(shown, stops or not self.remaining, may_stop)):
             self.pieces.append(piece)
         if stops or (text and text.stopped):
             self.finish_reason = "stop"
@@ -118,5 +161,7 @@ class Request:
             self.sequence.tokens[self.prompt_length :],
             self.finish_reason or "error",
             logprobs=None if self._params.logprobs is None else self.logprobs,
+            prompt_logprobs=self.prompt_logprobs or None,
             error=self.error,
+            cached_tokens=self.cached_tokens,
         )

@@ -1,23 +1,24 @@
-"""Decides which tokens each step computes. It is plain Python, and computes with no tensors.
+"""Decides which tokens each step computes.
 
-Sequences run in order of arrival. When the cache is full, the youngest gives up its blocks and
-waits to be computed again, so the oldest always makes progress.
+Each running answer gets its next token, and prompts get the rest of the step, in order of arrival.
+A shorter prompt of another caller goes ahead, with half of that at most.
 """
 
-from collections import deque
-from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
 from itertools import islice
 
+from anybit.engine.scheduling.batch import Batch
 from anybit.engine.scheduling.blocks import BlockAllocator
+from anybit.engine.scheduling.pace import Pace
 from anybit.engine.scheduling.sequence import Sequence
 from anybit.engine.scheduling.states import States
 from anybit.engine.scheduling.windows import Windows
 from anybit.ir.step import Extras
 
-_OPENING_TOKENS = 8  # of a prompt's last, which open the answer, and which templates rewrite
-_NEAR_BLOCKS = 2  # a fork so soon after a snapshot is not worth another
-_LOOK_AHEAD = 8  # waiting sequences that a starting one is compared with
+SCORED_ROWS = 64  # of logits in one step, for prompts' log-probabilities
+_CONTENDERS = 32  # at each end of the queue, among which a shorter prompt is sought
+_MOST_OVERTAKEN = 8  # after that, nothing starts before it
 
 
 @dataclass(slots=True)
@@ -31,14 +32,27 @@ class Work:
     def samples(self) -> bool:
         return self.sequence.computed + self.count == len(self.sequence.tokens)
 
+    @property
+    def scored(self) -> int:
+        """How many rows of logits it needs for the prompt, before any that are sampled from."""
+        sequence = self.sequence
+        if sequence.unscored is None:
+            return 0
+        return max(0, sequence.computed + self.count - self.samples - sequence.unscored)
 
-class Scheduler:
-    """No sequence may outgrow the whole cache; the engine's limits see to that.
 
-    `allocator` has the blocks that hold all of a sequence. A model may also have `windows`, and
-    recurrent `states`.
-    """
+@dataclass(slots=True)
+class _Plan:
+    """A step's counts so far, and what is left of it."""
 
+    tokens: int
+    rows: int = SCORED_ROWS
+    counts: dict[Sequence, int] = field(default_factory=dict)
+    cost: float = 0  # of its prompts
+    is_full: bool = False  # its time is spent
+
+
+class Scheduler(Batch):
     def __init__(
         self,
         allocator: BlockAllocator,
@@ -48,203 +62,132 @@ class Scheduler:
         reuses_prefixes: bool = True,
         windows: Windows | None = None,
         states: States | None = None,
+        pace: Pace | None = None,
     ) -> None:
-        self.allocator, self.windows, self.states = allocator, windows, states
-        self.block_size = block_size
-        self.max_batch_size = max_batch_size
-        self.max_num_tokens = max_num_tokens
-        self.reuses_prefixes = reuses_prefixes
-        self.waiting: deque[Sequence] = deque()
-        self.running: list[Sequence] = []
-        self.preemptions = 0
-        self._partial: list[Windows | States] = [each for each in (windows, states) if each]
-
-    @property
-    def touched_bytes(self) -> int:
-        """Of all the blocks and slots that were ever handed out."""
-        allocators = [self.allocator, *(each.allocator for each in self._partial)]
-        return sum(each.touched * each.block_bytes for each in allocators)
-
-    def clear(self) -> None:
-        """Forgets every sequence, and all that the cache holds."""
-        self.allocator.clear()
-        for each in self._partial:
-            each.clear()
-        self.waiting, self.running = deque(), []
-
-    def add(self, sequence: Sequence) -> None:
-        if self._partial:
-            sequence.forks = _expected_forks(sequence, self.block_size)
-        self.waiting.append(sequence)
-
-    def remove(self, sequence: Sequence) -> None:
-        (self.running if sequence in self.running else self.waiting).remove(sequence)
-        self._release(sequence)
-
-    def distrust(self, blocks: Collection[int]) -> None:
-        """These may hold NaN, and so may any block or state computed from them. No prefix is
-        reused, and the sequences that share one of them are computed again."""
-        self.allocator.forget_prefixes()
-        for each in self._partial:
-            each.allocator.forget_prefixes()
-        for sequence in self.running[::-1]:
-            if any(each in blocks for each in sequence.blocks) or (
-                # A window or a snapshot may be another's, whose other blocks are not shared.
-                self._partial and blocks
-            ):
-                self.running.remove(sequence)
-                self._preempt(sequence)
+        super().__init__(
+            allocator, block_size, max_batch_size, max_num_tokens, reuses_prefixes, windows, states
+        )
+        self._pace = pace or Pace()
+        self._plan = _Plan(0)
 
     def schedule(
         self, wanted_guesses: Callable[[Sequence], int] = lambda sequence: 0
     ) -> list[Work]:
-        budget, preemptions = self.max_num_tokens, self.preemptions
-        counts: list[int] = []
-        while budget and (
-            len(counts) < len(self.running) or (preemptions == self.preemptions and self._admit())
-        ):
-            sequence = self.running[len(counts)]
-            count = min(len(sequence.tokens) - sequence.computed, budget)
-            if sequence.spans and (uncut := sequence.uncut(count)) < count:
-                budget = count = uncut
-            if count and self._make_room(sequence, count):
-                counts.append(count)
-                budget -= count
-        work = []
-        for sequence, count in zip(self.running, counts, strict=False):
-            spare = 0
+        if self.short_context:
+            self._mark_long(self.short_context)
+        plan = self._plan = _Plan(self.max_num_tokens)
+        self._may_admit = True
+        active = [each for each in self.running if not each.is_paused()]
+        prompts = [each for each in active if each.unread > 1]
+        for sequence in active:
+            if sequence.unread == 1 and plan.tokens and sequence.blocks:  # or it has given way
+                self._assign(sequence, 1)
+        if prompts or self.waiting:
+            self._read_prompts([each for each in prompts if each.blocks])
+        budget, work = plan.tokens, []
+        for sequence in filter(plan.counts.__contains__, self.running):
+            count, spare = plan.counts[sequence], 0
             # Guesses get only what real tokens leave over.
-            if budget and count == 1 and (wanted := wanted_guesses(sequence)):
+            if budget > 0 and sequence.unread == 1 and (wanted := wanted_guesses(sequence)):
                 spare = min(wanted, budget, self._room_to_guess(sequence))
                 self._grow(sequence, len(sequence.tokens) + spare)
                 budget -= spare
             extras = self._extras(sequence, count, spare) if self._partial else None
             work.append(Work(sequence, count, spare, extras))
+        plan.counts = {}  # which would keep them alive
         return work
 
-    def advance(self, sequence: Sequence, count: int) -> None:
-        """Records that `count` more of its tokens are in the cache."""
-        size, before = self.block_size, sequence.computed
-        sequence.computed += count
-        if not self.reuses_prefixes:
+    def observe(self, seconds: float) -> None:
+        """Records how long the step took that it last scheduled."""
+        self._pace.observe(self._plan.cost, seconds, self._plan.is_full)
+
+    def _read_prompts(self, started: list[Sequence]) -> None:
+        plan, pace = self._plan, self._pace
+        queue = _unpaused(self.waiting, max(self.max_batch_size, _CONTENDERS))
+        if not (prompts := started + queue) or not plan.tokens:
             return
-        filled = range(before // size, sequence.computed // size)
-        for index in filled:
-            self.allocator.publish(sequence.blocks[index], sequence.digest(index, size))
-        if self.windows and filled:
-            self.windows.advance(sequence, filled)
-        if self.states:
-            self.states.advance(sequence)
-
-    def _admit(self) -> bool:
-        """Starts the oldest waiting sequence, if all its tokens fit."""
-        if not self.waiting or len(self.running) >= self.max_batch_size:
-            return False
-        sequence, size, found = self.waiting[0], self.block_size, []
-        # The last token is always computed, for its logits.
-        for index in range((len(sequence.tokens) - 1) // size):
-            if (block := self.allocator.find(sequence.digest(index, size))) is None:
+        oldest, answers = prompts[0], list(plan.counts)
+        contenders = started + queue[:_CONTENDERS] + _unpaused(reversed(self.waiting), _CONTENDERS)
+        others = [each for each in dict.fromkeys(contenders) if each.caller != oldest.caller]
+        callers = {each.caller for each in (oldest, *others, *answers)}
+        if queue and queue[0].overtaken >= _MOST_OVERTAKEN and not self._should_wait(queue[0]):
+            self._may_admit = self._admit(queue[0])
+        shorter = self._shorter_prompt(oldest, others)
+        is_awaited = len(callers) > 1 and bool(answers)
+        if shorter and not is_awaited:  # whose first token may be this step's
+            is_awaited = 2 * pace.cost(shorter.computed, shorter.unread) <= pace.budget(True, True)
+        budget = pace.budget(len(callers) > 1, is_awaited)
+        # However slow the step, its prompts get as many tokens as its answers do.
+        least = max(pace.least_tokens(is_awaited), len(answers))
+        if shorter:
+            # Where the oldest's next tokens must be read together, it may need the whole step.
+            half = plan.tokens - max(plan.tokens // 2, oldest.uncut(1, self.max_num_tokens))
+            self._read(shorter, budget / 2, least, half)
+            plan.is_full = False
+        for sequence in prompts:
+            if sequence is shorter:
+                continue
+            if plan.tokens <= 0 or plan.is_full or not (sequence.blocks or self._admit(sequence)):
                 break
-            found.append(block)
-        matched = len(found)
-        if self._partial:
-            del found[self._resumable(sequence.digests[:matched]) :]
-        in_use = sum(block in self.allocator.users for block in found)
-        if (
-            self._blocks_for(len(sequence.tokens)) - in_use > self.allocator.available
-            or not all(
-                each.can_start(sequence, len(found), self.max_num_tokens) for each in self._partial
-            )
-            or (self.states and self._awaits_snapshot(sequence, len(found)))
-        ):
+            if not self._read(sequence, budget - plan.cost, least, plan.tokens):
+                break
+            plan.is_full, least = plan.is_full or plan.cost >= budget, 1
+        if shorter and shorter.blocks and not plan.counts:  # half of the step held none of it
+            self._read(shorter, budget, least, plan.tokens)
+
+    def _shorter_prompt(self, oldest: Sequence, others: list[Sequence]) -> Sequence | None:
+        """Of those with less to read than the oldest, the shortest that runs or can start."""
+        if not others:
+            return None
+        lengths = {each: self._to_read(each) for each in (oldest, *others)}
+        for sequence in sorted(others, key=lengths.__getitem__):
+            if lengths[sequence] >= lengths[oldest]:
+                break
+            if sequence.blocks:
+                return sequence
+            if self._should_wait(sequence, oldest):
+                continue
+            next_in_line = next(iter(_unpaused(self.waiting, 1)), sequence)
+            if self._admit(sequence):
+                next_in_line.overtaken += next_in_line is not sequence
+                return sequence
+            break
+        return None
+
+    def _to_read(self, sequence: Sequence) -> int:
+        return sequence.unread - (0 if sequence.blocks else self._cached(sequence))
+
+    def _read(self, sequence: Sequence, budget: float, least: int, most: int) -> bool:
+        """Gives a prompt its next chunk, of `least` to `most` tokens. False if it gets none."""
+        plan, start, unread = self._plan, sequence.computed, sequence.unread
+        count = min(unread, max(least, self._pace.tokens(start, unread, budget)))
+        is_paced = count < min(unread, most)
+        if is_paced and count > 2 * self.block_size:  # whole tiles suit the kernels
+            count -= (start + count) % self.block_size
+        if sequence.unscored is not None:
+            count = min(count, sequence.unscored - start + plan.rows)
+        if count <= 0 or most <= 0 or not (count := self._cut(sequence, count, most)):
             return False
-        for block in found:
-            self.allocator.share(block)
-        sequence.blocks, sequence.computed = found, len(found) * size
-        self.running.append(self.waiting.popleft())
-        for each in self._partial:
-            each.start(sequence, len(found))
-        if self._partial:
-            sequence.forks[sequence.computed] = True
-            others = islice(self.waiting, _LOOK_AHEAD)
-            for shared in (matched, *(sequence.shared_blocks(each, size) for each in others)):
-                if shared > len(found) + _NEAR_BLOCKS:
-                    sequence.forks[shared * size] = True
-        return True
+        if not self._assign(sequence, count):
+            return False
+        plan.rows -= Work(sequence, count, 0).scored
+        plan.cost += self._pace.cost(start, count)
+        plan.is_full = is_paced
+        return count == unread
 
-    def _resumable(self, digests: list[bytes]) -> int:
-        """How many of a prefix's blocks can be reused, in every kind of layer."""
-        kinds = zip(*(each.resumable(digests) for each in self._partial), strict=True)
-        return max((count for count, each in enumerate(kinds, 1) if all(each)), default=0)
+    def _cut(self, sequence: Sequence, count: int, most: int) -> int:
+        return sequence.uncut(count, most)
 
-    def _awaits_snapshot(self, sequence: Sequence, reused: int) -> bool:
-        """Whether a running prompt is about to reach the place where this one parts from it."""
-        for other in self.running:
-            if len(other.tokens) - other.computed > self.block_size:
-                shared = other.shared_blocks(sequence, self.block_size)
-                if shared > max(reused + _NEAR_BLOCKS, other.computed // self.block_size):
-                    other.forks[shared * self.block_size] = True
-                    return True
-        return False
-
-    def _make_room(self, sequence: Sequence, count: int) -> bool:
-        """False if the sequence itself had to give way."""
-        length, windows = len(sequence.tokens), self.windows
-        while self._blocks_for(length) - len(sequence.blocks) > self.allocator.available or (
-            windows and windows.room(sequence) < sequence.computed + count
-        ):
-            youngest = self.running.pop()
-            self._preempt(youngest)
-            if youngest is sequence:
-                return False
-        self._grow(sequence, length)
-        if windows:
-            windows.grow(sequence, sequence.computed + count)
-        return True
-
-    def _room_to_guess(self, sequence: Sequence) -> int:
-        room = (len(sequence.blocks) + self.allocator.available) * self.block_size
-        if self.windows:
-            room = min(room, self.windows.room(sequence))
-        room -= len(sequence.tokens)
-        return min(room, self.states.allocator.available) if self.states else room
-
-    def _extras(self, sequence: Sequence, count: int, spare: int) -> Extras:
-        end = sequence.computed + count + spare
-        pages = self.windows.grow(sequence, end) if self.windows else ()
-        return Extras(pages, *self.states.plan(sequence, count, spare) if self.states else ())
+    def _assign(self, sequence: Sequence, count: int) -> bool:
+        if has_room := self._make_room(sequence, count):
+            self._plan.counts[sequence] = count
+            self._plan.tokens -= count
+        return has_room
 
     def _preempt(self, sequence: Sequence) -> None:
-        self._release(sequence)
-        self.waiting.appendleft(sequence)
-        self.preemptions += 1
-
-    def _grow(self, sequence: Sequence, tokens: int) -> None:
-        while len(sequence.blocks) * self.block_size < tokens:
-            sequence.blocks.append(self.allocator.allocate())
-
-    def _release(self, sequence: Sequence) -> None:
-        self.allocator.release(sequence.blocks)
-        for each in self._partial:
-            each.release(sequence)
-        sequence.blocks, sequence.computed = [], 0
-
-    def _blocks_for(self, tokens: int) -> int:
-        return -(-tokens // self.block_size)
+        self._plan.tokens += self._plan.counts.pop(sequence, 0)
+        super()._preempt(sequence)
 
 
-def _expected_forks(prompt: Sequence, block_size: int) -> dict[int, bool]:
-    """Where later prompts may part from it: as its answer opens, and after its first message.
-
-    For a document with another question after it, there are more at growing distances from the
-    end, so that what is computed again is at most about three times what differs.
-    """
-    tokens, forks = prompt.tokens, {}
-    distance = _NEAR_BLOCKS * block_size
-    while distance < len(tokens):
-        forks[(len(tokens) - distance) // block_size * block_size] = False
-        distance *= 4
-    ends = (at for at in range(block_size, len(tokens)) if tokens[at] in prompt.turn_ends)
-    for at in (next(ends, 0), max(0, len(tokens) - _OPENING_TOKENS)):
-        forks[at // block_size * block_size] = True
-    return forks
+def _unpaused(sequences: Iterable[Sequence], most: int) -> list[Sequence]:
+    return list(islice((each for each in sequences if not each.is_paused()), most))

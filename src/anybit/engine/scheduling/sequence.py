@@ -3,11 +3,13 @@
 import hashlib
 from array import array
 from bisect import bisect_left
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
+
+from anybit.models.rope import LONG_SHIFT
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +34,12 @@ class Sequence:
     positions: list[list[int]] | None = None  # the prompt's, along each of three axes
     turn_ends: Collection[int] = ()  # the tokens that end a message of a chat
     images: Any = None  # for a program that takes them whole, in place of spans
+    caller: object = None  # steps are shared fairly between those that differ
+    is_paused: Callable[[], bool] = bool  # while its reader is far behind
+    # The first position whose logits are still wanted, for the prompt's log-probabilities.
+    unscored: int | None = None
+    reused: int | None = None  # how many tokens the cache held when it first started
+    overtaken: int = 0  # by how many later ones, while it was next in line
     computed: int = 0  # how many of the tokens are in the cache
     blocks: list[int] = field(default_factory=list)
     digests: list[bytes] = field(default_factory=list)  # of its full blocks, as far as known
@@ -41,6 +49,23 @@ class Sequence:
     def __post_init__(self) -> None:
         # New tokens go on from the prompt's largest position.
         self._shift = max(map(max, self.positions)) + 1 - len(self.tokens) if self.positions else 0
+
+    @property
+    def unread(self) -> int:
+        return len(self.tokens) - self.computed
+
+    @property
+    def reusable(self) -> int:
+        """How many of its tokens may come from the cache, which holds no logits."""
+        return len(self.tokens) - 1 if self.unscored is None else self.unscored
+
+    @property
+    def is_long(self) -> bool:
+        return self._shift == LONG_SHIFT
+
+    def mark_long(self) -> None:
+        """For LongRoPE. Its positions tell the program, and keep its prefixes from short ones'."""
+        self.positions, self._shift, self.digests = [[], [], []], LONG_SHIFT, []
 
     def spans_in(self, start: int, end: int) -> list[Span]:
         return [each for each in self.spans if each.start < end and start < each.end]
@@ -53,13 +78,14 @@ class Sequence:
         found = [[*axis[start:end], *later] for axis in self.positions]
         return [] if found == [list(range(start, end))] * len(found) else found
 
-    def uncut(self, count: int) -> int:
-        """How many of the next `count` tokens one step may compute."""
-        end = self.computed + count
+    def uncut(self, count: int, most: int) -> int:
+        """How many of the next tokens one step may compute: about `count`, and `most` at most."""
+        end = self.computed + min(count, most)
         for each in self.spans:
             if each.bidirectional and each.start < end < each.end:
-                return max(0, each.start - self.computed)
-        return count
+                is_next = each.start <= self.computed and each.end - self.computed <= most
+                end = each.end if is_next else max(each.start, self.computed)
+        return end - self.computed
 
     def digest(self, index: int, block_size: int) -> bytes:
         """Names a full block's tokens and all before them."""
@@ -75,7 +101,7 @@ class Sequence:
 
     def shared_blocks(self, other: "Sequence", block_size: int) -> int:
         """How many of its first blocks `other` could reuse."""
-        most = min(len(self.tokens), len(other.tokens) - 1) // block_size
+        most = min(len(self.tokens), other.reusable) // block_size
         return bisect_left(
             range(most),
             True,

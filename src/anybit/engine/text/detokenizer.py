@@ -47,13 +47,19 @@ class Detokenizer:
     _context: list[int]  # the last tokens that gave text
     _pending: list[int]  # those after them
 
-    def __init__(self, decoder: Decoder, prompt: Sequence[int], stops: Sequence[str]) -> None:
-        self._decoder, self._stops = decoder, stops
+    def __init__(
+        self,
+        decoder: Decoder,
+        prompt: Sequence[int],
+        stops: Sequence[str],
+        keeps_stop: bool = False,
+    ) -> None:
+        self._decoder, self._stops, self._keeps_stop = decoder, stops, keeps_stop
         self._restart(prompt)
         self._held = ""
-        self.stopped = False
+        self.stopped: str | None = None  # by this string
 
-    def push(self, token: int | None, last: bool) -> str:
+    def push(self, token: int | None, last: bool, may_stop: bool = True) -> str:
         """Returns the text that is now certain. After the `last`, that is all of it."""
         if token is not None and self._decoder.shows(token):
             self._held += self._step(token)
@@ -62,9 +68,10 @@ class Detokenizer:
         text = self._held
         if self._pending and self._stops:  # a token may end a stop string and begin a character
             text += self._decoder.after(self._context, self._pending).rstrip("\ufffd")
-        if starts := [start for stop in self._stops if (start := text.find(stop)) >= 0]:
-            self.stopped = True
-            return text[: min(starts)]
+        found = [(start, stop) for stop in self._stops if (start := text.find(stop)) >= 0]
+        if found and may_stop:
+            start, self.stopped = min(found)
+            return text[: start + len(self.stopped) * self._keeps_stop]
         certain = len(self._held) if last else self._first_possible_stop()
         piece, self._held = self._held[:certain], self._held[certain:]
         return piece
@@ -95,6 +102,6 @@ class Detokenizer:
         starts = (
             start
             for start in range(len(held))
-            if any(stop.startswith(held[start:]) for stop in self._stops)
+            if any(stop[:-1].startswith(held[start:]) for stop in self._stops)
         )
         return next(starts, len(held)) if self._stops else len(held)

@@ -39,6 +39,7 @@ class Generation:
         self.module, self.computed = module, 0
         self._cache_key = quirks.CACHE_KEYS.get(module.config.model_type, "cache")
         self._continues_singly = module.config.model_type in quirks.CONTINUE_SINGLY
+        self.kept_logits: list[Tensor] | None = None  # set it to [] to collect every position's
         self.ids: Tensor
         self.ids, self._process, self.inputs = module.generate(
             ids.to(module.device),
@@ -93,8 +94,13 @@ class Generation:
             is_first_iteration=self.computed < self._first_iterations_end,
             **inputs,
         )
+        if self.kept_logits is not None and "logits_to_keep" in prepared:
+            prepared["logits_to_keep"] = count
         with quirks.continuing(self.module, self.cache, count if self.computed else 0):
-            return self.module(**prepared, return_dict=True)
+            outputs = self.module(**prepared, return_dict=True)
+        if self.kept_logits is not None:
+            self.kept_logits.append(outputs.logits[0, -count:])
+        return outputs
 
     def _catch_up(self, end: int) -> None:
         """To the token before `end`, for a model that continues by no more than one."""

@@ -30,10 +30,12 @@ class EagerProgram:
         self.sessions: dict[int, Session] = {}  # the next step's, which the scheduler sets
         self._vocabulary = vocabulary
 
-    def start(self, prompt: list[int], adapter: int, images: Any = None) -> Session:
+    def start(
+        self, prompt: list[int], adapter: int, images: Any = None, unscored: int | None = None
+    ) -> Session:
         with running():
             module = self.modules[adapter]
-            return Session(module, self.traits, prompt, adapter, self.prefixes, images)
+            return Session(module, self.traits, prompt, adapter, self.prefixes, images, unscored)
 
     def run(self, chunks: Sequence[Chunk], adapters: Sequence[int] = ()) -> NDArray[np.float32]:
         planned, self.sessions = self.sessions, {}
@@ -43,11 +45,15 @@ class EagerProgram:
         }
         with running():
             found = self._decode_together(step)
-            logits = [found[each] if each in found else each.compute(step[each]) for each in step]
+            logits = [
+                found[each] if each in found else each.compute(step[each], chunk[3])
+                for each, chunk in zip(step, chunks, strict=True)
+            ]
         rows = [
-            own[0].cpu().numpy()
+            row
             for own, chunk in zip(logits, chunks, strict=True)
             if own is not None and chunk[3]
+            for row in own.cpu().numpy()
         ]
         # A model may have more embeddings than logits, and an adapter more of both.
         result = np.full((len(rows), self._vocabulary), -np.inf, np.float32)

@@ -83,6 +83,8 @@ def load_eager(
         spare = min(spare, free_address_space())
     scheduler = EagerScheduler(program, config, config.kv_cache_bytes or spare // 2)
     inputs = _inputs(folder, modules[0], scheduler.config, sizes[0])
+    # A prompt that must be read in one piece would have all its logits in memory at once.
+    inputs = replace(inputs, longest_scored=0 if traits.reads_whole else traits.short_context)
     visions = {module: eager_vision(folder, module) for module in modules}
     return Route(
         name="eager",

@@ -3,8 +3,11 @@
 from collections.abc import Callable, Collection
 from dataclasses import replace
 
+import numpy as np
+
 from anybit.engine.config import EngineConfig
-from anybit.engine.scheduling.blocks import BlockAllocator
+from anybit.engine.scheduling.blocks import BlockAllocator, IdleAllowance
+from anybit.engine.scheduling.pace import Pace
 from anybit.engine.scheduling.scheduler import Scheduler, Work
 from anybit.engine.scheduling.sequence import Sequence
 from anybit.errors import InputError
@@ -12,7 +15,7 @@ from anybit.integrations.transformers.eager.program import EagerProgram
 from anybit.integrations.transformers.eager.session import Session
 from anybit.ir.step import PAGE_TOKENS
 
-_IDLE_SHARE = 4  # unless the user sized the cache, finished requests keep one part in this many
+_LEAST_TOKENS = 32  # of a chunk, since each pass copies the whole cache
 
 
 class EagerScheduler(Scheduler):
@@ -27,9 +30,11 @@ class EagerScheduler(Scheduler):
             self.config.max_batch_size,
             config.max_num_tokens,
             reuses_prefixes=False,
+            pace=Pace(program.traits.workload, least_tokens=_LEAST_TOKENS),
         )
         self._program, self._budget = program, budget
-        self._idle_bytes = config.kv_cache_bytes or budget // _IDLE_SHARE
+        is_on_cpu = program.modules[0].device.type == "cpu"
+        self._allowance = IdleAllowance() if is_on_cpu and not config.kv_cache_bytes else None
         self._prompt_lengths: dict[Sequence, int] = {}
         self._sessions: dict[Sequence, Session] = {}
 
@@ -58,25 +63,31 @@ class EagerScheduler(Scheduler):
         self, wanted_guesses: Callable[[Sequence], int] = lambda sequence: 0
     ) -> list[Work]:
         batch = super().schedule()
-        self._sessions = {  # without those that were preempted
-            sequence: each for sequence, each in self._sessions.items() if sequence.computed
-        }
-        batch = [self._fitted(work) for work in batch]
         self._program.sessions = {
             work.sequence.blocks[0]: self._sessions[work.sequence] for work in batch
         }
         self._keep_to_budget()
         return batch
 
-    def _fitted(self, work: Work) -> Work:
-        sequence = work.sequence
-        if (session := self._sessions.get(sequence)) is None:
-            prompt = sequence.tokens[: self._prompt_lengths[sequence]]
-            session = self._program.start(prompt, sequence.adapter, sequence.images)
-            self._sessions[sequence], sequence.computed = session, session.computed
-        if session.is_decoding:
-            return work
-        return replace(work, count=session.chunk_length(self.max_num_tokens))
+    def _start(self, sequence: Sequence, found: list[int], matched: int) -> None:
+        super()._start(sequence, found, matched)
+        prompt = sequence.tokens[: self._prompt_lengths[sequence]]
+        session = self._program.start(prompt, sequence.adapter, sequence.images, sequence.unscored)
+        self._sessions[sequence], sequence.computed = session, session.computed
+
+    def _preempt(self, sequence: Sequence) -> None:
+        super()._preempt(sequence)
+        del self._sessions[sequence]
+
+    def _cached(self, sequence: Sequence) -> int:
+        kind = sequence.adapter, len(sequence.tokens) > self._program.traits.short_context
+        start = np.array(sequence.tokens[: sequence.reusable], np.int64)
+        return self._program.prefixes.find(kind, start).reach
+
+    def _cut(self, sequence: Sequence, count: int, most: int) -> int:
+        if (session := self._sessions[sequence]).is_decoding:
+            return min(count, most)
+        return session.chunk_length(self.max_num_tokens, count)
 
     def _keep_to_budget(self) -> None:
         traits = self._program.traits
@@ -88,7 +99,8 @@ class EagerScheduler(Scheduler):
             while snapshots and sum(each.size for each in snapshots.values()) > room:
                 del snapshots[min(snapshots)]
             room -= sum(each.size for each in snapshots.values())
-        self._program.prefixes.trim(room, self._idle_bytes)
+        prefixes = self._program.prefixes
+        prefixes.trim(room, self._allowance.limit(prefixes.size) if self._allowance else room)
 
 
 def _fit_limits(

@@ -30,14 +30,16 @@ class Session:
         adapter: int,
         prefixes: Prefixes,
         images: EagerImages | None = None,
+        unscored: int | None = None,
     ) -> None:
+        """It reuses nothing past `unscored`, from where each position's logits are wanted."""
         self.adapter, self._traits, self._prompt_length = adapter, traits, len(prompt)
         self.places = images.places if images else ()
         self._is_long = len(prompt) > traits.short_context
         self._reads_whole = traits.reads_whole or bool(images and images.reads_whole)
         match = Match()
         if not self._reads_whole:  # the last token is always computed, for its logits
-            match = prefixes.find((adapter, self._is_long), self._contents(prompt)[:-1])
+            match = prefixes.find((adapter, self._is_long), self._contents(prompt)[:-1][:unscored])
         least = traits.short_context + 1 if self._is_long else 0
         start = match.reach if match.reach >= max(PAGE_TOKENS, least) else 0
         if traits.continues_singly and len(prompt) - start > max(_FEW_TOKENS, start // _SLOWDOWN):
@@ -58,8 +60,9 @@ class Session:
             }
         # The first chunk holds all the images, and for LongRoPE passes the short context.
         self._first_cut = len(prompt) if self._reads_whole else max(least, images_end)
-        if traits.continues_singly and not start:
+        if traits.continues_singly and not start and unscored is None:
             self._first_cut = max(self._first_cut, len(prompt) - _OPENING_TOKENS)
+        self._next_cut = 0
         # Where later prompts may part from this one.
         self._forks = [len(prompt) - _OPENING_TOKENS] if traits.needs_snapshots else []
         if traits.needs_snapshots and match.shared >= start + PAGE_TOKENS:
@@ -69,25 +72,35 @@ class Session:
     def is_decoding(self) -> bool:
         return self.computed >= self._prompt_length
 
-    def chunk_length(self, most: int) -> int:
-        """Of the prompt's next. The cuts ignore other requests, and so the rounding does."""
+    def chunk_length(self, step: int, most: int) -> int:
+        """Of the prompt's next. The cuts are at multiples of `step`, whatever else a step holds,
+        unless `most` is less."""
         start = max(self.computed, self._first_cut - 1)
         forks = (each for each in self._forks if each >= PAGE_TOKENS and each > start)
-        return min(self._prompt_length, (start // most + 1) * most, *forks) - self.computed
+        self._next_cut = min(self._prompt_length, (start // step + 1) * step, *forks)
+        return min(self._next_cut, max(self._first_cut, self.computed + most)) - self.computed
 
-    def compute(self, ids: list[int]) -> Tensor | None:
-        """Returns the last token's [1, vocabulary] logits, unless the prompt goes on."""
+    def compute(self, ids: list[int], outputs: int) -> Tensor | None:
+        """Returns [outputs, vocabulary] logits, of the last tokens."""
         if self.is_decoding:
             for token in ids[:-1]:  # after a preemption
                 self.append(token).finish()
             return self.append(ids[-1]).finish()
         self.computed += len(ids)
-        if self.computed == self._prompt_length:
-            return self.generation.finish()
-        self.generation.compute(self.computed)
-        if self._traits.needs_snapshots:
-            self._take_snapshot()
-        return None
+        generation, last = self.generation, []
+        kept: list[Tensor] = []
+        generation.kept_logits = kept if outputs > self.is_decoding else None
+        if self.is_decoding:
+            last.append(generation.finish())
+        else:
+            generation.compute(self.computed)
+            if self._traits.needs_snapshots and self.computed == self._next_cut:
+                self._take_snapshot()
+        generation.kept_logits = None
+        if not kept:
+            return next(iter(last), None)
+        scored = torch.cat(kept)[-outputs:][: outputs - len(last)]
+        return torch.cat([scored.float(), *last])
 
     def append(self, token: int) -> Generation:
         """For a token that the caller will compute."""

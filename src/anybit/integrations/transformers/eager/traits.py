@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from anybit.engine.scheduling.pace import Workload
 from anybit.integrations.transformers.eager import caches, quirks
 from anybit.integrations.transformers.eager.generation import Generation, running
 
@@ -22,6 +23,7 @@ class Traits:
     reads_whole: bool  # a prompt, in one piece and from its start
     continues_singly: bool  # a cache, so that only a prompt's first chunk is quick
     needs_snapshots: bool  # since its cache cannot always be cropped
+    workload: Workload
 
 
 def traits_of(module: Any) -> Traits:
@@ -46,4 +48,14 @@ def traits_of(module: Any) -> Traits:
         reads_whole=config.is_encoder_decoder or not before or text.model_type in quirks.READ_WHOLE,
         continues_singly=config.model_type in quirks.CONTINUE_SINGLY,
         needs_snapshots=not caches.holds_only_keys(trial.cache),
+        workload=_workload(module, text),
     )
+
+
+def _workload(module: Any, config: Any) -> Workload:
+    """Roughly: as if every layer had full attention, and every token used all the weights."""
+    embeddings = module.get_input_embeddings().weight.numel()
+    weights = sum(each.numel() for each in module.parameters()) - embeddings
+    layers, width = (getattr(config, key, 0) for key in ("num_hidden_layers", "hidden_size"))
+    is_known = isinstance(layers, int) and isinstance(width, int)
+    return Workload(max(1, weights), {None: 2 * layers * width if is_known else 0})
