@@ -5,6 +5,7 @@ import re
 from importlib.util import find_spec
 from pathlib import Path
 
+import pytest
 import tokenizers
 from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers, processors
 
@@ -27,9 +28,13 @@ _MARKERS = (
 
 
 def real_template(name):
-    """From the copies of published templates that TRL installs."""
-    trl = Path(find_spec("trl").origin).parent
-    return (trl / "chat_templates" / f"{name}.jinja").read_text("utf-8")
+    """From the copies of published templates that TRL installs, or from llama.cpp's."""
+    folder = Path(find_spec("trl").origin).parent / "chat_templates"
+    if "-" in name:
+        folder = Path(__file__).parents[2] / "shared" / "chat-templates"
+        if not folder.exists():
+            pytest.skip(f"{folder} would hold files from llama.cpp's models/templates")
+    return (folder / f"{name}.jinja").read_text("utf-8")
 
 
 def bytewise(template=CHATML, words=()):

@@ -12,6 +12,14 @@ class InputError(AnybitError, ValueError):
     """An argument, a setting or a tensor that cannot be used."""
 
 
+class OptionError(InputError):
+    """One that is the fault of a single option of a request."""
+
+    def __init__(self, message: str, option: str = "") -> None:
+        super().__init__(message)
+        self.option = option
+
+
 class OutOfRangeError(AnybitError, IndexError):
     """A row index past an embedding's end; an IndexError, as torch's own is."""
 

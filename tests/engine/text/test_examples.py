@@ -1,15 +1,16 @@
-import json
 from functools import cache
 from itertools import groupby
 
 import pytest
 import transformers as tf
+from replies import inputs_with
 from templates import CHATML, bytewise, call, real_template, said, tool
 
+from anybit.engine.replies.chats import Chats
+from anybit.engine.replies.options import ChatOptions, Tool
 from anybit.engine.text.template import ChatTemplate
 from anybit.engine.text.tokenizer import Tokenizer
 from anybit.errors import InputError
-from anybit.serve.bodies import ChatBody
 
 CHAT = [said("user", "Q1"), said("assistant", "A1"), said("user", "A1"), said("assistant", "é")]
 ROUND = [
@@ -111,9 +112,8 @@ def test_training_continues_the_ids_that_the_server_gives(template):
     tokenizer = tokenizer_of(template)
     ((ids, is_learned),) = tokenizer.encode_example(messages, tools)
     for answer in (2, 4):
-        request = {"model": "", "messages": messages[:answer], "tools": tools}
-        body = ChatBody.parse(json.dumps(request).encode())
-        prompt = tokenizer.encode_chat(body.conversation(), tools=body.offered_tools())
+        options = ChatOptions(tools=[Tool(**each["function"]) for each in tools])
+        prompt = Chats(inputs_with(tokenizer)).prepare(messages[:answer], options).ids
         assert ids[: len(prompt)] == prompt
         assert is_learned[len(prompt) - 1 : len(prompt) + 1] == [False, True]
 

@@ -1,7 +1,8 @@
-"""Holds a completion to a JSON schema, with llguidance."""
+"""Holds a completion to a JSON schema or another grammar, with llguidance."""
 
 import json
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -9,16 +10,16 @@ import numpy as np
 import tokenizers
 from numpy.typing import NDArray
 
+from anybit.engine.decoding.schema import Output
+from anybit.engine.decoding.schema_rules import JsonRules, Lark, quoted
 from anybit.engine.text.tokenizer import Tokenizer
 from anybit.errors import AnybitError, InputError, first_line
 
-# Free whitespace would let a model pad for ever. Keywords that cannot be enforced must not pass.
-_LAYOUT: Any = {"whitespace_pattern": "[ ]?", "lenient": False}
 _END = "<|the grammar has ended|>"
 
 
 class Grammars:
-    """Compiles schemas for one model's vocabulary."""
+    """Compiles grammars for one model's vocabulary."""
 
     def __init__(self, tokenizer: Tokenizer, vocabulary: int) -> None:
         self._tokenizer, self._size = tokenizer, vocabulary
@@ -46,56 +47,115 @@ class Grammars:
                 f"json_schema cannot use this tokenizer: {first_line(error)}"
             ) from error
 
-    def compile(self, schema: Any) -> "Constraint":
+    def lark(self) -> Lark:
+        """An empty grammar, for `from_lark`."""
+        vocabulary, backend = self.vocabulary, self._tokenizer.backend
+
+        def special_id(text: str) -> int | None:
+            token: int | None = backend.token_to_id(text)
+            return token if token is not None and vocabulary.is_special_token(token) else None
+
+        return Lark(special_id)
+
+    def compile(self, output: Output | Mapping[str, Any], lead: str = "") -> "Constraint":
+        """Of an output or a checked schema. `lead` is Lark for what comes before it."""
+        lark = self.lark()
+        schema = output.json_schema if isinstance(output, Output) else output
+        if schema is not None:
+            start = JsonRules(lark, dict(schema), is_strict=True).of_root()
+            return self.from_lark(lark.source(f"{lead} {start}"))
+        assert isinstance(output, Output)
+        if output.choices is not None:
+            start = lark.terminal(" | ".join(map(quoted, output.choices)))
+            return self.from_lark(lark.source(f"{lead} {start}"), "choice")
+        from llguidance import grammar_from
+
+        kind: Any = "grammar" if output.regex is None else "regex"
+        try:
+            inner = json.loads(_as_json(grammar_from(kind, getattr(output, kind))))["grammars"][0]
+        except ValueError as error:
+            raise InputError(f"The {kind} cannot be enforced: {first_line(error)}") from error
+        outer = {"lark_grammar": lark.source(f"{lead} @inner")}
+        return self.from_lark(json.dumps({"grammars": [outer, inner | {"name": "inner"}]}), kind)
+
+    def from_lark(self, source: str, what: str = "JSON schema") -> "Constraint":
         vocabulary = self.vocabulary
         from llguidance import LLMatcher
 
-        try:
-            grammar = LLMatcher.grammar_from_json_schema(json.dumps(schema), overrides=_LAYOUT)
-        except ValueError as error:
-            raise InputError(f"The JSON schema cannot be enforced: {first_line(error)}") from error
-        matcher = LLMatcher(vocabulary, grammar, log_level=0)
-        matcher.compute_bitmask()  # which finds a schema that nothing satisfies
+        matcher = LLMatcher(vocabulary, source, log_level=0)
+        matcher.compute_bitmask()  # which finds a grammar that nothing satisfies
         if matcher.is_error():
-            raise InputError(f"The JSON schema cannot be enforced: {_reason(matcher)}")
-        return Constraint(matcher, vocabulary.eos_token)
+            raise InputError(f"The {what} cannot be enforced: {_reason(matcher)}")
+        return Constraint(matcher, vocabulary, what)
 
 
 class Constraint:
     """One completion's place in its grammar."""
 
-    def __init__(self, matcher: Any, own_end: int) -> None:
-        self._matcher, self._own_end = matcher, own_end
+    def __init__(self, matcher: Any, vocabulary: Any, what: str) -> None:
+        self._matcher, self._vocabulary, self._what = matcher, vocabulary, what
 
     def copy(self) -> "Constraint":
-        return Constraint(self._matcher.deep_copy(), self._own_end)
+        return Constraint(self._matcher.deep_copy(), self._vocabulary, self._what)
+
+    def after(self, text: str) -> "Constraint | None":
+        """A copy that has passed this text, if the grammar allows it."""
+        other = self.copy()
+        tokens = self._vocabulary.tokenize_bytes(text.encode())
+        return other if not tokens or other._matcher.consume_tokens(tokens) else None
 
     @property
     def is_complete(self) -> bool:
         """Nothing more may follow."""
         return bool(self._matcher.is_stopped())
 
+    def allows(self, token: int) -> bool:
+        return not self.is_complete and bool(self._matcher.validate_tokens([token]))
+
     def restrict(self, logits: NDArray[np.float32], stops: Iterable[int]) -> NDArray[np.float32]:
-        allowed = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8)[: len(logits)] > 0
-        self._check()
-        allowed[self._own_end : self._own_end + 1] = False
-        allowed[[each for each in stops if each < len(logits)]] = self._matcher.is_accepting()
-        return np.where(allowed, logits, np.float32(-np.inf))
+        return restrict_to_any([self], logits, stops)
 
     def advance(self, token: int) -> None:
         self._matcher.consume_token(token)
         self._check()
 
+    def allowed(self, size: int, stops: Sequence[int]) -> NDArray[np.bool_]:
+        vocabulary = self._vocabulary
+        allowed = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8)[:size] > 0
+        self._check()
+        allowed[vocabulary.eos_token : vocabulary.eos_token + 1] = False
+        # llguidance tokenizes a text that it forces, and so offers a special token for its
+        # spelling, which the grammar then refuses.
+        first = int(allowed.argmax())
+        if allowed[first] and vocabulary.is_special_token(first) and not self.allows(first):
+            allowed[first] = False
+            allowed[vocabulary.greedy_tokenize(vocabulary.decode_str([first]))[0]] = True
+        allowed[stops] = self._matcher.is_accepting()
+        return allowed
+
     def _check(self) -> None:
         if self._matcher.is_error():
             raise AnybitError(
-                f"The JSON schema is too complex to enforce: {_reason(self._matcher)}"
+                f"The {self._what} is too complex to enforce: {_reason(self._matcher)}"
             )
+
+
+def restrict_to_any(
+    grammars: Sequence[Constraint], logits: NDArray[np.float32], stops: Iterable[int]
+) -> NDArray[np.float32]:
+    ends = [each for each in stops if each < len(logits)]
+    allowed = np.logical_or.reduce([each.allowed(len(logits), ends) for each in grammars])
+    return np.where(allowed, logits, np.float32(-np.inf))
+
+
+def _as_json(grammar: str) -> str:
+    return grammar if grammar[:1] == "{" else json.dumps({"grammars": [{"lark_grammar": grammar}]})
 
 
 def _reason(matcher: Any) -> str:
     first, *rest = matcher.get_error().strip().splitlines() or [""]
     if first == "NoExtensionBias":
         return "no text satisfies it."
+    first = re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", first)
     # A pattern's error goes on over more lines; any other is followed by the parser's state.
     return " ".join([first, *map(str.strip, rest[:3] if first.endswith(":") else ())])[:300]

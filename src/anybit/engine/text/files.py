@@ -28,6 +28,7 @@ class TokenizerParts:
     bos_id: int | None = None
     end_ids: Sequence[int] = ()  # the tokenizer's own comes first
     has_processor: bool = False  # which puts the start token before a chat that lacks it
+    response_template: Any = None  # how to read a reply, in Transformers' format
 
 
 def read_parts(folders: Sequence[Path]) -> TokenizerParts:
@@ -36,7 +37,7 @@ def read_parts(folders: Sequence[Path]) -> TokenizerParts:
     try:
         named = _named_tokens(settings)
         backend = _backend(folders, settings, named)
-        templates = next(filter(None, map(_templates, folders)), {})
+        templates = next(filter(None, map(read_templates, folders)), {})
         controls = tuple(map(str, settings.get("chat_control_tokens") or ()))
     except CheckpointError:
         raise
@@ -49,7 +50,9 @@ def read_parts(folders: Sequence[Path]) -> TokenizerParts:
     starts, ends = (_ids(backend, name, named, configs) for name in ("bos_token", "eos_token"))
     start, has_processor = next(iter(starts), None), any(map(_has_processor, folders))
     return TokenizerParts(
-        str(folders[-1]), backend, named, templates, controls, start, ends, has_processor
+        *(str(folders[-1]), backend, named, templates, controls, start, ends),
+        has_processor=has_processor,
+        response_template=settings.get("response_template"),
     )
 
 
@@ -94,7 +97,8 @@ def _ids(
     return list(dict.fromkeys(each for each in found if type(each) is int and each >= 0))
 
 
-def _templates(folder: Path) -> dict[str, str]:
+def read_templates(folder: Path) -> dict[str, str]:
+    """A folder's chat templates, by name."""
     stored = _json([folder], "tokenizer_config.json").get("chat_template") or {}
     if not stored or _has_processor(folder):  # whose template knows images, where the two differ
         for name in ("chat_template.json", _PROCESSOR_FILES[0]):

@@ -19,7 +19,7 @@ from anybit.errors import InputError, first_line, suggestion
 
 Message = dict[str, Any]
 
-_MAX_DEPTH = 64
+_MAX_DEPTH = 128
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human"), "user"),
@@ -63,6 +63,29 @@ def message_text(message: Mapping[str, Any]) -> str:
     """A normalized message's content, with a line break between its parts."""
     content = message["content"]
     return content if isinstance(content, str) else "\n".join(each["text"] for each in content)
+
+
+def with_mended_arguments(message: Any) -> Any:
+    """A model may have written arguments that are no JSON object, and the chat must still go on."""
+
+    def mended(call: Any) -> Any:
+        if not isinstance(call, Mapping):
+            return call
+        if isinstance(call.get("function"), Mapping):
+            return {**call, "function": mended(call["function"])}
+        try:
+            is_object = isinstance(_call({**call, "name": ""})["function"]["arguments"], dict)
+        except InputError:
+            is_object = False
+        return call if is_object else {**call, "arguments": {"malformed": call.get("arguments")}}
+
+    if not isinstance(message, Mapping):
+        return message
+    if isinstance(calls := message.get("tool_calls"), list):
+        message = {**message, "tool_calls": list(map(mended, calls))}
+    if call := message.get("function_call"):
+        message = {**message, "function_call": mended(call)}
+    return message
 
 
 def check_keys(chat: Sequence[Message], template: str) -> None:

@@ -2,7 +2,7 @@
 
 import copy
 from bisect import bisect_right
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -25,6 +25,8 @@ from anybit.engine.text.template import ChatTemplate
 from anybit.errors import InputError, check_unicode, suggestion
 
 Chat = Sequence[Mapping[str, Any]]
+# From a normalized chat and its tools to others. Control tokens that it writes become tokens.
+Rewrite = Callable[[list[Message], Any], tuple[list[Message], Any]]
 
 _MOST_TEMPLATES = 16  # kept compiled
 # For models that see and do not chat, such as captioners. Their processors place the images.
@@ -60,6 +62,7 @@ class Tokenizer:
         self.backend = folder.backend
         # By name: "default", and for some models others, such as "tool_use".
         self.chat_templates = dict(folder.templates)
+        self.response_template = folder.response_template
         self.bos_id = folder.bos_id
         self.eos_id = next(iter(folder.end_ids), None)
         self._formats: dict[str, _ChatFormat] = {}
@@ -185,11 +188,14 @@ class Tokenizer:
         tools: Any = None,
         add_generation_prompt: bool = True,
         chat_template: str | None = None,
+        rewrite: Rewrite | None = None,
         **variables: Any,
     ) -> tuple[ControlTokens, str, list[Message]]:
         format = self._format(chat_template, tools)
         chat = format.prepare(messages, keeps_images)
         variables = format.controls.escape(plain_data(variables | {"tools": tool_schemas(tools)}))
+        if rewrite:
+            chat, variables["tools"] = rewrite(chat, variables["tools"])
         if continue_last:
             return format.controls, format.template.render_open(chat, variables), chat
         return format.controls, format.template.render(chat, variables, add_generation_prompt), chat
