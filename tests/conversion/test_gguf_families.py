@@ -12,7 +12,7 @@ import pytest
 import torch
 import transformers as tf
 from every_model import small_model
-from foreign import GGUF_SETTINGS, imported, write_gguf
+from foreign import GGUF_SETTINGS, as_llama_cpp_writes, imported, write_gguf
 from gguf import GGMLQuantizationType as Type
 from gguf_families import FAMILIES, FLOATS, IDS, native_error, random_blocks, written
 from oracle import relative_error
@@ -149,6 +149,12 @@ def assert_imports_as(path, model):
 def test_a_file_of_floats_becomes_the_original(tmp_path, name):
     model, *file = as_converted(name)
     assert_imports_as(write(tmp_path, *file), model)
+
+
+def test_olmo_without_a_window_is_olmo_2(tmp_path):
+    model = small_model("olmo2")
+    values, tensors = as_llama_cpp_writes(model, tmp_path / "float", "olmo2")
+    assert_imports_as(write_gguf(tmp_path / "a.gguf", "olmo2", values, tensors), model)
 
 
 def test_fused_and_quantized_tensors_run_natively(tmp_path):

@@ -21,8 +21,8 @@ from anybit.conversion.importers.gguf.rope import ROPE_TENSORS
 from anybit.conversion.matrices import Matrix
 
 # The ends of Transformers' keys.
-_VECTORS = ("norm.weight", "norm_1.weight", "norm_2.weight", ".bias")
-_VECTORS += ("A_log", "dt_bias", "sinks", "scale", "layer_scalar")
+_NORMS = ("norm.weight", "norm_1.weight", "norm_2.weight")
+_VECTORS = (*_NORMS, ".bias", "A_log", "dt_bias", "sinks", "scale", "layer_scalar")
 _NEVER_CODED = (*_VECTORS, "conv1d.weight", "_proj_bias", "shared_expert_gate.weight")
 # Those of a layer that reads another's cache, which some checkpoints keep all the same.
 _KEYS_AND_VALUES = ("attn_k.weight", "attn_v.weight", "attn_k_norm.weight")
