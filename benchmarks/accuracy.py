@@ -4,15 +4,18 @@ Usage: python benchmarks/accuracy.py WIKITEXT LLAMA_CPP OUT [--model NAME] [--me
 
 WIKITEXT holds WikiText-2's test.txt, which is scored, and valid.txt, which gives llama.cpp its
 importance matrix. LLAMA_CPP is as for llama_cpp.py, with llama-imatrix built too. The peers need
-`pip install bitsandbytes gguf hqq`. OUT keeps each model and its scores, so that a later run adds
-only what is missing, and gets the table and the plot.
+`pip install auto-round bitsandbytes gguf hqq`. OUT keeps each model and its scores, so that a
+later run adds only what is missing, and gets the table and the plot.
 
-A method is nf4, hqq, a llama.cpp type, or EFFORT:WHAT. WHAT is a format, a number of bits, or a
-llama.cpp type whose file's size is the budget.
+A method is nf4, hqq, autoround3, autoround4, a llama.cpp type, or EFFORT:WHAT. WHAT is a format, a
+number of bits, a size such as 865MB, or a llama.cpp type whose file's size is the budget.
+
+`--questions FILE` also scores multiple choice, as multiple_choice.py describes.
 """
 
 import argparse
 import json
+import statistics
 import sysconfig
 import time
 from dataclasses import asdict
@@ -21,6 +24,9 @@ from typing import Any
 
 import peers
 import torch
+from multiple_choice import right_answers
+from torch.overrides import TorchFunctionMode
+from transformers import AutoConfig
 
 from anybit import QuantConfig
 from anybit.data.files import read_text
@@ -51,11 +57,21 @@ METHODS = (
 )
 
 
+class OneDnnProducts(TorchFunctionMode):
+    """The same fp32 products, which oneDNN does in two thirds of MKL's time on AMD's CPUs."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any, kwargs: Any = None) -> Any:
+        if function is torch.nn.functional.linear and torch.backends.mkldnn.is_available():
+            return torch.ops.mkldnn._linear_pointwise(*args, "none", [], "")
+        return function(*args, **kwargs or {})
+
+
 class Bench:
     def __init__(self, arguments: argparse.Namespace) -> None:
         self.arguments, self.folder = arguments, resolve(arguments.model).fetch()
         self.out = arguments.out / Path(arguments.model).name
         self.out.mkdir(parents=True, exist_ok=True)
+        self.tokenizer = load_tokenizer(str(self.folder), AutoConfig.from_pretrained(self.folder))
         # A GGUF file holds the config and the vocabulary, so the others are charged for theirs.
         self.side_bytes = sum(
             (self.folder / name).stat().st_size for name in ("config.json", "tokenizer.json")
@@ -72,6 +88,10 @@ class Bench:
         elif what in peers.GGUF_TYPES:
             config = QuantConfig(
                 size=self.gguf(what).stat().st_size - self.side_bytes, effort=effort
+            )
+        elif what.endswith("MB"):
+            config = QuantConfig(
+                size=round(float(what[:-2]) * 1e6) - self.side_bytes, effort=effort
             )
         else:
             config = QuantConfig(bits=float(what), effort=effort)
@@ -91,6 +111,11 @@ class Bench:
         if method in ("nf4", "hqq"):
             apply = peers.apply_hqq if method == "hqq" else peers.apply_bitsandbytes_nf4
             return model, apply(model) + self.side_bytes
+        if bits := peers.AUTO_ROUND.get(method):
+            text = read_text(self.arguments.wikitext / "valid.txt")
+            with torch.enable_grad():
+                size = peers.apply_auto_round(model, self.tokenizer, text, bits)
+            return model, size + self.side_bytes
         for name, weight in load_model(self.path(method)).named_parameters():
             model.get_parameter(name).data = (
                 weight.dequantize() if weight.dim() == 2 else weight.data
@@ -101,8 +126,7 @@ class Bench:
         """For each text, the original's logits for each window."""
         path = self.path(f"original-{self.arguments.windows}", ".pt")
         if not path.exists():
-            original = load_model(self.folder)
-            tokenizer = load_tokenizer(str(self.folder), original.config)
+            original, tokenizer = load_model(self.folder), self.tokenizer
             prose = tokenizer.encode(read_text(self.arguments.wikitext / "test.txt"), verbose=False)
             library = Path(sysconfig.get_path("stdlib"))
             code = [
@@ -115,9 +139,9 @@ class Bench:
                 "code": [torch.tensor(ids[len(ids) // 2 :][:512]) for ids in code],
             }
             logits = logits_of(original)
-            torch.save(
-                {name: {ids: logits(ids) for ids in own} for name, own in texts.items()}, path
-            )
+            with OneDnnProducts():
+                found = {name: {ids: logits(ids) for ids in own} for name, own in texts.items()}
+            torch.save(found, path)
         return torch.load(path, mmap=True)
 
     def result(self, method: str) -> dict[str, Any]:
@@ -126,10 +150,21 @@ class Bench:
             references = self.references()
             model, size = self.load(method)
             result = {"bytes": size, "bits": 8 * size / model.num_parameters()}
-            for name, wanted in references.items():
-                result[name] = asdict(score(list(wanted), logits_of(model), wanted.get))
+            with OneDnnProducts():
+                for name, wanted in references.items():
+                    result[name] = asdict(score(list(wanted), logits_of(model), wanted.get))
             path.write_text(json.dumps(result))
         return json.loads(path.read_text())
+
+    def share_right(self, method: str) -> float:
+        path = self.path(method, f"-answers-{self.arguments.limit}.txt")
+        if not path.exists():
+            model = load_model(self.folder) if method == "original" else self.load(method)[0]
+            lines = read_text(self.arguments.questions).splitlines()[: self.arguments.limit]
+            with OneDnnProducts():
+                marks = right_answers(model, self.tokenizer, list(map(json.loads, lines)))
+            path.write_text("".join(str(int(each)) for each in marks))
+        return statistics.mean(map(int, path.read_text()))
 
 
 def table(results: dict[str, Any]) -> str:
@@ -201,6 +236,8 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--windows", type=int, default=16, help="of prose; code has 8")
     parser.add_argument("--methods", nargs="+", default=METHODS)
+    parser.add_argument("--questions", type=Path, metavar="FILE")
+    parser.add_argument("--limit", type=int, default=570, help="of questions")
     arguments = parser.parse_args()
 
     bench, results = Bench(arguments), {}
@@ -212,6 +249,8 @@ def main() -> None:
     (bench.out / "accuracy.md").write_text(table(results))
     (bench.out / "accuracy.svg").write_text(plot(results, Path(arguments.model).name))
     print(table(results))
+    for method in ("original", *results) if arguments.questions else ():
+        print(f"{method}: {bench.share_right(method):.1%} of the questions right")
 
 
 if __name__ == "__main__":

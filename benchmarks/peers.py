@@ -3,6 +3,7 @@
 Each function overwrites the model's matrices, and returns the bytes that the library would store.
 """
 
+import copy
 import subprocess
 import sys
 from collections.abc import Sequence
@@ -15,7 +16,8 @@ from torch import Tensor
 from anybit.backends.cpu.threads import thread_count
 from anybit.store.resolve import resolve
 
-GGUF_TYPES = ("Q3_K_M", "IQ4_XS", "Q4_0", "Q4_K_M")
+GGUF_TYPES = ("IQ2_M", "IQ3_XXS", "Q3_K_M", "IQ4_XS", "Q4_0", "Q4_K_M")
+AUTO_ROUND = {"autoround3": 3, "autoround4": 4}  # bits
 _IMPORTANCE_WINDOWS = 16
 
 
@@ -99,6 +101,38 @@ def apply_hqq(model: Any) -> int:
         return Quantizer.dequantize(codes, meta | {"compute_dtype": torch.float32}), size
 
     return _apply_to_blocks(model, convert)
+
+
+def apply_auto_round(model: Any, tokenizer: Any, text: str, bits: int) -> int:
+    """Its light recipe, of 50 steps a block, on fewer and shorter samples, as a CPU needs."""
+    from auto_round import AutoRound
+
+    group, samples, length = 64, 64, 512
+    ids = torch.tensor(tokenizer.encode(text, verbose=False)[: samples * length])
+    tuned, _ = AutoRound(
+        copy.deepcopy(model).bfloat16(),
+        tokenizer,
+        scheme=f"W{bits}A16",
+        group_size=group,
+        dataset=list(ids.view(samples, 1, length)),
+        nsamples=samples,
+        seqlen=length,
+        batch_size=2,
+        iters=50,
+        lr=5e-3,
+        device_map="cpu",
+        low_cpu_mem_usage=False,
+        enable_torch_compile=False,
+    ).quantize()
+    rounded = {
+        weight.data_ptr(): tuned.get_parameter(name).data.float()
+        for name, weight in model.named_parameters()
+    }
+    # Its groups are symmetric, so each stores one scale in 16 bits.
+    return _apply_to_blocks(
+        model,
+        lambda each: (rounded[each.data_ptr()], each.numel() * (bits * group + 16) // group // 8),
+    )
 
 
 def _apply_to_blocks(model: Any, convert: Any) -> int:
