@@ -16,7 +16,7 @@ from anybit.ir.attention import Attention
 from anybit.ir.graph import Graph
 
 _BRIEF_SECONDS = 0.12  # a step whose end another caller awaits
-_FULL_SECONDS = 0.45  # any other, which a newcomer would have to wait for
+_FULL_SECONDS = 0.55  # any other, which a newcomer would have to wait for
 _LEAST_FULL_COST = 128  # in a smaller step, reading the weights takes a share of the time
 _LEAST_FULL_TOKENS = 64  # and likewise reading the cache
 _TELLING_COST = 32  # a smaller step's time is mostly overhead

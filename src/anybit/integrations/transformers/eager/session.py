@@ -87,7 +87,7 @@ class Session:
                 self.append(token).finish()
             return self.append(ids[-1]).finish()
         self.computed += len(ids)
-        generation, last = self.generation, []
+        generation, last = self.generation, list[Tensor]()
         kept: list[Tensor] = []
         generation.kept_logits = kept if outputs > self.is_decoding else None
         if self.is_decoding:
