@@ -88,7 +88,7 @@ class Model:
         self._read_as = dict(trace.read_as) if trace else {}
         self.is_traced = trace is not None
         self.short_context = architecture.short_context
-        self.context = min(architecture.context, self.short_context or architecture.context)
+        self.context = architecture.context
         self.weight_bytes = sum(held.values())
         release_freed_memory()
 
