@@ -140,7 +140,8 @@ def small_operations(width, kind):
     rowwise.top_k(x[:, :96], x[:, :96], 8, 96)
     width = min(width, elementwise.LONGEST_GROUP)
     a, b = formula.Input(0), formula.Input(0, torch.arange(width))
-    term = formula.softmax(a * formula.Constant(x[0]) + formula.Position(), width)
+    whole = (formula.Position() / 3).apply("floor")
+    term = formula.softmax(a * formula.Constant(x[0]) + whole, width)
     for name in get_args(formula.Unary):
         term = term.apply(name)
     for name in get_args(formula.Binary):

@@ -6,6 +6,7 @@ from importlib.util import find_spec
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import anybit
 
@@ -71,3 +72,32 @@ def hardware(device):
     if INTERPRETED:
         pytest.skip("too large for the interpreter")
     return device
+
+
+class NoReadsOrWritesByTheHost(TorchDispatchMode):
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        name = func.overloadpacket.__name__
+        assert name not in ("_local_scalar_dense", "nonzero", "unique_consecutive", "lift_fresh")
+        return func(*args, **kwargs or {})
+
+
+@pytest.fixture
+def recorder(monkeypatch):
+    """The interpreter has no graphs. Like one, this stand-in repeats a step on the same inputs,
+    into the same result, and refuses a step that waits for the host."""
+
+    class Repeater:
+        def record(self, step):
+            result = None
+
+            def replay():
+                nonlocal result
+                with monkeypatch.context() as patch, NoReadsOrWritesByTheHost():
+                    patch.setattr(torch.Tensor, "tolist", None)
+                    result = step() if result is None else result.copy_(step())
+                return result
+
+            return replay
+
+    if INTERPRETED:
+        monkeypatch.setattr("anybit.backends.triton.capture.recorder_for", lambda _: Repeater())

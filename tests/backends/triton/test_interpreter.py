@@ -8,15 +8,16 @@ from pathlib import Path
 
 import pytest
 
-SLOW = "test_kernels.py", "test_program.py", "test_training.py"
-QUICK = "test_products.py", "test_rowwise.py", "test_operations.py"
+SLOW = "test_kernels.py", "test_program.py", "test_training.py", "test_traced.py"
+QUICK = "test_products.py", "test_rowwise.py", "test_operations.py", "test_traced.py -k lfm2"
 
 
 @pytest.mark.parametrize(
-    "file", [*QUICK, *(pytest.param(each, marks=pytest.mark.slow) for each in SLOW)]
+    "tests", [*QUICK, *(pytest.param(each, marks=pytest.mark.slow) for each in SLOW)]
 )
-def test_the_gpu_tests_pass_in_the_interpreter(file):
-    options = "-q", "-x", "-n", "0", "-m", "gpu"
+def test_the_gpu_tests_pass_in_the_interpreter(tests):
+    file, *choice = tests.split()
+    options = "-q", "-x", "-n", "0", "-m", "gpu", *choice
     done = subprocess.run(
         [sys.executable, "-m", "pytest", *options, Path(__file__).with_name(file)],
         capture_output=True,

@@ -12,11 +12,10 @@ from backends import recurrence_cases
 from backends.attention_cases import CASES, LARGER, check
 from foreign import gptq_model
 from oracle import relative_error
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import anybit
 from anybit import Engine, EngineConfig, SamplingParams
-from anybit.backends.triton import capture, launch
+from anybit.backends.triton import launch
 from anybit.backends.triton.matmul.experts import Bank
 from anybit.backends.triton.program import TritonProgram
 from anybit.engine.model import Model
@@ -24,42 +23,13 @@ from anybit.formats.spec import Spec
 from anybit.ir.step import EMBEDDED, Capacity
 from anybit.ir.values import Matrix
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("recorder")]
 
 # Past the sliding window, in a step too long to capture and two that are captured.
 STEPS = {"ids": IDS[:68], "steps": (65, 1)} if launch.INTERPRETED else {}
 # The others differ from these only in their rotary frequencies, biases or routing.
 DISTINCT = ["llama-one-kv-head", "mistral", "qwen2", "qwen3", "gemma2", "gemma3", "phi3-longrope"]
 DISTINCT += ["gpt2", "mixtral"]
-
-
-class NoReadsOrWritesByTheHost(TorchDispatchMode):
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        name = func.overloadpacket.__name__
-        assert name not in ("_local_scalar_dense", "nonzero", "unique_consecutive", "lift_fresh")
-        return func(*args, **kwargs or {})
-
-
-@pytest.fixture(autouse=True)
-def recorder(monkeypatch):
-    """The interpreter has no graphs. Like one, this stand-in repeats a step on the same inputs,
-    into the same result, and refuses a step that waits for the host."""
-
-    class Repeater:
-        def record(self, step):
-            result = None
-
-            def replay():
-                nonlocal result
-                with monkeypatch.context() as patch, NoReadsOrWritesByTheHost():
-                    patch.setattr(torch.Tensor, "tolist", None)
-                    result = step() if result is None else result.copy_(step())
-                return result
-
-            return replay
-
-    if launch.INTERPRETED:
-        monkeypatch.setattr(capture, "recorder_for", lambda device: Repeater())
 
 
 @pytest.mark.parametrize("name", DISTINCT if launch.INTERPRETED else MODELS)

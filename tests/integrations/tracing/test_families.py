@@ -5,36 +5,27 @@ from unittest.mock import patch
 import pytest
 import torch
 from architectures import random_adapter
-from every_model import TEXT_IDS, save_small_model, small_model
+from every_feature import FAMILIES, IDS, check_family
+from every_model import save_small_model, small_config, small_model
 from every_route import manual_rows
 from oracle import engine_logits, relative_error
 from safetensors.torch import load_file, save_file
+from transformers import AutoModelForImageTextToText
 
 import anybit
 from anybit import Engine, EngineConfig, SamplingParams
+from anybit.engine.decoding import speculation
 from anybit.integrations.transformers.models import load_model
 from anybit.integrations.transformers.quantize import quantize_to_folder
 from anybit.ir import ops
 from anybit.quantization.calibration import sources
 
-IDS = torch.randint(TEXT_IDS.start, TEXT_IDS.stop, (90,), generator=torch.manual_seed(0)).tolist()
 NATIVE = EngineConfig(route="native")
-FAMILIES = ["qwen3_5_moe_text", "gemma4", "gpt_oss", "ministral3", "deepseek_v3", "nemotron_h"]
-SETTINGS = {
-    "ministral3": {
-        "rope_parameters": {
-            "rope_type": "yarn",
-            "rope_theta": 1e4,
-            "factor": 32.0,
-            "original_max_position_embeddings": 16,
-            "llama_4_scaling_beta": 0.5,
-        }
-    },
-}
+QUICK = ["qwen3_5_moe_text", "gemma4", "gpt_oss", "ministral3", "deepseek_v3", "nemotron_h"]
 
 
 def slow(*kinds):
-    return [pytest.param(each, marks=pytest.mark.slow) for each in kinds if each not in FAMILIES]
+    return [pytest.param(each, marks=pytest.mark.slow) for each in kinds if each not in QUICK]
 
 
 def error_of(engine, model, adapter=0):
@@ -55,35 +46,89 @@ def error_of(engine, model, adapter=0):
 
 
 NATIVE_TYPES = [kind for kind, row in manual_rows().items() if "| native |" in row]
+# Transformers cuts their float matrices as it loads them, so they are native once quantized.
+CUT = ["hrm_text", "lara_mini", "param2moe", "sarvam_moe"]
 
 
-@pytest.mark.parametrize("kind", FAMILIES + slow(*NATIVE_TYPES))
+def test_the_manual_has_sixty_native_types_and_every_family():
+    assert len(NATIVE_TYPES) >= 60 and FAMILIES.keys() <= set(NATIVE_TYPES)
+
+
+@pytest.mark.parametrize("kind", QUICK + slow(*sorted({*NATIVE_TYPES} - {*CUT})))
 def test_logits_match_transformers(kind, tmp_path):
-    model = save_small_model(kind, tmp_path, **SETTINGS.get(kind, {}))
+    model = save_small_model(kind, tmp_path, **FAMILIES[kind] if kind == "ministral3" else {})
     model.set_attn_implementation("eager")
     assert error_of(Engine.from_pretrained(tmp_path, NATIVE), model) < 0.01
 
 
+GEMMA4_EXPERTS = {"num_experts": 8, "top_k_experts": 2, "moe_intermediate_size": 48}
+YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0}
+YARN |= {"original_max_position_embeddings": 32}
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    "kind", ["qwen3_next", "gemma4_text", *slow("granitemoehybrid", "lfm2", "glm4_moe_lite")]
+    ("kind", "settings"),
+    [
+        ("llama4_text", {"moe_layers": [], "attn_scale": 0.5}),  # chunks, and scales by position
+        ("olmo3", {"rope_parameters": None, "rope_scaling": YARN}),
+        ("deepseek_v3", {"rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}}),
+        ("deepseek_v3", {"q_lora_rank": None, "rope_interleave": False}),
+        ("gemma4_text", {"enable_moe_block": True, "attention_k_eq_v": True} | GEMMA4_EXPERTS),
+        ("granitemoehybrid", {"num_local_experts": 0}),
+        ("qwen3_5_text", {"tie_word_embeddings": True}),
+    ],
 )
-def test_a_mixed_batch_and_a_reused_prefix_change_nothing(kind, tmp_path):
-    model = save_small_model(kind, tmp_path)
-    params = SamplingParams(max_tokens=3, temperature=0, ignore_eos=True, logprobs=0)
-    engine = Engine.from_pretrained(tmp_path, EngineConfig(route="native", max_num_tokens=32))
-    prompts = [IDS[80:], IDS[:60]]
-    found = engine.generate(prompts, params)
-    before = engine.core.computed_tokens
-    prompts.append(IDS[:60] + found[1].token_ids + IDS[60:70])
-    found += engine.generate(prompts[2:], params)
-    assert engine.core.computed_tokens - before < 35
-    for prompt, completion in zip(prompts, found, strict=True):
-        ids = torch.tensor([prompt + completion.token_ids])
-        expected = model(ids, use_cache=False).logits[0, len(prompt) - 1 :].log_softmax(-1)
-        for token, ours, theirs in zip(
-            completion.token_ids, completion.logprobs, expected, strict=False
-        ):
-            assert ours[token] == pytest.approx(theirs[token].item(), abs=0.02)
+def test_settings_that_the_default_configs_lack_match_transformers(kind, settings, tmp_path):
+    model = save_small_model(kind, tmp_path, **settings)
+    model.set_attn_implementation("eager")
+    assert error_of(Engine.from_pretrained(tmp_path, NATIVE), model) < 0.01
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["mistral3", "qwen3_5", "qwen3_5_moe"])
+def test_the_wrappers_that_checkpoints_ship_in_match_transformers(kind, tmp_path):
+    """In bfloat16 and in shards. Ministral 3 comes only so."""
+    text = small_config("ministral3", **FAMILIES["ministral3"])
+    config = small_config(kind)
+    config.text_config = text if kind == "mistral3" else config.text_config
+    model = AutoModelForImageTextToText.from_config(config, attn_implementation="eager").eval()
+    for each in model.parameters():
+        each.data += torch.randn_like(each) * 0.1
+        each.data = each.data.bfloat16()
+    model.save_pretrained(tmp_path, max_shard_size="200KB")
+    assert error_of(Engine.from_pretrained(tmp_path, NATIVE), model.float()) < 0.01
+
+
+@pytest.mark.slow
+def test_a_traced_draft_changes_no_token(tmp_path):
+    save_small_model("lfm2", tmp_path / "hybrid")
+    save_small_model("smollm3", tmp_path / "dense")
+    params = SamplingParams(max_tokens=24, temperature=0, ignore_eos=True)
+    for target in ("hybrid", "dense"):
+        plain = Engine.from_pretrained(tmp_path / target, NATIVE)
+        config = EngineConfig(route="native", draft_model=str(tmp_path / "dense"))
+        drafted = Engine.from_pretrained(tmp_path / target, config)
+        with patch.object(speculation._Costs, "observe", free_guesses):
+            found = [each.generate(IDS[:30], params)[0].token_ids for each in (plain, drafted)]
+        assert found[0] == found[1]
+        assert drafted.core.computed_tokens > plain.core.computed_tokens or target == "dense"
+    assert drafted.core.steps < plain.core.steps / 2
+
+
+def free_guesses(costs, tokens, seconds):
+    costs.step_seconds, costs.each_token = 100.0, 1e-4
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        pytest.param(each, marks=[] if each in ("qwen3_next", "gpt_oss") else pytest.mark.slow)
+        for each in FAMILIES
+    ],
+)
+def test_batches_adapters_preemption_and_prefixes_match_transformers(kind, tmp_path):
+    check_family(kind, tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -123,7 +168,9 @@ def test_adapters_match_peft(kind, settings, tmp_path):
     ).abs().max() > 0.1
 
 
-@pytest.mark.parametrize("kind", ["gpt_oss", *slow("qwen3_5", "glm4_moe_lite", "granitemoehybrid")])
+@pytest.mark.parametrize(
+    "kind", ["gpt_oss", *slow("qwen3_5", "glm4_moe_lite", "granitemoehybrid", *CUT)]
+)
 def test_quantized_checkpoints_match_transformers(kind, tmp_path):
     config = anybit.QuantConfig("int4", activations="float")
     anybit.quantize(small_model(kind), config).save_pretrained(tmp_path)

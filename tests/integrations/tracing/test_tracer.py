@@ -52,6 +52,12 @@ def test_windows_come_from_the_masks_however_long():
     assert {each["window"] for each in found} == {4096, None}
 
 
+def test_yarn_extends_the_context():
+    rope = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
+    config = small_config("smollm3", rope_parameters=rope | {"rope_theta": 1e4})
+    assert (config.max_position_embeddings, trace_model(config).context) == (512, 2048)
+
+
 def test_each_frequency_keeps_its_axis():
     rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}
     trace = trace_model(

@@ -116,6 +116,10 @@ class TritonFormula(TorchFormula):
                 return f"tl.load({table} + cols, present, 1.0)"
             case Constant():
                 return f"zeros + tl.load({table})"
+            case Apply(function="floor", operands=(Apply(function="div") as quotient,)):
+                # A GPU's usual division is approximate, and may fall short of a whole number.
+                a, b = (self._terms[each] for each in quotient.operands)
+                return f"tl.floor(tl.div_rn(t{a}, t{b}))"
             case Apply():
                 operands = (f"t{self._terms[each]}" for each in term.operands)
                 return _FUNCTIONS[term.function].format(*operands)

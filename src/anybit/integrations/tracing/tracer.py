@@ -26,6 +26,7 @@ from anybit.integrations.tracing.recorder import Recorder, recording
 from anybit.integrations.tracing.rotary import hold_frequencies
 from anybit.integrations.tracing.stand_ins import Skeleton
 from anybit.integrations.transformers.models import model_class
+from anybit.models.settings import MAX_COUNT
 from anybit.models.traced import Trace
 from anybit.nn.experts import fused_names
 
@@ -106,9 +107,7 @@ def _trace(skeleton: Skeleton, advance: Callable[[], object]) -> Trace:
     model = skeleton.model
     names = {module: name for name, module in model.named_modules()}
     embedding, head = names[model.get_input_embeddings()], names[model.get_output_embeddings()]
-    context = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 0
-    context = int(context) if context > 1 else _OPEN_CONTEXT
-    longrope = hold_frequencies(model)
+    context, longrope = _context(model.config.get_text_config()), hold_frequencies(model)
     recorder = Recorder(skeleton.vectors, context, _placeholders(model.config))
     logits = _record(model, recorder)
     advance()
@@ -208,6 +207,16 @@ def _fold_scale(recorder: Recorder, model: Any, module: Any, args: Any, output: 
     if _placeholders(model.config):
         raise UntraceableError("does more than look tokens up")
     return output
+
+
+def _context(config: Any) -> int:
+    """YaRN stretches it, as in a written graph: users add that setting and change no other."""
+    context = getattr(config, "max_position_embeddings", None) or 0
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "yarn":
+        stretched = (rope.get("factor") or 1) * rope["original_max_position_embeddings"]
+        context = max(context, min(stretched, MAX_COUNT))
+    return int(context) if context > 1 else _OPEN_CONTEXT
 
 
 def _find_tail(steps: list[dict[str, Any]], head: str) -> tuple[int, int]:
