@@ -60,6 +60,16 @@ def write(engine, **settings):
     return engine.generate("One", replace(GREEDY, **settings))[0]
 
 
+def test_a_chat_ends_at_the_tokenizers_end_token(quantized_llama):
+    (quantized_llama / "generation_config.json").write_text("{}")
+    prompts, params = (
+        [[{"role": "user", "content": "Hi"}], "Hi"],
+        replace(GREEDY, logit_bias={0: 99}),
+    )
+    chat, text = Engine.from_pretrained(quantized_llama).generate(prompts, params)
+    assert (chat.token_ids, text.token_ids) == ([0], [0] * 12)
+
+
 def test_min_tokens_holds_off_end_tokens_and_stop_strings(engine):
     ending = write(engine, logit_bias={0: 100}, min_tokens=5)
     assert (len(ending.token_ids), ending.token_ids.index(0)) == (6, 5)

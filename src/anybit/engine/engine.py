@@ -18,7 +18,7 @@ from anybit.engine.config import EngineConfig
 from anybit.engine.core import CLOSED, Core
 from anybit.engine.encoders.encoder import Encoder, RankedDocument, Texts
 from anybit.engine.images import ImagePrompt
-from anybit.engine.inputs import InputProcessor
+from anybit.engine.inputs import InputProcessor, is_chat
 from anybit.engine.model import Model
 from anybit.engine.native import load_native
 from anybit.engine.parallel.lockstep import Lockstep
@@ -279,7 +279,9 @@ class Engine:
         while True:  # again, if `encode` or another thread has moved the engine
             route, encoded = self._route, self.encode(prompt, params.adapter)
             if route is self._route:
-                return route.core, route.inputs[params.adapter].requests(encoded, params)
+                inputs = route.inputs[params.adapter]
+                params = inputs.ending_with_turn(params) if is_chat(prompt) else params
+                return route.core, inputs.requests(encoded, params)
 
 
 def _pieces(core: Core, request: Request) -> Generator[str, None, Completion]:

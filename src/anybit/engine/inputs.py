@@ -1,7 +1,7 @@
 """Checks prompts, and turns them into requests for the core."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from anybit.engine.config import EngineConfig
@@ -91,6 +91,13 @@ class InputProcessor:
             for index in range(params.n)
         ]
 
+    def ending_with_turn(self, params: SamplingParams) -> SamplingParams:
+        """For a chat. generation_config.json may list only the end of a document."""
+        end = self.tokenizer.eos_id
+        if params.ignore_eos or end is None or end >= self.vocabulary:
+            return params
+        return replace(params, stop_token_ids=[*params.stop_token_ids, end])
+
     def encode(
         self, prompt: Any, opens_paths: bool = False, **options: Any
     ) -> list[int] | ImagePrompt:
@@ -101,7 +108,7 @@ class InputProcessor:
         if isinstance(prompt, ImagePrompt):
             return prompt
         prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt
-        if not _is_chat(prompt):
+        if not is_chat(prompt):
             return self.token_ids(prompt)
         self.check_message_count(len(prompt))
         chat, sources = take_images(prompt)
@@ -198,7 +205,7 @@ class InputProcessor:
         )
 
 
-def _is_chat(prompt: Any) -> bool:
+def is_chat(prompt: Any) -> bool:
     return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)
 
 

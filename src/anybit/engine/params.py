@@ -1,6 +1,5 @@
 """What a request asks for, and what it gets back."""
 
-import json
 import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -8,14 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from anybit.checkpoint.config import read_json
+from anybit.engine.decoding.schema import checked_schema
 from anybit.engine.values import check_keys, flag, is_unset, number
 from anybit.errors import CheckpointError, InputError, UnsupportedModelError
 
 MAX_STOPS = 64
 MAX_BAD_WORDS = 1024
 MAX_STOP_CHARACTERS = 1024
-MAX_SCHEMA_BYTES = 2**16
-MAX_SCHEMA_DEPTH = 32
 
 # Each setting's least and greatest value, and whether it is whole.
 _RANGES = {
@@ -135,32 +133,6 @@ def _checked_bias(bias: object) -> dict[int, float]:
         else number("A logit_bias other than -inf", amount, -(10**9), 10**9)
         for token, amount in bias.items()
     }
-
-
-def checked_schema(schema: object) -> dict[str, Any]:
-    """A copy, in JSON's types and within the limits."""
-    if not isinstance(schema, Mapping):
-        raise InputError(
-            f"json_schema must be a dict, not {type(schema).__name__}. "
-            "Of a pydantic model, pass model_json_schema()."
-        )
-    level: list[Any] = [schema]
-    for _ in range(MAX_SCHEMA_DEPTH):
-        inner = (each.values() if isinstance(each, Mapping) else each for each in level)
-        level = [each for own in inner for each in own if isinstance(each, Mapping | list | tuple)]
-        level = list({id(each): each for each in level}.values())
-    if level:
-        raise InputError(f"The JSON schema is nested more than {MAX_SCHEMA_DEPTH} deep. Use $defs.")
-    try:
-        text = json.dumps(dict(schema), allow_nan=False, separators=(",", ":"))
-    except (TypeError, ValueError) as error:
-        raise InputError(f"json_schema must hold only JSON's types: {error}") from error
-    if len(text) > MAX_SCHEMA_BYTES:
-        raise InputError(
-            f"The JSON schema has {len(text):,} bytes, and the limit is {MAX_SCHEMA_BYTES:,}. "
-            "Shorten it."
-        )
-    return dict(json.loads(text))
 
 
 @dataclass(frozen=True)
