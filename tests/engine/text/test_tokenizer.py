@@ -141,7 +141,7 @@ def streamed(tokenizer, prompt, tokens, stops=(), shown=()):
         pieces.append(detokenizer.push(token, last=count == len(tokens)))
         if detokenizer.stopped:
             break
-    return pieces, detokenizer.stopped
+    return pieces, bool(detokenizer.stopped)
 
 
 @given(

@@ -2,7 +2,9 @@
 
 import json
 import re
-from collections.abc import Iterable, Mapping, Sequence
+import threading
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from typing import Any
 
@@ -16,6 +18,10 @@ from anybit.engine.text.tokenizer import Tokenizer
 from anybit.errors import AnybitError, InputError, first_line
 
 _END = "<|the grammar has ended|>"
+# llguidance recurses along references, with some 3 KB for each step, and an overflow would end the
+# process. The limits on size allow about 50,000 steps. Only the pages that it touches take memory.
+_STACK_BYTES = 255 * 2**20
+_starting = threading.Lock()
 
 
 class Grammars:
@@ -68,21 +74,22 @@ class Grammars:
         if output.choices is not None:
             start = lark.terminal(" | ".join(map(quoted, output.choices)))
             return self.from_lark(lark.source(f"{lead} {start}"), "choice")
-        from llguidance import grammar_from
+        from llguidance import grammar_from, regex_to_lark
 
-        kind: Any = "grammar" if output.regex is None else "regex"
+        if output.regex is not None:
+            return self.from_lark(f"start: {lead} /{regex_to_lark(output.regex, '')}/", "regex")
         try:
-            inner = json.loads(_as_json(grammar_from(kind, getattr(output, kind))))["grammars"][0]
+            inner = {"name": "inner", "lark_grammar": grammar_from("grammar", output.grammar or "")}
         except ValueError as error:
-            raise InputError(f"The {kind} cannot be enforced: {first_line(error)}") from error
-        outer = {"lark_grammar": lark.source(f"{lead} @inner")}
-        return self.from_lark(json.dumps({"grammars": [outer, inner | {"name": "inner"}]}), kind)
+            raise InputError(f"The grammar cannot be enforced: {first_line(error)}") from error
+        outer = {"lark_grammar": f"start: {lead} @inner"}
+        return self.from_lark(json.dumps({"grammars": [outer, inner]}), "grammar")
 
     def from_lark(self, source: str, what: str = "JSON schema") -> "Constraint":
         vocabulary = self.vocabulary
         from llguidance import LLMatcher
 
-        matcher = LLMatcher(vocabulary, source, log_level=0)
+        matcher = _with_deep_stack(lambda: LLMatcher(vocabulary, source, log_level=0))
         matcher.compute_bitmask()  # which finds a grammar that nothing satisfies
         if matcher.is_error():
             raise InputError(f"The {what} cannot be enforced: {_reason(matcher)}")
@@ -148,8 +155,15 @@ def restrict_to_any(
     return np.where(allowed, logits, np.float32(-np.inf))
 
 
-def _as_json(grammar: str) -> str:
-    return grammar if grammar[:1] == "{" else json.dumps({"grammars": [{"lark_grammar": grammar}]})
+def _with_deep_stack(work: Callable[[], Any]) -> Any:
+    with ThreadPoolExecutor(1) as pool:
+        with _starting:
+            usual = threading.stack_size(_STACK_BYTES)
+            try:
+                result = pool.submit(work)
+            finally:
+                threading.stack_size(usual)
+        return result.result()
 
 
 def _reason(matcher: Any) -> str:

@@ -10,6 +10,7 @@ from anybit.errors import InputError, OptionError, check_unicode
 
 MAX_SCHEMA_BYTES = 2**20
 MAX_SCHEMA_DEPTH = 120  # of objects and arrays in its JSON; llguidance reads 128
+MAX_PROPERTIES = 5000  # compiling an object's optional ones takes quadratic time
 MAX_GRAMMAR_BYTES = 2**16
 
 Schema = dict[str, Any]
@@ -128,7 +129,9 @@ def _response_format(given: Schema) -> Iterator[Output]:
         raise InputError(f"It has no key {key[:40]!r}. Put a schema in json_schema.schema.")
     if schemas and kind == "text":
         raise InputError("A schema needs the type json_schema, not text.")
-    if kind == "json_schema" and not any(schemas) and given.get("schema") != {}:
+    wrapper = given.get("json_schema", {})
+    is_empty = isinstance(wrapper, Mapping) and wrapper.keys() <= {"name", "description", "strict"}
+    if kind == "json_schema" and is_empty and "schema" not in given:
         raise InputError("It needs json_schema.schema.")
     if kind == "json_object":
         yield _ANY_OBJECT
@@ -184,7 +187,22 @@ def limited_schema(schema: Mapping[str, Any]) -> Schema:
     except (TypeError, ValueError) as error:
         raise InputError(f"json_schema must hold only JSON's types: {error}") from error
     _check_size("JSON schema", text, MAX_SCHEMA_BYTES)
-    return dict(json.loads(text))
+    copy = dict(json.loads(text))
+    if (count := property_count(copy)) > MAX_PROPERTIES:
+        raise InputError(
+            f"The JSON schema has {count:,} properties, and the limit is {MAX_PROPERTIES:,}."
+        )
+    return copy
+
+
+def property_count(data: Any) -> int:
+    """In all of a schema's objects."""
+    if not isinstance(data, dict | list):
+        return 0
+    if isinstance(data, list):
+        return sum(map(property_count, data))
+    own = len(data["properties"]) if isinstance(data.get("properties"), dict) else 0
+    return own + sum(map(property_count, data.values()))
 
 
 def _check_size(what: str, text: str, most: int) -> None:

@@ -87,6 +87,7 @@ class Chats:
             syntax=syntax or SYNTAXES["hermes"],
             thinking=self._thinking,
             stage=_stage(self._thinking, cue, begun),
+            is_continued=bool(begun) or (begun is not None and cue.endswith(MESSAGE)),
             tools={each.name: each.schema for each in tools},
             most_calls=1 if is_single else None,
             is_verbatim=options.output is not None,
@@ -288,7 +289,7 @@ class Turn:
 
     @property
     def _may_reason(self) -> bool:
-        return self.expected.thinking is not None and self.expected.stage != "continued"
+        return self.expected.thinking is not None and not self.expected.has_begun_answer
 
     def _calls(self) -> Constraint:
         """A model that chose to call, in a syntax that it knows, is held only if it must be."""
@@ -311,7 +312,7 @@ class Turn:
         except InputError as error:
             raise OptionError(str(error), "output") from error
         # A message to continue is the output's beginning, or else a lead-in to it.
-        return (self.expected.stage == "continued" and output.after(self.begun)) or output
+        return (self.expected.has_begun_answer and output.after(self.begun)) or output
 
     def _opening(self, thinking: Thinking) -> Constraint:
         lark = self.inputs.grammars.lark()
@@ -333,5 +334,5 @@ def _stage(thinking: Thinking | None, cue: str, begun: str | None) -> Stage:
     if thinking and cue.rstrip().endswith(thinking.opening):
         return "reasoning"
     if begun or (begun is not None and cue.endswith(MESSAGE)):
-        return "continued"
+        return "answer"
     return "answer" if thinking and cue.rstrip().endswith(thinking.closing) else "opening"

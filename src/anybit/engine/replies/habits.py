@@ -136,8 +136,8 @@ class Habits:
 
     @cached_property
     def _shows_later_system(self) -> bool:
-        systems = [{"role": "system", "content": each} for each in ("?", "anybit")]
-        return "anybit" in self._tried([*systems, _QUESTION], ())
+        systems = [{"role": "system", "content": each} for each in ("anybit", "anybit")]
+        return self._tried([*systems, _QUESTION], ()).count("anybit") > 1
 
     @cached_property
     def efforts(self) -> list[str]:

@@ -5,10 +5,11 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from anybit.engine.decoding.schema import Output, Schema, limited_schema
+from anybit.engine.decoding.schema import Output, Schema, limited_schema, property_count
 from anybit.errors import InputError, OptionError, suggestion
 
 MAX_TOOLS = 512
+MAX_TOOL_PROPERTIES = 20_000  # of all tools together
 MAX_NAME_LETTERS = 256
 NAME_LETTERS = "[A-Za-z0-9_.-]"
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
@@ -72,6 +73,12 @@ class ChatOptions:
         if len(self.tools) > MAX_TOOLS:
             raise OptionError(
                 f"There are {len(self.tools):,} tools, and the limit is {MAX_TOOLS}.", "tools"
+            )
+        count = property_count([each.parameters for each in self.tools])
+        if count > MAX_TOOL_PROPERTIES:
+            raise OptionError(
+                f"The tools have {count:,} properties, and the limit is {MAX_TOOL_PROPERTIES:,}.",
+                "tools",
             )
         if self.tool_choice not in ("auto", "none", "required"):
             raise OptionError("tool_choice must be auto, none or required.", "tool_choice")

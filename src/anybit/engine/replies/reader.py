@@ -10,8 +10,8 @@ from anybit.engine.replies.cursor import Cursor, MalformedError, Reading
 from anybit.engine.replies.events import Event, Prose, Reply, Transcript
 from anybit.engine.replies.syntaxes import CHANNEL, END, MESSAGE, START, Syntax, Thinking
 
-# Where the prompt leaves off: before any reasoning, within it, after it, or within the text.
-Stage = Literal["opening", "reasoning", "answer", "continued"]
+# Where the prompt leaves off: before any reasoning, within it, or after it.
+Stage = Literal["opening", "reasoning", "answer"]
 
 
 class Reader(Protocol):
@@ -27,9 +27,14 @@ class Expected:
     syntax: Syntax
     thinking: Thinking | None = None
     stage: Stage = "opening"
+    is_continued: bool = False  # the prompt has begun that stage's text
     tools: Mapping[str, Schema] = field(default_factory=dict, hash=False)
     most_calls: int | None = None  # what follows them is left out
     is_verbatim: bool = False  # a grammar holds the text, so markers in it mean nothing
+
+    @property
+    def has_begun_answer(self) -> bool:
+        return self.is_continued and self.stage == "answer"
 
 
 class ReplyReader:
@@ -37,7 +42,7 @@ class ReplyReader:
         self._expected, self._syntax = expected, expected.syntax
         self._cursor, self._transcript = Cursor(), Transcript(expected.most_calls)
         self._calls = CallReader(expected.syntax, expected.tools, self._cursor, self._transcript)
-        self._reasoning = Prose(self._transcript.reasoning, trims_start=True, holds_end=True)
+        self._reasoning = Prose(self._transcript.reasoning, not expected.is_continued, True)
         self._text = Prose(self._transcript.text, False, holds_end=bool(expected.tools))
         self._opener: tuple[str, str] | None = None  # as it was written, and what it stands for
         self.is_reasoning = expected.stage == "reasoning"
@@ -73,7 +78,7 @@ class ReplyReader:
 
     def _parts(self) -> Reading[None]:
         cursor, expected, thinking = self._cursor, self._expected, self._expected.thinking
-        space, follows_marker = "", expected.stage == "answer"
+        space, follows_marker = "", expected.stage == "answer" and not expected.is_continued
         if thinking and expected.stage == "opening":
             space = yield from cursor.spaces()
             self.is_reasoning = bool((yield from cursor.take(thinking.opening)))
@@ -82,7 +87,7 @@ class ReplyReader:
             space, follows_marker, self.is_reasoning = "", True, False
         if expected.tools or thinking:
             space += yield from cursor.spaces()
-        if expected.is_verbatim and thinking and expected.stage != "continued":
+        if expected.is_verbatim and thinking and not expected.has_begun_answer:
             self._text(space.lstrip("\n"))
         elif not follows_marker:
             self._text(space)
@@ -91,7 +96,7 @@ class ReplyReader:
     def _answer(self) -> Reading[None]:
         cursor, syntax, expected = self._cursor, self._syntax, self._expected
         openers = tuple(syntax.openers) if expected.tools else ()
-        bare = syntax.bare_openers if expected.tools and expected.stage != "continued" else {}
+        bare = syntax.bare_openers if expected.tools and not expected.has_begun_answer else {}
         if opener := (yield from cursor.ahead(*bare)):
             yield from self._read_calls("", bare[opener])
         opener = yield from cursor.take(*openers)
@@ -117,7 +122,7 @@ class ReplyReader:
         """Harmony's reply is a row of messages, each with a header that names its channel."""
         cursor, expected = self._cursor, self._expected
         openers = self._syntax.openers if expected.tools else {}
-        has_header = expected.stage in ("opening", "answer")
+        has_header = expected.stage != "reasoning" and not expected.is_continued
         while not self.is_full:
             header: list[str] = []
             space = (yield from cursor.spaces()) if has_header else ""

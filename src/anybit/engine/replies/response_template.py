@@ -28,7 +28,7 @@ class _Delimiter:
     def __init__(self, source: str) -> None:
         self.whole = regex.compile(source, regex.S)
         # It never matches, so a partial search finds where more text could change the outcome.
-        self.undecided = regex.compile(f"(?:{source})(?=a)b", regex.S)
+        self.undecided = regex.compile(f"(?:{source})(*FAIL)", regex.S)
 
     @classmethod
     def of(cls, settings: Settings, key: str) -> "_Delimiter | None":
@@ -96,9 +96,9 @@ class TemplateReader:
         self._transcript = transcript = Transcript(expected.most_calls)
         content = template.field("content")
         self._strips = not content or content.settings.get("content_args", {}).get("strip", True)
-        trims = self._strips and expected.stage != "continued"
+        trims = self._strips and not expected.is_continued
         self._text = Prose(transcript.text, trims, holds_end=self._strips)
-        self._reasoning = Prose(transcript.reasoning, trims_start=True, holds_end=True)
+        self._reasoning = Prose(transcript.reasoning, not expected.is_continued, holds_end=True)
         self._buffer, self._at, self._given = begun, 0, len(begun)
         self._pieces: list[str] = []
         self._unsearched = 0

@@ -196,9 +196,10 @@ class Tokenizer:
         variables = format.controls.escape(plain_data(variables | {"tools": tool_schemas(tools)}))
         if rewrite:
             chat, variables["tools"] = rewrite(chat, variables["tools"])
+        template = self._format(chat_template, variables["tools"]).template
         if continue_last:
-            return format.controls, format.template.render_open(chat, variables), chat
-        return format.controls, format.template.render(chat, variables, add_generation_prompt), chat
+            return format.controls, template.render_open(chat, variables), chat
+        return format.controls, template.render(chat, variables, add_generation_prompt), chat
 
     def _missing_start(self, rendered: str) -> list[int]:
         """A processor's template, such as LLaVA's, may leave the start token to the tokenizer."""
