@@ -170,7 +170,6 @@ def test_a_lack_of_memory_is_not_remembered(monkeypatch, tmp_path):
 @pytest.mark.parametrize(
     ("change", "value", "usual"),
     [
-        (torch.set_default_dtype, torch.bfloat16, torch.float32),
         (torch.set_default_device, "meta", None),
         (torch.set_float32_matmul_precision, "medium", "highest"),
     ],

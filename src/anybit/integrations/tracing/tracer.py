@@ -93,8 +93,6 @@ def _isolated() -> Iterator[None]:
         warnings.simplefilter("ignore")
         if torch.get_default_device().type != "cpu":
             stack.enter_context(torch.device("cpu"))
-        stack.callback(torch.set_default_dtype, torch.get_default_dtype())
-        torch.set_default_dtype(torch.float32)
         # With oneDNN, `set_float32_matmul_precision` may round products to bfloat16.
         stack.callback(setattr, torch.backends.mkldnn, "enabled", torch.backends.mkldnn.enabled)
         torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
