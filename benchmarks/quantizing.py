@@ -52,9 +52,9 @@ import sys
 from anybit.cli import main
 from anybit.quantization import efforts
 
-as_batches, count = efforts.as_batches, int(sys.argv.pop(1))
-efforts.statistics_tokens = lambda effort: count * 512
-efforts.as_batches = lambda model, windows: as_batches(model, windows[:count])
+interleaved, count = efforts.interleaved, int(sys.argv.pop(1))
+efforts.statistics_tokens = lambda model, effort: count * 512
+efforts.interleaved = lambda *lists: interleaved(*lists)[:count]
 sys.exit(main(sys.argv[1:]))
 """
 
@@ -130,7 +130,7 @@ def main() -> None:
     parser.add_argument("--effort", default="fast")
     parser.add_argument("--bits")
     parser.add_argument("--depths", type=int, nargs="+", default=[2, 8])
-    parser.add_argument("--batches", type=int, help="of 512 sampled tokens, in place of 32")
+    parser.add_argument("--batches", type=int, help="of 512 tokens, in place of 40 or more")
     parser.add_argument("--python", default=sys.executable, help="with another anybit to measure")
     parser.add_argument("--json", action="store_true")
     arguments = parser.parse_args()

@@ -100,3 +100,11 @@ def test_a_bad_batch_is_refused_and_leaves_the_model_whole(effort, batch, messag
     with pytest.raises(anybit.AnybitError, match=message):
         anybit.quantize(layer, QuantConfig(effort=effort), calibration=[batch])
     assert type(layer) is nn.Linear
+
+
+def test_calibration_grows_with_the_width_and_less_of_it_runs_backward_in_a_large_model():
+    with torch.device("meta"):
+        small, large = nn.Linear(1536, 576), nn.Sequential(nn.Linear(14336, 200_000))
+    assert sources.statistics_tokens(small, "balanced") == 16_384
+    assert sources.statistics_tokens(large, "balanced") == 35_840
+    assert [sources.measured_windows(each, 70) for each in (small, large)] == [70, 14]

@@ -71,7 +71,7 @@ def cache():
     [
         pytest.param(each, marks=[pytest.mark.slow] * (each not in ("hessian-9", "rounded-7")))
         for each in (
-            *("proxy", "text-1", "sensitivity", "hessian-9", "costs-5", "rounded-7", "distilled"),
+            *("proxy", "text-0", "sensitivity", "hessian-9", "costs-5", "rounded-7", "distilled"),
         )
     ],
 )
@@ -129,7 +129,7 @@ def test_an_unwritable_cache_is_named(tmp_path, monkeypatch):
 
 def test_only_one_blocks_weights_and_hessians_are_in_float_at_once(tiny_llama, monkeypatch):
     weights, sums, most = weakref.WeakSet(), weakref.WeakSet(), {"weights": 0, "sums": 0}
-    read, start = Target.read, hessians._Sum.__init__
+    read, start = Target.read, hessians.OuterSum.__init__
 
     class Held:
         pass
@@ -147,7 +147,7 @@ def test_only_one_blocks_weights_and_hessians_are_in_float_at_once(tiny_llama, m
         most["sums"] = max(most["sums"], len(sums))
 
     monkeypatch.setattr(Target, "read", counted_read)
-    monkeypatch.setattr(hessians._Sum, "__init__", counted_start)
+    monkeypatch.setattr(hessians.OuterSum, "__init__", counted_start)
     load_model(tiny_llama, quantize=QuantConfig(effort="balanced"))
     assert (
         1 <= most["weights"] <= 2 and 7 <= most["sums"] <= 8

@@ -91,7 +91,7 @@ def test_a_deep_model_with_few_descriptors_and_little_memory_gives_the_same(
 ):
     import resource
 
-    monkeypatch.setattr("anybit.quantization.efforts.statistics_tokens", lambda effort: 1)
+    monkeypatch.setattr("anybit.quantization.efforts.statistics_tokens", lambda *_: 1)
     monkeypatch.setattr(sampling, "_BATCH", 4)
     monkeypatch.setattr(sampling, "_sample_eagerly", lambda *_: pytest.fail("It fell back."))
     source, config = shutil.copytree(tiny_llama, tmp_path / "deep"), QuantConfig(effort="balanced")

@@ -210,7 +210,7 @@ def _sampled_windows(
                 *(target.read() for target in targets[:2]),
             )
         )
-        proxy = ProxyModel(targets, workspace, with_transposes=False)
+        proxy = ProxyModel(targets, workspace)
         prompts = [each for each in prompts if each]
         return sample_windows(model, proxy, prompts, length * count, sample_batch)[:count]
 

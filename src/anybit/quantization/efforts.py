@@ -20,11 +20,17 @@ from anybit.quantization.calibration.sources import (
     TOKENS,
     Calibration,
     Source,
+    measured_windows,
     read_source,
     statistics_tokens,
     writes_text,
 )
-from anybit.quantization.calibration.windows import as_batches, opening_batches
+from anybit.quantization.calibration.windows import (
+    as_batches,
+    interleaved,
+    opening_batches,
+    window_size,
+)
 from anybit.quantization.config import QuantConfig
 from anybit.quantization.distil.training import distil, held_out_count
 from anybit.quantization.plan import Target, check_weights, other_tensors, report_large_floats
@@ -41,7 +47,7 @@ from anybit.quantization.workspace import Fingerprint, Workspace, unfinished_byt
 from anybit.quantization.writer import Writer
 
 # Raise it when a step's file changes its meaning, so that older workspaces are left alone.
-_WORKSPACE_VERSION = 2
+_WORKSPACE_VERSION = 3
 
 # The targets with their final grids, and their parts, which are fitted or read one at a time.
 _Result = tuple[Sequence[Target], Iterator[Parts]]
@@ -122,15 +128,19 @@ def _calibrated(
     proxy = ProxyModel(targets, workspace)
 
     if source.prompts:
-        windows = sample_windows(model, proxy, source.prompts, statistics_tokens(effort), eager)
-        batches = as_batches(model, windows)
+        tokens = statistics_tokens(model, effort) - len(source.batches) * window_size(model)
+        windows = sample_windows(model, proxy, source.prompts, max(tokens, 1), eager)
+        batches = interleaved(as_batches(model, windows), source.batches)
     else:
         unseen = held_out_count(len(source.batches)) if effort == "best" else 0
         batches = source.batches[: min(source.statistics_batches, len(source.batches) - unseen)]
+    count = measured_windows(model, len(batches)) if is_causal_text else len(batches)
+    measured, unmeasured = batches[:count], batches[count:]
     if is_causal_text:
-        batches += opening_batches(batches)
+        measured += opening_batches(measured)
+    batches = measured + unmeasured
 
-    sensitivities = measure_sensitivity(model, targets, batches, proxy)
+    sensitivities = measure_sensitivity(model, targets, measured, proxy, len(unmeasured))
     _report_spoilt(sensitivities)
     collect_hessians(model, proxy, batches, sensitivities)
     proxy.free_device()

@@ -62,7 +62,7 @@ def check_resources(
     if effort != "fast":
         proxy = sum(PROXY_GRID.stored_bytes(target.shape) for target in targets)
         hessians = sum(target.shape[1] ** 2 for target in targets)  # half, in fp16
-        needs[cache_root()] = max(0, 2 * proxy + hessians + result_bytes - kept_bytes)
+        needs[cache_root()] = max(0, proxy + hessians + result_bytes - kept_bytes)
     check_disks(needs)
 
 

@@ -27,6 +27,8 @@ TOKENS = {
     "best": (16_384, 204_800),
 }
 MAX_BATCHES = 1_024
+_TOKENS_FOR_A_COLUMN = 2.5
+_MEASURED_WORK = 2**41  # tokens times weights, up to which all tokens run backward
 _LONGEST_PATH = 1024
 _MAX_EXAMPLES = 2**18
 _LEAST_BATCHES_TO_DISTIL = 4
@@ -43,7 +45,7 @@ class Prompt(str):
 
 @dataclass(frozen=True)
 class Source:
-    """Batches to run, or prompts for the model to continue. Or neither."""
+    """Batches to run, and prompts for the model to continue. Either may be empty."""
 
     batches: list[Any] = field(default_factory=list)
     prompts: list[list[int]] = field(default_factory=list)
@@ -52,13 +54,24 @@ class Source:
     is_text: bool = False
 
 
-def statistics_tokens(effort: str) -> int:
-    """How many the Hessians see. With more, error feedback overfits less."""
-    return (
-        min(2 * TOKENS["balanced"][1], TOKENS["best"][1] // 3)
-        if effort == "best"
-        else TOKENS[effort][1]
+def statistics_tokens(model: nn.Module, effort: str) -> int:
+    """How many the Hessians see. Error feedback overfits with few for each column."""
+    least = TOKENS["balanced"][1]
+    if effort == "fast":
+        return TOKENS[effort][1]
+    widest = max(
+        (each.in_features for each in model.modules() if isinstance(each, nn.Linear)), default=0
     )
+    tokens = min(max(least, round(_TOKENS_FOR_A_COLUMN * widest)), 4 * least)
+    return max(tokens, min(2 * least, TOKENS["best"][1] // 3)) if effort == "best" else tokens
+
+
+def measured_windows(model: nn.Module, count: int) -> int:
+    """How many of them also run backward, which makes them several times as dear."""
+    if any("experts" in name.split(".") for name, _ in model.named_modules()):
+        return count  # each expert sees few tokens as it is
+    weights = sum(each.numel() for each in model.parameters())
+    return min(count, max(-(-count // 5), _MEASURED_WORK // weights // windows.window_size(model)))
 
 
 def writes_text(model: nn.Module) -> bool:
@@ -112,7 +125,10 @@ def _builtin(model: nn.Module, tokenizer: Any, effort: str) -> Source:
     if has_text and effort != "fast" and writes_text(model):
         prompts = [windows.encode(tokenizer, each) for each in windows.builtin_prompts(tokenizer)]
         size = windows.prompt_size(model)
-        return Source(prompts=[each[-size:] for each in prompts if each], is_given=False)
+        # Written text is cheaper than the model's own, and has more of what surprises the model.
+        passages = windows.builtin_windows(model, tokenizer, TOKENS["balanced"][1] * 3 // 4)
+        prompts = [each[-size:] for each in prompts if each]
+        return Source(windows.as_batches(model, passages), prompts, is_given=False)
     lack = "has no tokenizer" if writes_text(model) else "cannot write its own calibration text"
     if effort == "best":
         raise InputError(f"This model {lack}, so effort 'best' needs `calibration`. Give some.")
@@ -158,14 +174,15 @@ def _from_examples(
     least: int | None = None,
 ) -> Source:
     _check_reads_text(model, tokenizer)
-    cut = windows.packed_windows(model, tokenizer, examples, TOKENS[effort][1])
+    most = max(TOKENS[effort][1], statistics_tokens(model, effort))
+    cut = windows.packed_windows(model, tokenizer, examples, most)
     tokens, least = sum(map(len, cut)), least or TOKENS[effort][0]
     if tokens < least:
         raise InputError(
             f"{name} has {tokens:,} tokens, and effort {effort!r} needs at least {least:,}. "
             "Give more text, or leave it out for the model to write its own."
         )
-    count = -(-statistics_tokens(effort) // windows.window_size(model))
+    count = -(-statistics_tokens(model, effort) // windows.window_size(model))
     return Source(windows.as_batches(model, cut), statistics_batches=count, is_text=True)
 
 

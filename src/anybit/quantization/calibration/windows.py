@@ -42,15 +42,18 @@ def builtin_texts(tokenizer: Any) -> list[str]:
     return [sample["prose"], chat + "\n" + sample["code"]]
 
 
+def builtin_windows(model: nn.Module, tokenizer: Any, limit: int) -> list[Tensor]:
+    """Of varied passages, which have about 12,000 tokens."""
+    ids = encode(tokenizer, "\n\n".join(_resource("passages.toml")["passages"]))
+    return _windows(model, tokenizer, ids, limit)
+
+
 def builtin_prompts(tokenizer: Any) -> list[str]:
     """Prose, chat, code and other languages, mixed so that any run of them has some of each."""
-    placed, renderer = [], _chat_tokenizer(tokenizer)
-    for kind, prompts in _resource("prompts.toml").items():
-        for index, prompt in enumerate(prompts):
-            if kind == "chat":
-                prompt = _builtin_chat(renderer, [{"role": "user", "content": prompt}], True)
-            placed.append(((index + 0.5) / len(prompts), prompt))
-    return [prompt for _, prompt in sorted(placed)]
+    kinds, renderer = _resource("prompts.toml"), _chat_tokenizer(tokenizer)
+    chats = [[{"role": "user", "content": each}] for each in kinds["chat"]]
+    kinds["chat"] = [_builtin_chat(renderer, each, True) for each in chats]
+    return interleaved(*kinds.values())
 
 
 def reads_text(model: nn.Module) -> bool:
@@ -132,6 +135,12 @@ def as_batches(model: nn.Module, windows: Iterable[Tensor]) -> list[Any]:
         named = {name: value for name, value in inputs.items() if name in takes}
         batches.append(named if "input_ids" in named else window[None])
     return batches
+
+
+def interleaved(*lists: Sequence[Any]) -> list[Any]:
+    """In an order whose every run has its share of each."""
+    places = [((at + 0.5) / len(own), each) for own in lists for at, each in enumerate(own)]
+    return [each for _, each in sorted(places, key=lambda pair: pair[0])]
 
 
 def opening_batches(batches: Sequence[Any]) -> list[Openings]:

@@ -36,7 +36,7 @@ class _Student(GradientRun):
         self, model: nn.Module, targets: Sequence[Target], read: ReadParts, proxy: ProxyModel
     ) -> None:
         # The proxy is near enough to carry gradients, and needs no transposing at each step.
-        super().__init__(model, targets, self._matrix, proxy.transposed)
+        super().__init__(model, targets, self._matrix, proxy.pass_back)
         self.targets, self._read = targets, read
         self.matrices = {
             target.key: Trainable(

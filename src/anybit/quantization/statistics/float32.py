@@ -54,6 +54,12 @@ def product(x: Tensor, weight: Tensor) -> Tensor:
     return y
 
 
+def in_cache_slices(rows: int, cols: int, device: torch.device) -> list[slice]:
+    """Of the rows. On a CPU a large temporary costs more in page faults than in arithmetic."""
+    step = max(1, 2**18 // cols if device.type == "cpu" else rows)
+    return [slice(row, row + step) for row in range(0, rows, step)]
+
+
 def for_statistics(values: Tensor) -> Tensor:
     """[tokens, n], in bfloat16 where the CPU multiplies that twice as fast. A sum over tokens is
     far noisier than this rounding."""

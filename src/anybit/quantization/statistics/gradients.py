@@ -13,7 +13,7 @@ from anybit.backends.cpu.memory import release_freed_memory
 from anybit.errors import InputError, first_line
 from anybit.quantization.plan import Target
 from anybit.quantization.statistics.blockwise import find_blocks
-from anybit.quantization.statistics.float32 import Float32Run, product, raise_if_accident
+from anybit.quantization.statistics.float32 import Float32Run, raise_if_accident
 from anybit.quantization.statistics.scratch import OffloadedActivations
 
 # Takes what a layer was given ([tokens, cols], or [tokens] of indices), and the [tokens, n]
@@ -35,24 +35,24 @@ class _Layer(torch.autograd.Function):
         given: Tensor,
         anchor: Tensor,
         compute: Callable[[Tensor], Tensor],
-        transposed: Callable[[], Tensor] | None,
+        pass_back: Callable[[Tensor], Tensor] | None,
         on_gradient: OnGradient | None,
     ) -> Tensor:
         ctx.save_for_backward(given.data)  # whose version a later in-place write leaves alone
-        ctx.transposed, ctx.on_gradient = transposed, on_gradient
+        ctx.pass_back, ctx.on_gradient = pass_back, on_gradient
         return compute(given).data  # never a view, which the model could not write to
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         (given,) = ctx.saved_tensors
-        flat = given.reshape(-1, given.shape[-1]) if ctx.transposed else given.flatten().long()
+        flat = given.reshape(-1, given.shape[-1]) if ctx.pass_back else given.flatten().long()
         ctx.on_gradient(flat, gradient.reshape(-1, gradient.shape[-1]))
-        passed_on = product(gradient, ctx.transposed()) if ctx.needs_input_grad[0] else None
+        passed_on = ctx.pass_back(gradient) if ctx.needs_input_grad[0] else None
         return passed_on, gradient.new_zeros(()), None, None, None
 
 
 class GradientRun(Float32Run):
-    """`transposed` gives the [cols, rows] matrix that gradients go back through.
+    """`pass_back` takes a gradient from a target's output to its input.
 
     With `offload`, activations wait on disk. In a large model each block runs again on the way
     back, so that only its input is kept.
@@ -63,17 +63,20 @@ class GradientRun(Float32Run):
         model: nn.Module,
         targets: Sequence[Target],
         matrix: Callable[[Target], Tensor],
-        transposed: Callable[[Target], Tensor],
+        pass_back: Callable[[Target, Tensor], Tensor],
         offload: bool = False,
     ) -> None:
         super().__init__(model, targets, matrix)
-        self._transposed = transposed
+        self._pass_back = pass_back
         # An input of every layer, so that gradients flow though all the weights are frozen.
         self._anchor = torch.zeros((), dtype=torch.float32, device=self.device, requires_grad=True)
         is_large = sum(each.numel() for each in model.parameters()) >= _WORTH_RECOMPUTING
         self._recomputed = find_blocks(model) if is_large else []
         self._offloading = OffloadedActivations() if offload else nullcontext()
         self._frees_activations, self._untrimmed = offload, 0
+        # A wide model has room to spare, since its Hessians make the peak.
+        widest = max(target.shape[1] for target in targets)
+        self._bytes_between_trims = max(_BYTES_BETWEEN_TRIMS, 2 * widest**2)
         self._is_repeating = False
 
     def on_product(self, target: Target, tokens: int) -> OnGradient:
@@ -85,12 +88,12 @@ class GradientRun(Float32Run):
 
     def multiply(self, target: Target, x: Tensor) -> Tensor:
         self._untrimmed += x.nbytes * self._frees_activations
-        if self._untrimmed > _BYTES_BETWEEN_TRIMS:
+        if self._untrimmed > self._bytes_between_trims:
             self._untrimmed = 0
             release_freed_memory()
         watcher = None if self._is_repeating else self.on_product(target, x.shape[:-1].numel())
-        compute, transposed = partial(super().multiply, target), partial(self._transposed, target)
-        return _Layer.apply(x, self._anchor, compute, transposed, watcher)  # type: ignore[no-any-return, no-untyped-call]
+        compute, pass_back = partial(super().multiply, target), partial(self._pass_back, target)
+        return _Layer.apply(x, self._anchor, compute, pass_back, watcher)  # type: ignore[no-any-return, no-untyped-call]
 
     def look_up(self, target: Target, indices: Tensor) -> Tensor:
         compute = partial(super().look_up, target)

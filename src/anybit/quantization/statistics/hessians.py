@@ -3,7 +3,7 @@
 They wait in the workspace, as the lower half of a correlation matrix in fp16.
 """
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -13,50 +13,54 @@ from torch import Tensor, nn
 
 from anybit.backends.cpu.memory import release_freed_memory
 from anybit.progress import progress
+from anybit.quantization.calibration.sources import writes_text
 from anybit.quantization.plan import Target
 from anybit.quantization.statistics.blockwise import run_blockwise
-from anybit.quantization.statistics.float32 import Float32Run, for_statistics
+from anybit.quantization.statistics.float32 import Float32Run
+from anybit.quantization.statistics.outer_sum import OuterSum
 from anybit.quantization.statistics.proxy_model import ProxyModel
 from anybit.quantization.statistics.sensitivity import Sensitivity
 from anybit.quantization.workspace import Tensors, Workspace
 
-_PANEL = 192  # rows of the Hessian that one product adds to
+_HEAVY = 1.5  # times the mean weight
+_OUTLYING = 25  # times the median square of an input
 
 
-class _Sum:
-    """One weight's `outer(x, x)`, below the diagonal."""
+class TokenWeights:
+    """How much each token counts in one Hessian.
 
-    def __init__(self, cols: int, device: torch.device) -> None:
-        self.panels = [
-            torch.zeros(
-                min(_PANEL, cols - start),
-                min(start + _PANEL, cols),
-                dtype=torch.float32,
-                device=device,
-            )
-            for start in range(0, cols, _PANEL)
-        ]
+    A measured token counts by the size of its gradient. By the square, a fit would learn a few
+    tokens by heart. The sum stays that of the squares: to keep the Hessian's trace instead would
+    let one token with huge inputs, such as an attention sink, make all others look unimportant.
 
-    def add(self, x: Tensor) -> None:
-        x = for_statistics(x)
-        for panel in self.panels:
-            rows, end = panel.shape
-            panel += x[:, end - rows : end].T @ x[:, :end]
+    Most tokens weigh about the same, and those without a gradient stand for these. The few heavy
+    ones, such as a text's first, are known only where they were measured, so there they count for
+    the unmeasured ones too. With a quarter measured, the fit is as good as with all.
+    """
 
-    def stored(self, sensitivity: Sensitivity) -> Tensors:
-        """Empty if it is of no use."""
-        if sensitivity.is_known and (lookups := sensitivity.lookups) is not None:
-            for panel in self.panels:
-                rows, end = panel.shape
-                panel += lookups[end - rows : end, :end].to(panel)
-        roots = torch.cat([_diagonal(panel) for panel in self.panels]).sqrt()
-        if not (roots.isfinite().all() and roots.any()):
-            return {}
-        inverses, stored = torch.where(roots > 0, 1 / roots, 0), {"roots": roots}
-        for panel in self.panels:
-            rows, end = panel.shape
-            stored[str(end)] = (panel * inverses[end - rows : end, None] * inverses[:end]).half()
-        return stored if all(each.isfinite().all() for each in stored.values()) else {}
+    def __init__(self, sensitivity: Sensitivity) -> None:
+        calls = sensitivity.token_weights
+        squares = torch.cat([each for _, each in calls] or [torch.ones(0, device="cpu")])
+        weights = torch.ones_like(squares)
+        if sensitivity.is_known:
+            weights = squares.sqrt() * (squares.sum() / squares.sqrt().sum()).nan_to_num(1)
+        usual = weights.clamp(max=_HEAVY * weights.mean())
+        self._unmeasured = float(usual.mean().nan_to_num(1)) / sensitivity.multiple
+        weights = weights - usual * (1 - 1 / sensitivity.multiple)
+        self._measured: dict[int, list[Tensor]] = defaultdict(list)
+        for (batch, _), own in zip(calls, weights.split([len(w) for _, w in calls]), strict=True):
+            self._measured[batch].append(own)
+
+    def take(self, batch: int, x: Tensor) -> Tensor:
+        """For that batch's next product, whose input is x: [tokens, cols]."""
+        if awaited := self._measured[batch]:
+            if len(weights := awaited.pop(0)) == len(x):  # or a router chose otherwise this time
+                return weights.to(x.device)
+            return weights.mean().nan_to_num().to(x.device).expand(len(x))
+        # An attention sink's input is huge just where its gradient is tiny.
+        squares = torch.linalg.vector_norm(x, dim=1).square()
+        limit = _OUTLYING * squares.median() if len(x) else 0
+        return torch.where(squares > limit, limit / squares, 1) * self._unmeasured
 
 
 class _Collector(Float32Run):
@@ -69,60 +73,65 @@ class _Collector(Float32Run):
     ) -> None:
         super().__init__(model, proxy.targets, proxy.matrix)
         self._wanted, self._on_work = wanted, on_work
-        self._sums: dict[str, _Sum] = {}
+        self._sums: dict[str, tuple[OuterSum, TokenWeights]] = {}
         self._batch = 0
-        # How many products are still to come, for each weight and for each batch.
+        # How many of each weight's measured products are still to come.
         self._left = {key: len(each.calls) for key, each in wanted.items()}
-        self._left_in_batch = Counter(at for each in wanted.values() for at, _ in each.calls)
-        # Their token weights, by batch, for the weights that have been reached.
-        self._awaited: dict[str, dict[int, list[Tensor]]] = {}
+        self._measured = {key: {at for at, _ in each.calls} for key, each in wanted.items()}
+        self._last = last_product(model, proxy.targets)
 
     def switch_to(self, batch: int) -> None:
         self._batch = batch
 
     def multiply(self, target: Target, x: Tensor) -> Tensor:
-        if self._left.get(target.key):
-            self._add(target, x.reshape(-1, x.shape[-1]))
-        if not self._left_in_batch[self._batch]:
-            raise GreenletExit  # which ends this batch, and saves the product with the head
+        if (key := target.key) in self._left:
+            flat = x.reshape(-1, x.shape[-1])
+            if key not in self._sums:
+                self._sums[key] = OuterSum(x.shape[-1], x.device), TokenWeights(self._wanted[key])
+            total, weights = self._sums[key]
+            total.add(flat, weights.take(self._batch, flat))
+            self._left[key] -= self._batch in self._measured[key]
+            self._on_work(target.parameter.numel())
+        if target is self._last:
+            raise GreenletExit  # which ends this batch
         return super().multiply(target, x)
 
     def has_seen_all(self, key: str) -> bool:
-        return not self._left[key]
+        return self._left[key] <= 0 and key in self._sums
 
     def take(self, target: Target) -> Tensors:
-        self._awaited.pop(target.key, None)
-        found = self._sums.pop(target.key, None) or _Sum(target.shape[1], self.device)
-        return found.stored(self._wanted[target.key])
-
-    def _add(self, target: Target, x: Tensor) -> None:
-        if (key := target.key) not in self._awaited:
-            self._sums[key], self._awaited[key] = _Sum(x.shape[1], x.device), defaultdict(list)
-            for batch, weights in _flattened(self._wanted[key]):
-                self._awaited[key][batch].append(weights)
-        if not (awaited := self._awaited[key][self._batch]):
-            return
-        weights = awaited.pop(0).to(x.device)
-        if len(weights) != len(x):  # a router chose otherwise this time
-            weights = weights.mean().nan_to_num().expand(len(x))
-        self._sums[key].add(x * weights.sqrt()[:, None])
-        self._left[key] -= 1
-        self._left_in_batch[self._batch] -= 1
-        self._on_work(target.parameter.numel())
+        del self._left[target.key]
+        total, _ = self._sums.pop(target.key, (None, None))
+        sensitivity = self._wanted[target.key]
+        lookups = sensitivity.lookups if sensitivity.is_known else None
+        if total is None and lookups is None:
+            return {}
+        return _stored(total or OuterSum(target.shape[1], self.device), lookups)
 
 
-def _flattened(sensitivity: Sensitivity) -> list[tuple[int, Tensor]]:
-    """The roots of the token weights. At full strength, a fit learns a few tokens by heart.
+def last_product(model: nn.Module, targets: Sequence[Target]) -> Target | None:
+    """A causal model's head, whose logits a Hessian does not need."""
+    head = model.get_output_embeddings() if writes_text(model) else None  # type: ignore[operator]
+    return next((each for each in targets if head in each.layers.values()), None)
 
-    They keep the weights' sum. To keep the Hessian's trace instead would let one token with huge
-    inputs, such as an attention sink, make all the others look unimportant.
-    """
-    calls = sensitivity.token_weights
-    if not sensitivity.is_known:
-        return [(batch, torch.ones_like(weights)) for batch, weights in calls]
-    total = sum(float(weights.sum()) for _, weights in calls)
-    factor = total / (sum(float(weights.sqrt().sum()) for _, weights in calls) or 1)
-    return [(batch, weights.sqrt() * factor) for batch, weights in calls]
+
+def _stored(total: OuterSum, lookups: Tensor | None) -> Tensors:
+    """Empty if it is of no use."""
+    panels = total.panels()
+    if lookups is not None:
+        for panel in panels:
+            rows, end = panel.shape
+            panel += lookups[end - rows : end, :end].to(panel)
+    roots = torch.cat([panel[:, -len(panel) :].diagonal() for panel in panels]).sqrt()
+    if not (roots.isfinite().all() and roots.any()):
+        return {}
+    inverses, stored = torch.where(roots > 0, 1 / roots, 0), {"roots": roots}
+    for panel in panels:
+        rows, end = panel.shape
+        if not panel.mul_(inverses[end - rows : end, None]).mul_(inverses[:end]).sum().isfinite():
+            return {}
+        stored[str(end)] = panel.half()
+    return stored
 
 
 def collect_hessians(
@@ -131,12 +140,16 @@ def collect_hessians(
     batches: Sequence[Any],
     sensitivities: Mapping[str, Sensitivity],
 ) -> None:
+    """`batches` begin with those that `sensitivities` were measured on."""
     workspace = proxy.workspace
     todo = {at: each for at, each in enumerate(proxy.targets) if not workspace.has(_step(at))}
     if not todo:
         return
     wanted = {target.key: sensitivities[target.key] for target in todo.values()}
-    total = sum(len(wanted[each.key].calls) * each.parameter.numel() for each in todo.values())
+    total = sum(
+        round(len(wanted[each.key].calls) * wanted[each.key].multiple) * each.parameter.numel()
+        for each in todo.values()
+    )
     with progress("Collecting Hessians", total) as bar:
         collector = _Collector(model, proxy, wanted, bar.update)
 
@@ -168,7 +181,3 @@ def load_hessian(index: int, device: torch.device, workspace: Workspace) -> Tens
 
 def _step(index: int) -> str:
     return f"hessian-{index}"
-
-
-def _diagonal(panel: Tensor) -> Tensor:
-    return panel[:, -len(panel) :].diagonal()

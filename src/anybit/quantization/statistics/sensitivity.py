@@ -22,7 +22,7 @@ from anybit.progress import progress
 from anybit.quantization.calibration.windows import Openings
 from anybit.quantization.plan import Target
 from anybit.quantization.rounding.row_feedback import may_gain, output_covariance
-from anybit.quantization.statistics.float32 import prediction, unpadded
+from anybit.quantization.statistics.float32 import in_cache_slices, prediction, product, unpadded
 from anybit.quantization.statistics.gradients import GradientRun, OnGradient
 from anybit.quantization.statistics.proxy_model import ProxyModel
 from anybit.quantization.statistics.scratch import Sums
@@ -38,6 +38,8 @@ class Sensitivity:
     _target: Target
     _sums: Sums
     _predictions: float
+    # All of the calibration's tokens, over those whose gradients were measured.
+    multiple: float = 1
 
     @property
     def row_shares(self) -> Tensor:
@@ -81,7 +83,8 @@ class Sensitivity:
 
     @property
     def tokens(self) -> int:
-        return sum(size for _, size in self.calls)
+        """That the Hessian sums over."""
+        return round(self.multiple * sum(size for _, size in self.calls))
 
     @property
     def is_known(self) -> bool:
@@ -104,7 +107,7 @@ class _SensitivityRun(GradientRun):
             model,
             targets,
             proxy.matrix if proxy else Target.matrix,
-            proxy.transposed if proxy else lambda target: target.matrix().T,
+            proxy.pass_back if proxy else lambda target, y: product(y, target.matrix().T),
             # A model that is in memory already takes more of it with each block.
             offload=any(target.load for target in targets),
         )
@@ -138,11 +141,14 @@ class _SensitivityRun(GradientRun):
         return partial(self._add_product, target.key, weights)
 
     def _add_product(self, key: str, weights: Tensor, x: Tensor, gradient: Tensor) -> None:
-        squares, inputs = gradient.square(), x.square()
-        sizes = squares.sum(1)
-        weights.copy_(sizes)
-        self.sums.add(f"{key} columns", sizes @ inputs)
-        self.sums.add(f"{key} rows", inputs.sum(1) @ squares)
+        columns, rows = x.new_zeros(x.shape[1]), x.new_zeros(gradient.shape[1])
+        for some in in_cache_slices(len(x), max(len(rows), len(columns)), x.device):
+            squares, inputs = gradient[some].square(), x[some].square()
+            weights[some] = sizes = squares.sum(1)
+            columns.addmv_(inputs.T, sizes)
+            rows.addmv_(squares.T, inputs.sum(1))
+        self.sums.add(f"{key} columns", columns)
+        self.sums.add(f"{key} rows", rows)
         if key in self._with_outputs:
             covariance = output_covariance(gradient, x.shape[1])
             self.sums.add(f"{key} outputs {self._index % 2}", covariance)
@@ -160,8 +166,9 @@ def measure_sensitivity(
     targets: Sequence[Target],
     batches: Sequence[Any],
     proxy: ProxyModel | None = None,
+    unmeasured: int = 0,
 ) -> dict[str, Sensitivity]:
-    """With a proxy it runs on that, and can resume."""
+    """With a proxy it runs on that, and can resume. Hessians will see `unmeasured` more batches."""
     run, workspace = _SensitivityRun(model, targets, proxy), proxy.workspace if proxy else None
     sums = run.sums
     if workspace and workspace.has(_STEP):
@@ -177,15 +184,21 @@ def measure_sensitivity(
             release_freed_memory()
             bar.update()
     predictions = max(float(sums.get("predictions", 1)), 1)
-    return {target.key: Sensitivity(target, sums, predictions) for target in targets}
+    multiple = 1 + unmeasured / max(len(batches), 1)
+    return {target.key: Sensitivity(target, sums, predictions, multiple) for target in targets}
 
 
 def _sampled_gradient(output: Tensor, are_logits: bool, random: torch.Generator) -> Tensor:
     """Of the cross-entropy with sampled labels, or of the squared error with a noisy target."""
     if not are_logits:
         return torch.randn(output.shape, generator=random, device="cpu").to(output)
-    chances = output.softmax(-1)
-    draws = torch.rand(*output.shape[:-1], 1, generator=random, device="cpu").to(output)
-    totals = chances.cumsum(-1)
-    labels = torch.searchsorted(totals, draws * totals[..., -1:]).clamp_(max=output.shape[-1] - 1)
-    return chances.scatter_add_(-1, labels, -torch.ones_like(draws))
+    logits = output.reshape(-1, output.shape[-1])
+    draws = torch.rand(len(logits), 1, generator=random, device="cpu").to(output)
+    gradient = torch.empty_like(logits)
+    for some in in_cache_slices(len(logits), logits.shape[1], logits.device):
+        chances = logits[some].softmax(-1)
+        totals = chances.cumsum(-1)
+        labels = torch.searchsorted(totals, draws[some] * totals[:, -1:])
+        labels.clamp_(max=logits.shape[1] - 1)
+        gradient[some] = chances.scatter_add_(1, labels, -torch.ones_like(draws[some]))
+    return gradient.view(output.shape)
