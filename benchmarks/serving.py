@@ -1,12 +1,15 @@
 """Load on a real `anybit serve`, which this starts on a free port. Linux only.
 
-Usage: python benchmarks/serving.py {rate,soak} [--model NAME]
+Usage: python benchmarks/serving.py {rate,soak,refusals} [--model NAME]
 
 rate: 16 streaming clients, beside the engine's own batch of the same prompts, in turns.
-soak: 2,000 mixed requests, of which a tenth are malformed and a tenth abandoned.
+soak: 2,000 requests to every route and four models. A tenth are malformed, and a tenth abandoned.
+refusals: the time and memory that bodies which cannot fit take, and a chat's wait beside them.
 """
 
 import argparse
+import base64
+import io
 import json
 import random
 import statistics
@@ -15,17 +18,25 @@ import sys
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, suppress
 from http.client import HTTPConnection
+from pathlib import Path
 from typing import Any
 
+from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
 
 from anybit import Engine, QuantConfig, SamplingParams
 from anybit.apps.open_model import open_folder
+from anybit.serve.models.catalog import public_name
 
 CLIENTS, TOKENS = 16, 128
-MALFORMED = (b"{", b"[" * 9999, b"\xff\xfe", b'{"model": "m"}', b'{"model": "m", "messages": 3}')
+SEEING = "HuggingFaceTB/SmolVLM-256M-Instruct"
+EMBEDDING, RANKING = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
+CHAT = "/v1/chat/completions"
+JUNK = (None, -1, 2**70, 0.5, "", "x", True, [], [[]], [None], {}, {"type": "x"}, [{"type": 3}])
+ENDINGS = (b"[DONE]", b"message_stop", b"response.completed", b"response.incomplete")
+BROKEN = (b"{", b"[" * 9999, b"\xff\xfe", b"[]")
 VERDICT = {
     "type": "object",
     "properties": {"agrees": {"type": "boolean"}},
@@ -34,12 +45,12 @@ VERDICT = {
 
 
 class Client:
-    def __init__(self, port: int) -> None:
-        self.port = port
+    def __init__(self, port: int, model: str) -> None:
+        self.port, self.model = port, model
 
     def open(self, path: str, body: Any) -> HTTPConnection:
         connection = HTTPConnection("127.0.0.1", self.port, timeout=600)
-        data = json.dumps({"model": "m"} | body) if isinstance(body, dict) else body
+        data = json.dumps({"model": self.model} | body) if isinstance(body, dict) else body
         connection.request("GET" if body is None else "POST", path, data)
         return connection
 
@@ -86,27 +97,86 @@ def rate(client: Client, engine: Engine, rounds: int) -> None:
     )
 
 
-def soak(client: Client, count: int) -> None:
+def some_request(draw: random.Random, writers: list[str]) -> tuple[str, dict[str, Any] | None]:
+    question = f"Name {draw.randrange(999)} things." + " Please." * draw.randrange(8)
+    model, count = {"model": draw.choice(writers)}, draw.randint(1, 16)
+    chat = model | {"messages": [{"role": "user", "content": question}]}
+    how = {"temperature": draw.choice([0, 1]), "stream": draw.random() < 0.5}
+    limited = how | {"max_tokens": count}
+    tool, texts = {"name": "vote", "parameters": VERDICT}, [question] * draw.randint(1, 8)
+    return draw.choice(
+        [
+            (CHAT, chat | limited | {"n": draw.choice([1, 2]), "logprobs": draw.random() < 0.3}),
+            (
+                CHAT,
+                chat
+                | limited
+                | {"response_format": {"type": "json_schema", "json_schema": {"schema": VERDICT}}},
+            ),
+            (
+                CHAT,
+                chat
+                | limited
+                | {"tools": [{"type": "function", "function": tool}], "tool_choice": "required"},
+            ),
+            (
+                "/v1/completions",
+                model | limited | {"prompt": question, "logprobs": 2, "echo": draw.random() < 0.5},
+            ),
+            ("/v1/responses", model | how | {"input": question, "max_output_tokens": 16}),
+            ("/v1/messages", chat | limited),
+            (
+                "/v1/messages/count_tokens",
+                chat | {"tools": [{"name": "vote", "input_schema": VERDICT}]},
+            ),
+            ("/v1/embeddings", {"model": EMBEDDING, "input": texts, "dimensions": 8 * count}),
+            ("/v1/rerank", {"model": RANKING, "query": "Which?", "documents": texts}),
+            ("/tokenize", draw.choice([chat, model | {"prompt": question}])),
+            ("/detokenize", model | {"tokens": draw.choices(range(9999), k=count)}),
+            (draw.choice(["/", "/v1/models", "/health"]), None),
+        ]
+    )
+
+
+def image_request(draw: random.Random) -> dict[str, Any]:
+    Image.new("RGB", (64, 64), draw.choice(["red", "blue"])).save(file := io.BytesIO(), "PNG")
+    url = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
+    content = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": "What?"}]
+    return {"model": SEEING, "messages": [{"role": "user", "content": content}], "max_tokens": 4}
+
+
+def spoiled(draw: random.Random, value: Any) -> Any:
+    """With junk in place of one of its values, at any depth."""
+    if not (value and isinstance(value, dict | list)) or draw.random() < 0.15:
+        return draw.choice(JUNK)
+    copy = value.copy()
+    key = draw.choice(list(copy) if isinstance(copy, dict) else range(len(copy)))
+    copy[key] = spoiled(draw, copy[key])
+    return copy
+
+
+def soak(client: Client, count: int, images: int) -> None:
     def one(seed: int) -> str:
         draw = random.Random(seed)
-        question = f"Name {draw.randrange(999)} things." + " Please." * draw.randrange(8)
-        body: dict[str, Any] = {"max_tokens": draw.randint(1, 24), "stream": draw.random() < 0.5}
-        body |= {"temperature": draw.choice([0, 1]), "n": draw.choice([1, 1, 1, 2])}
-        path, chat = "/v1/chat/completions", {"messages": [{"role": "user", "content": question}]}
-        if seed % 10 == 0:
-            status, _ = client.fetch(path, draw.choice([*MALFORMED, chat | {"n": 999}]))
-            return "refused" if status == 400 else f"malformed gave {status}"
-        if seed % 10 == 1:
-            with closing(client.open(path, body | chat | {"max_tokens": 4000, "ignore_eos": True})):
+        path, body = some_request(draw, [client.model, SEEING])
+        if images and seed % (count // images) == 2:
+            path, body = CHAT, image_request(draw)
+        elif body and seed % 10 == 0:
+            bad = json.dumps(spoiled(draw, body)).encode() if seed % 50 else draw.choice(BROKEN)
+            connection = client.open(path, bad)
+            connection.sock.settimeout(5)  # some junk is valid, and may lift the answer's limit
+            with closing(connection), suppress(TimeoutError):
+                if (status := connection.getresponse().status) not in (200, 400, 404):
+                    return f"malformed {path} gave {status}"
+            return "malformed"
+        elif body and seed % 10 == 1:
+            endless = {"max_tokens": 4000, "max_output_tokens": 4000, "ignore_eos": True}
+            with closing(client.open(path, body | endless)):
                 time.sleep(draw.random() / 2)
             return "abandoned"
-        if seed % 10 < 4:
-            path, chat = "/v1/completions", {"prompt": question, "logprobs": 2}
-        elif seed % 10 == 4:
-            chat["response_format"] = {"type": "json_schema", "json_schema": {"schema": VERDICT}}
-        status, data = client.fetch(path, body | chat)
-        is_whole = data.endswith(b"[DONE]\n\n") if body["stream"] else b'"choices"' in data
-        return "answered" if status == 200 and is_whole else f"valid gave {status}"
+        status, data = client.fetch(path, body)
+        is_whole = not (body or {}).get("stream") or any(each in data[-4000:] for each in ENDINGS)
+        return "answered" if status == 200 and is_whole else f"valid {path} gave {status}"
 
     outcomes: Counter[str] = Counter()
     memory = []
@@ -120,28 +190,80 @@ def soak(client: Client, count: int) -> None:
     errors, used = metrics["anybit_responses_total500"], metrics["anybit_cache_blocks_used"]
     print(f"{dict(outcomes)}\n500s: {errors:.0f}; cache blocks in use: {used:.0f}")
     print(f"resident MB after each eighth: {memory}")
-    if errors or used or outcomes.keys() - {"answered", "refused", "abandoned"}:
+    if errors or used or outcomes.keys() - {"answered", "malformed", "abandoned"}:
         sys.exit(1)
+
+
+def refusals(client: Client, pid: int) -> None:
+    def timed(path: str, body: bytes) -> tuple[int, float]:
+        start = time.perf_counter()
+        return client.fetch(path, body)[0], round(time.perf_counter() - start, 2)
+
+    def encoded(**fields: Any) -> bytes:
+        return json.dumps({"model": client.model} | fields, separators=(",", ":")).encode()
+
+    def peak() -> int:
+        status = Path(f"/proc/{pid}/status").read_text()
+        return int(status.partition("VmHWM:")[2].split()[0]) // 1000
+
+    def said(text: str, role: str = "user") -> dict[str, str]:
+        return {"role": role, "content": text}
+
+    words = "The quick brown fox, aged 12, jumps. " * 10**6
+    short = encoded(messages=[said("Hello")], max_tokens=1)
+    large = {
+        "a prompt of 3.9 MB": ("/v1/completions", encoded(prompt=words[:3_900_000])),
+        "a million token ids": ("/v1/completions", encoded(prompt=[7] * 10**6)),
+        "a system message of 3.9 MB": (
+            CHAT,
+            encoded(messages=[said(words[:3_900_000], "system"), said("Hi")]),
+        ),
+        "a message of 30 MB": (CHAT, encoded(messages=[said(words[:30_000_000])])),
+        "250,000 empty messages": (CHAT, encoded(messages=[{"role": "user"}] * 250_000)),
+        "8,000 empty messages": (CHAT, encoded(messages=[said("")] * 8000)),
+        "3.9 MB to embed": (
+            "/v1/embeddings",
+            encoded(model=EMBEDDING, input=[words[:245_000]] * 16),
+        ),
+    }
+    client.fetch("/v1/embeddings", {"model": EMBEDDING, "input": "Hello"})
+    print(f"a short chat, twice: {[timed(CHAT, short) for _ in range(2)]}")
+    for name, (path, body) in large.items():
+        Path(f"/proc/{pid}/clear_refs").write_text("5")
+        before = peak()
+        print(f"{name}: {timed(path, body)}, and {peak() - before} MB more")
+    with ThreadPoolExecutor(6) as pool:
+        body = encoded(prompt=words[:2_000_000])
+        six = [pool.submit(timed, "/v1/completions", body) for _ in range(6)]
+        time.sleep(0.02)
+        print(f"a short chat: {timed(CHAT, short)}")
+    print(f"beside six prompts of 2 MB: {[each.result() for each in six]}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=["rate", "soak"])
+    parser.add_argument("what", choices=["rate", "soak", "refusals"])
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--requests", type=int, default=2000)
+    parser.add_argument("--images", type=int, default=8, help="among the soak's requests")
     arguments = parser.parse_args()
 
-    folder = open_folder(arguments.model, QuantConfig())
-    command = [sys.executable, "-m", "anybit", "serve", str(folder), "--port", "0", "--name", "m"]
+    others = {"rate": [], "refusals": [EMBEDDING], "soak": [SEEING, EMBEDDING, RANKING]}
+    models = [arguments.model, *others[arguments.what]]
+    command = [sys.executable, "-m", "anybit", "serve", *models, "--port", "0"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
         try:
             assert server.stdout is not None
-            client = Client(int(server.stdout.readline().rpartition(":")[2].partition("/")[0]))
+            port = int(server.stdout.readline().rpartition(":")[2].partition("/")[0])
+            client = Client(port, public_name(arguments.model))
             if arguments.what == "rate":
+                folder = open_folder(arguments.model, QuantConfig())
                 rate(client, Engine.from_pretrained(folder), arguments.rounds)
+            elif arguments.what == "soak":
+                soak(client, arguments.requests, arguments.images)
             else:
-                soak(client, arguments.requests)
+                refusals(client, server.pid)
         finally:
             server.terminate()
 

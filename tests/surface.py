@@ -94,14 +94,11 @@ def command_line():
 
 def routes():
     """Of a server that is stopped as it starts to listen."""
-    import fastapi
     import tokenizers
     import uvicorn
 
-    add = fastapi.APIRouter.add_api_route
     with (
-        patch.object(fastapi.APIRouter, "add_api_route", autospec=True, side_effect=add) as added,
-        patch.object(uvicorn.Server, "serve", side_effect=Stop),
+        patch.object(uvicorn.Server, "serve", autospec=True, side_effect=Stop) as served,
         tempfile.TemporaryDirectory() as folder,
         contextlib.redirect_stdout(io.StringIO()),
         contextlib.suppress(Stop),
@@ -111,8 +108,8 @@ def routes():
         tokenizer.decoder = tokenizers.decoders.ByteLevel()
         tokenizer.save(f"{folder}/tokenizer.json")
         main(["serve", folder, "--port", "0"])
-    for call in added.call_args_list:
-        yield from (f"{method} {call.args[1]}" for method in call.kwargs["methods"])
+    for each in served.call_args.args[0].config.app.endpoints:
+        yield from (f"{method} {each.path}" for method in each.methods)
 
 
 def variables():

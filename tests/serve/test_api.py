@@ -9,7 +9,8 @@ from architectures import random_adapter
 from transformers import AutoModelForCausalLM
 
 from anybit import Engine, EngineConfig, SamplingParams
-from anybit.serve.bodies import ChatBody, CompletionBody
+from anybit.serve.dialects.chat import ChatBody
+from anybit.serve.dialects.completions import CompletionBody
 from anybit.serve.errors import ApiError
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -37,15 +38,15 @@ def adapters(tiny_llama, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def server(start_server, adapters):
-    server = start_server(*(f"--adapter={name}={folder}" for name, folder in adapters.items()))
+def server(serving, tiny, adapters):
+    server = serving(tiny, *(f"--adapter={name}={folder}" for name, folder in adapters.items()))
     yield server
-    assert "Traceback" not in server.log.read_text()
+    assert b'status="500"' not in server.fetch("GET", "/metrics")[1]
 
 
 @pytest.fixture(scope="module")
-def engine(server, adapters):
-    return Engine.from_pretrained(server.log.parent, EngineConfig(adapters=adapters))
+def engine(tiny, adapters):
+    return Engine.from_pretrained(tiny, EngineConfig(adapters=adapters))
 
 
 def chat(server, messages=HELLO, **options):
@@ -162,6 +163,7 @@ def test_a_random_model_is_held_to_a_schema(server):
 
 def test_a_required_call_follows_its_schema_and_can_be_sent_back(server):
     options = {"tools": TOOLS, "max_tokens": 120, "temperature": 1, "seed": 0}
+    options["parallel_tool_calls"] = False
     (choice,) = chat(
         server, tool_choice={"type": "function", "function": {"name": "order"}}, **options
     ).choices
@@ -176,9 +178,20 @@ def test_a_required_call_follows_its_schema_and_can_be_sent_back(server):
         each.choices[0].delta
         for each in chat(server, tool_choice="required", stream=True, n=8, **options)
     ]
-    assert {each.tool_calls[0].function.name for each in deltas} == {"order", "ring"}
+    names = {call.function.name for each in deltas for call in each.tool_calls or ()}
+    assert names - {None} == {"order", "ring"}
+    with server.client.chat.completions.stream(
+        model="tiny", messages=HELLO, tool_choice="required", **options
+    ) as stream:
+        (streamed,) = stream.get_final_completion().choices[0].message.tool_calls
+    (whole,) = chat(server, tool_choice="required", **options).choices[0].message.tool_calls
+    assert streamed.function.arguments == whole.function.arguments
+    allowed = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": TOOLS[1:]}}
+    choices = chat(server, tool_choice=allowed, n=8, **options).choices
+    assert {each.message.tool_calls[0].function.name for each in choices} == {"ring"}
     history = [*HELLO, choice.message, {"role": "tool", "tool_call_id": call.id, "content": "Done"}]
-    rendered = f"user: Hello_assistant: {call.function.arguments}_tool: Done_assistant: "
+    shown = json.dumps({"name": "order", "arguments": json.loads(call.function.arguments)})
+    rendered = f"user: Hello_assistant: <tool_call>{shown}</tool_call>_tool: Done_assistant: "
     assert chat(server, history).usage.prompt_tokens == len(rendered)
 
 
@@ -210,11 +223,6 @@ def nested(depth):
     return {"type": "array", "items": nested(depth - 1)} if depth else {}
 
 
-def called_with(arguments):
-    call = {"function": {"name": "ring", "arguments": arguments}}
-    return {"messages": [{"role": "assistant", "tool_calls": [call]}]}
-
-
 def held_to(schema):
     return {
         "response_format": {"type": "json_schema", "json_schema": {"name": "x", "schema": schema}}
@@ -226,8 +234,12 @@ def held_to(schema):
     [
         ({"model": "../tiny"}, 404, "no model '../tiny'"),
         ({"messages": []}, 400, "messages: List should have at least 1"),
-        ({"messages": [{"role": "end", "content": ""}]}, 400, "messages.0.role"),
-        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400, "content.0.t"),
+        ({"messages": [{"role": "end", "content": ""}]}, 400, "no role 'end'"),
+        (
+            {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]},
+            400,
+            "holds no image",
+        ),
         ({"messages": [{"role": "user", "content": "a" * 600}]}, 400, "has 618 tokens"),
         ({"messages": [{"role": "user", "content": "a" * 10**6}]}, 400, "characters, too many"),
         ({"n": 65}, 400, "n: Input should be less than or equal to 64"),
@@ -235,18 +247,17 @@ def held_to(schema):
         ({"top_p": 3}, 400, "top_p must be"),
         ({"logit_bias": {"257": 1}}, 400, "logit_bias"),
         ({"logit_bias": dict.fromkeys(map(str, range(1025)), 1)}, 400, "at most 1024 entries"),
-        ({"messages": ["Hello"]}, 400, "messages.0: Input should be an object"),
+        ({"messages": ["Hello"]}, 400, "must be a dict"),
         ({"n": 64, "logprobs": True, "top_logprobs": 20, "max_tokens": 400}, 400, "at most 390"),
         ({"modalities": ["audio"]}, 400, "modalities.0"),
-        (called_with("[" * 300 + "]" * 300), 400, "not valid JSON"),
         ({"tools": [NO_OBJECT], "tool_choice": "required"}, 400, "must have the type object"),
         (held_to({"$ref": "#"}), 400, "no text satisfies it"),
         (held_to({"type": "string", "pattern": "(a"}), 400, "unclosed group"),
         ({"stop": ["a"] * 65}, 400, "stop must be"),
         ({"functions": [{"name": "old"}]}, 400, "functions is not supported"),
         ({"tool_choice": "required"}, 400, "not in tools"),
-        (held_to(nested(40)), 400, "nested more than 32"),
-        (held_to({"description": "a" * 70_000}), 400, "the limit is 65,536"),
+        (held_to(nested(150)), 400, "nested more than"),
+        (held_to({"description": "a" * 2**21}), 400, "bytes, and the limit"),
         (held_to({"type": "thing"}), 400, "cannot be enforced"),
         (held_to({"type": "array", "uniqueItems": True}), 400, "cannot be enforced"),
         (held_to({"type": "integer", "minimum": 2, "maximum": 1}), 400, "cannot be enforced"),
@@ -296,7 +307,7 @@ def test_a_schema_cannot_read_a_file(server, tmp_path):
         chat(server, **held_to({"$ref": (tmp_path / "schema.json").as_uri()}))
 
 
-@pytest.mark.parametrize("field", ["prompt", "stop", "messages", "tools"])
+@pytest.mark.parametrize("field", ["prompt", "stop", "bad_words", "tools"])
 def test_checking_stops_at_the_first_bad_item(field):
     body = {"model": "tiny", "prompt": "a", "messages": HELLO, field: [0.5] * 1000}
     with pytest.raises(ApiError, match=f"{field}") as caught:

@@ -135,13 +135,6 @@ server._bound = narrow
 """
 
 
-def wait_until(holds):
-    deadline = time.monotonic() + 120
-    while not holds():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
-
-
 def test_quiet_clients_are_dropped_and_undrained_ones_are_told(start_server):
     server = start_server("--drain-seconds", "0", prelude=PRELUDE + IMPATIENT)
     large = LONG | {"n": 8, "logprobs": 20}
@@ -152,7 +145,7 @@ def test_quiet_clients_are_dropped_and_undrained_ones_are_told(start_server):
     with socket.create_connection(("127.0.0.1", server.port), 120) as mute:
         mute.sendall(b"POST /v1/completions HTTP/1.1\r\n")
         assert mute.recv(1) == b""
-    wait_until(
+    server.wait_until(
         lambda: not any(each.raddr for each in psutil.Process(server.process.pid).net_connections())
     )
     for each in deaf:
@@ -198,7 +191,7 @@ def test_an_idle_server_notices_a_lost_rank(start_server, _quantized_llama, tmp_
         server = start_server(*options, variables=first)
         assert server.client.completions.create(model="tiny", prompt="a").choices[0].text
         follower.kill()
-    wait_until(lambda: server.fetch("GET", "/health")[0] == 503)
+    server.wait_until(lambda: server.fetch("GET", "/health")[0] == 503)
     with pytest.raises(openai.InternalServerError, match="lost another rank"):
         server.client.completions.create(model="tiny", prompt="a")
     server.process.send_signal(signal.SIGTERM)

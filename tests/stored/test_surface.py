@@ -9,6 +9,6 @@ RELEASED = (Path(__file__).with_name("version1") / "surface.txt").read_text("utf
 
 
 def test_every_released_name_argument_flag_route_and_variable_is_still_there(anybit):
-    pytest.importorskip("fastapi")
+    pytest.importorskip("starlette")
     assert "POST /v1/completions" in RELEASED
     assert sorted(set(RELEASED) - set(surface())) == []

@@ -130,18 +130,13 @@ class Core:
         """Tells its thread that a paused request may go on."""
         self._has_work.set()
 
-    def start(
-        self,
-        on_change: Callable[[], object] | None = None,
-        turn: Callable[[], AbstractContextManager[object]] = nullcontext,
-    ) -> None:
+    def start(self, turn: Callable[[], AbstractContextManager[object]] = nullcontext) -> None:
         """Keeps its thread until `close`, so that a lost rank is noticed while it is idle.
 
         The thread holds a `turn` during each step, by which several cores can share a device.
         """
         with self._turn:
             self._stays, self._device_turn = True, turn
-            self._listeners.update(filter(None, [on_change]))
             self._start_thread()
 
     def _start_thread(self) -> None:

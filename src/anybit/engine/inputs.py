@@ -152,11 +152,6 @@ class InputProcessor:
             for token in prompt
         ]
 
-    def check_length(self, characters: int) -> None:
-        """Refuses a text that is surely too long, before it takes time to tokenize."""
-        if characters > (self.config.max_input_len or 0) * 256:
-            raise self._too_long(f"{characters:,} characters, too many: in tokens,")
-
     def check_message_count(self, count: int) -> None:
         """Each message takes at least one token."""
         if count > (self.config.max_input_len or 0):

@@ -1,163 +1,111 @@
-"""The routes, and the guard in front of them."""
+"""Routes each request to its endpoint, behind the guard."""
 
-import asyncio
-import hmac
-import time
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
-from typing import Any, TypeVar
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
 
-from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
-from starlette.datastructures import Headers
-from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.datastructures import MutableHeaders
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import compile_path
+from starlette.types import Message, Receive, Scope, Send
 
-from anybit.engine.engine import Engine
-from anybit.engine.inputs import PromptTooLongError
-from anybit.errors import InputError
-from anybit.serve import settings as limits
-from anybit.serve.answers import Answer, Answers
-from anybit.serve.bodies import Body, ChatBody, CompletionBody
-from anybit.serve.delivery import Delivery, error_response, json_response
+from anybit.serve.delivery import json_response
+from anybit.serve.dialects import DIALECTS
 from anybit.serve.errors import ApiError
-from anybit.serve.runner import Runner
-from anybit.serve.settings import Settings
+from anybit.serve.exchange import Endpoint, Exchange, Service
+from anybit.serve.guard import Guard
 
-SomeBody = TypeVar("SomeBody", bound=Body)
+_PAGE = Path(__file__).parent / "page"
+_PAGE_TYPES = {
+    ".html": "text/html",
+    ".js": "text/javascript",
+    ".css": "text/css",
+    ".svg": "image/svg+xml",
+}
+_PAGE_HEADERS = {
+    "content-security-policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data: blob:; "
+        "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
+    ),
+    "x-content-type-options": "nosniff",
+    "cache-control": "no-cache",
+}
 
 
-def make_app(runner: Runner, settings: Settings) -> ASGIApp:
-    engine, answers = runner.engine, _answers(runner.engine, settings)
-    card = {
-        "id": settings.name,
-        "object": "model",
-        "created": int(time.time()),
-        "owned_by": "anybit",
-        "max_model_len": engine.config.max_seq_len,
-    }
-    cards = {settings.name: card} | {
-        name: card | {"id": name, "parent": settings.name} for name in engine.config.adapters
-    }
+class App:
+    """An ASGI application."""
 
-    @asynccontextmanager
-    async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-        runner.start()
-        yield
-        runner.stop()
+    def __init__(self, service: Service) -> None:
+        self._service, self._guard = service, Guard(service.settings)
+        self._open = [Endpoint("GET", "/health", _health), *_page_endpoints()]
+        self.endpoints = [*self._open, Endpoint("GET", "/metrics", _metrics)]
+        self.endpoints += [each for dialect in DIALECTS for each in dialect.endpoints()]
+        self._routes = [(compile_path(each.path)[0], each) for each in self.endpoints]
 
-    app = FastAPI(lifespan=lifespan, openapi_url=None, redirect_slashes=False)
-    for kind in (ApiError, InputError, HTTPException, Exception):
-        app.add_exception_handler(kind, _explain)
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request, endpoint = Request(scope, receive), self._route(scope)
+        headers = request.headers
+        send = partial(self._send, send, self._guard.cors_headers(headers))
+        response = None
+        try:  # before anything is read
+            if request.method == "OPTIONS" and "origin" in headers:
+                response = Response(None, 204, self._guard.preflight_headers(headers))
+            elif endpoint not in self._open:
+                self._guard.check(headers)
+        except ApiError as error:
+            response = endpoint.refusal(error)
+        await (response or Exchange(self._service, endpoint, request).serve)(scope, receive, send)
 
-    def check_model(name: str) -> None:
-        if name not in cards:
-            known = ", ".join(map(repr, cards))
-            message = f"There is no model {name[:100]!r}. This server has {known}."
-            raise ApiError(404, message, "model", "model_not_found")
+    def _route(self, scope: Scope) -> Endpoint:
+        path = scope["path"]
+        missing = Endpoint("", path, partial(_no_route, 404, "Not Found"))
+        for pattern, endpoint in self._routes:
+            if match := pattern.fullmatch(path):
+                if scope["method"] in endpoint.methods:
+                    scope["path_params"] = match.groupdict()
+                    return endpoint
+                refuse = partial(_no_route, 405, "Method Not Allowed")
+                missing = Endpoint("", path, refuse, endpoint.error_body)
+        return missing
 
-    async def respond(
-        request: Request, kind: type[SomeBody], prepare: Callable[[Answers, SomeBody], Answer]
-    ) -> Response:
-        data = await _read_body(request)
-        with runner.place_held():
-            body = await asyncio.to_thread(kind.parse, data)
-            check_model(body.model)
-            return Delivery(runner, await asyncio.to_thread(prepare, answers[body.model], body))
+    async def _send(self, send: Send, headers: Mapping[str, str], message: Message) -> None:
+        if message["type"] == "http.response.start":
+            self._service.metrics.responses.labels(message["status"]).inc()
+            MutableHeaders(scope=message).update(headers)
+        await send(message)
 
-    @app.post("/v1/completions")
-    async def completions(request: Request) -> Response:
-        return await respond(request, CompletionBody, Answers.complete)
 
-    @app.post("/v1/chat/completions")
-    async def chat_completions(request: Request) -> Response:
-        return await respond(request, ChatBody, Answers.chat)
+async def _no_route(status: int, phrase: str, exchange: Exchange) -> Response:
+    request = exchange.request
+    raise ApiError(status, f"{phrase}: {request.method} {request.scope['path'][:100]}")
 
-    @app.get("/v1/models")
-    async def models() -> Response:
-        return json_response({"object": "list", "data": list(cards.values())})
 
-    @app.get("/v1/models/{name:path}")
-    async def model(name: str) -> Response:
-        check_model(name)
-        return json_response(cards[name])
+async def _health(exchange: Exchange) -> Response:
+    """It needs no key, so it gives no details."""
+    if exchange.service.pool.has_died:
+        return json_response({"status": "dead"}, 503)
+    return json_response({"status": "ok"})
 
-    @app.api_route("/health", methods=["GET", "HEAD"])
-    async def health() -> Response:
-        # It needs no key, so it gives no details.
-        return (
-            json_response({"status": "dead"}, 503)
-            if runner.failure
-            else json_response({"status": "ok"})
+
+async def _metrics(exchange: Exchange) -> Response:
+    registry = exchange.service.metrics.registry
+    return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
+
+
+def _page_endpoints() -> list[Endpoint]:
+    """The chat page's files are read once, so no request's path reaches the disk."""
+
+    async def send_file(content: bytes, kind: str, exchange: Exchange) -> Response:
+        return Response(content, headers=_PAGE_HEADERS, media_type=kind)
+
+    return [
+        Endpoint(
+            "GET",
+            "/" if file.name == "index.html" else f"/page/{file.name}",
+            partial(send_file, file.read_bytes(), _PAGE_TYPES[file.suffix]),
         )
-
-    @app.get("/metrics")
-    async def metrics() -> Response:
-        return Response(generate_latest(runner.metrics.registry), media_type=CONTENT_TYPE_LATEST)
-
-    return _guarded(app, settings.api_key, runner)
-
-
-def _answers(engine: Engine, settings: Settings) -> dict[str, Answers]:
-    """By the name that requests give as their model."""
-    adapters = {settings.name: None} | {each: each for each in engine.config.adapters}
-    return {name: Answers(engine, each, settings.tool_format) for name, each in adapters.items()}
-
-
-def _guarded(app: ASGIApp, api_key: str | None, runner: Runner) -> ASGIApp:
-    """Checks the key before anything is read or routed, and counts responses."""
-
-    async def guard(scope: Scope, receive: Receive, send: Send) -> None:
-        async def send_counted(message: Message) -> None:
-            if message["type"] == "http.response.start":
-                runner.metrics.responses.labels(message["status"]).inc()
-            await send(message)
-
-        if scope["type"] != "lifespan" and api_key is not None and scope["path"] != "/health":
-            scheme, _, given = Headers(scope=scope).get("authorization", "").partition(" ")
-            if scheme.lower() != "bearer" or not hmac.compare_digest(
-                given.strip().encode("latin-1"), api_key.encode()
-            ):
-                error = ApiError(
-                    401,
-                    "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'.",
-                    code="invalid_api_key",
-                )
-                return await error_response(error)(scope, receive, send_counted)
-        await app(scope, receive, send_counted)
-
-    return guard
-
-
-async def _read_body(request: Request) -> bytes:
-    too_large = ApiError(
-        413, f"The body is over the limit of {limits.MAX_BODY_BYTES >> 20} MiB. Shorten it."
-    )
-    if int(request.headers.get("content-length", 0)) > limits.MAX_BODY_BYTES:
-        raise too_large
-    data = bytearray()
-    try:
-        async with asyncio.timeout(limits.PATIENCE_SECONDS):
-            async for chunk in request.stream():
-                data += chunk
-                if len(data) > limits.MAX_BODY_BYTES:
-                    raise too_large
-    except (TimeoutError, ClientDisconnect) as error:
-        raise ApiError(
-            408, f"The body did not arrive within {limits.PATIENCE_SECONDS} s."
-        ) from error
-    return bytes(data)
-
-
-async def _explain(request: Request, error: Any) -> Response:
-    if isinstance(error, InputError):
-        code = "context_length_exceeded" if isinstance(error, PromptTooLongError) else None
-        error = ApiError(400, str(error), code=code)
-    elif isinstance(error, HTTPException):
-        error = ApiError(
-            error.status_code, f"{error.detail}: {request.method} {request.scope['path'][:100]}"
-        )
-    elif not isinstance(error, ApiError):  # Starlette raises it again, for the log
-        error = ApiError(500, "The server failed. Its log has the cause.")
-    return error_response(error)
+        for file in _PAGE.glob("*")
+        if file.suffix in _PAGE_TYPES
+    ]

@@ -7,26 +7,36 @@ import signal
 import socket
 import warnings
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 
 import uvicorn
 
+from anybit.apps.engine import any_engine
 from anybit.engine.engine import Engine
 from anybit.engine.parallel.ranks import launched
 from anybit.errors import InputError
-from anybit.serve.app import make_app
+from anybit.serve.app import App
 from anybit.serve.connection import Connection
-from anybit.serve.runner import Runner
+from anybit.serve.exchange import Service
+from anybit.serve.jobs import Jobs
+from anybit.serve.metrics import Metrics
+from anybit.serve.models.catalog import Catalog
+from anybit.serve.models.pool import Pool
 from anybit.serve.settings import PATIENCE_SECONDS, Settings
 
 _FAREWELL_SECONDS = 5  # to tell the requests that draining did not finish
+_PREPARING_THREADS = 32  # so that a few long prompts do not keep a short one waiting
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, runner: Runner, settings: Settings) -> None:
+    def __init__(self, pool: Pool, settings: Settings) -> None:
+        metrics = Metrics(pool)
+        self._service = Service(settings, pool, Jobs(settings.max_queue, metrics), metrics)
         config = uvicorn.Config(
-            make_app(runner, settings),
+            App(self._service),
             http=Connection,
             ws="none",
+            lifespan="off",
             log_level="warning",
             access_log=False,
             server_header=False,
@@ -35,20 +45,31 @@ class _Server(uvicorn.Server):
             timeout_graceful_shutdown=settings.drain_seconds + _FAREWELL_SECONDS,
         )
         super().__init__(config)
-        self._runner, self._drain_seconds = runner, settings.drain_seconds
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_PREPARING_THREADS))
+        self._memory_watch = asyncio.create_task(self._service.pool.watch_memory())
+        await super().startup(sockets)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        asyncio.get_running_loop().call_later(self._drain_seconds, self._runner.give_up)
+        seconds = self._service.settings.drain_seconds
+        asyncio.get_running_loop().call_later(seconds, self._service.jobs.give_up)
         await super().shutdown(sockets)
 
 
 def serve(
-    load: Callable[[], Engine], settings: Settings, on_ready: Callable[[str], object]
+    open_catalog: Callable[[], Catalog],
+    settings: Settings,
+    on_load: Callable[[str, Engine], object],
+    on_ready: Callable[[Catalog, str], object],
 ) -> None:
-    """The port is taken before `load` is called, so that a mistake in it costs no time. Of a
+    """The port is taken before the catalog is opened, so that a mistake in it costs no time. Of a
     split model's ranks, only the first listens."""
     if launched()[0]:
-        with load() as engine:
+        listing = open_catalog().only
+        assert listing
+        with any_engine(listing.model, listing.config) as engine:
+            on_load(listing.name, engine)
             return engine.follow()
     with _bound(settings.host, settings.port) as listener:
         host, port = listener.getsockname()[:2]
@@ -56,15 +77,15 @@ def serve(
             warnings.warn(
                 f"Anyone who can reach {host} can use this server. Set --api-key.", stacklevel=2
             )
-        with load() as engine:
-            server = _Server(Runner(engine, settings.max_queue), settings)
+        with contextlib.closing(Pool(open_catalog(), settings, on_load)) as pool:
+            server = _Server(pool, settings)
             listener.listen(server.config.backlog)
             # uvicorn raises the signal again once it has drained, and that is no failure.
             previous = signal.signal(
                 signal.SIGTERM, lambda *_: setattr(server, "should_exit", True)
             )
             try:
-                on_ready(f"http://{f'[{host}]' if ':' in host else host}:{port}/v1")
+                on_ready(pool.catalog, f"http://{f'[{host}]' if ':' in host else host}:{port}/v1")
                 server.run([listener])
             finally:
                 signal.signal(signal.SIGTERM, previous)

@@ -1,45 +1,56 @@
 """How the server listens, and its limits. Importing this needs no extra."""
 
 import os
-from collections.abc import Collection
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from anybit.errors import InputError
-from anybit.store.hub import split_revision
 
 MAX_BODY_BYTES = 2**22
+MAX_IMAGE_BODY_BYTES = 2**25  # where the rest is images
+MAX_HELD_BYTES = 2**28  # of all the bodies that are arriving or being prepared
+MAX_MESSAGES = 8192
+MAX_CHAT_VALUES = 2**17  # texts, numbers, lists and objects in the messages
 MAX_CHOICES = 64  # prompts times n
+MAX_TEXTS = 2048  # to embed or rank
+MAX_TOKENIZED_CHARACTERS = 2**20
 MAX_TOP_LOGPROBS = 20
 MAX_LOGPROBS = 2**19  # in one answer, where each takes hundreds of bytes
-MAX_TOOLS = 128
 MAX_BIASES = 1024  # each costs time in every step, which other requests share
 PATIENCE_SECONDS = 30  # with a client that stops sending its request, or stops reading
 
-TOOL_FORMATS = ("hermes", "llama3", "mistral")
+_ORIGIN = re.compile(r"\*|null|[a-z][a-z0-9+.-]*://(\[[0-9a-f:.]+\]|[a-z0-9_.*-]+)(:([0-9]+|\*))?")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    name: str
     host: str = "127.0.0.1"
     port: int = 8000
     api_key: str | None = field(default=None, repr=False)  # by default, $ANYBIT_API_KEY
+    origins: Sequence[str] = ()  # of the web pages that may call it, beside this machine's
     max_queue: int = 256  # completions, waiting or running
     drain_seconds: int = 60
     tool_format: str | None = None  # by default, from the chat template
+    chat_template: str | None = field(default=None, repr=False)  # in place of the models' own
 
     def __post_init__(self) -> None:
         key = os.environ.get("ANYBIT_API_KEY") if self.api_key is None else self.api_key
         if key is not None and not (key.strip() and key.isascii()):
             raise InputError("The API key is empty, or not ASCII. Give another, or none.")
         object.__setattr__(self, "api_key", key and key.strip())
+        typed = (each for several in self.origins for each in several.split(","))
+        object.__setattr__(self, "origins", tuple(map(_origin, typed)))
+        if self.chat_template is not None and not re.search(r"\{[{%]", self.chat_template):
+            raise InputError("--chat-template must be a file of Jinja, and this one has no tags.")
 
-    def check_adapters(self, names: Collection[str]) -> None:
-        if self.name in names:
-            raise InputError(f"An adapter has the model's own name, {self.name!r}. Rename it.")
 
-
-def public_name(model: str) -> str:
-    """A Hub name, less its revision. Of a path only the end: the rest tells of this machine."""
-    path = os.path.abspath(os.path.expanduser(model))
-    return os.path.basename(path) if os.path.exists(path) else split_revision(model)[0]
+def _origin(typed: str) -> str:
+    """As a browser would send it."""
+    origin = typed.strip().lower().removesuffix("/")
+    if not _ORIGIN.fullmatch(origin):
+        raise InputError(
+            f"{typed[:100]!r} is no origin. Give a scheme and a host with no path, as in "
+            "https://chat.example.com."
+        )
+    return origin.removesuffix({"http": ":80", "https": ":443"}.get(origin.split(":")[0], ""))

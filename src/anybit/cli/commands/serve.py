@@ -2,16 +2,25 @@
 
 import sys
 from argparse import ArgumentParser, Namespace
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING
 
 from anybit.cli import options, values
-from anybit.errors import AnybitError
-from anybit.serve.settings import TOOL_FORMATS, Settings, public_name
+from anybit.engine.replies.syntaxes import SYNTAXES
+from anybit.errors import AnybitError, InputError
+from anybit.serve.settings import Settings
 
-PURPOSE = "Serve a model to OpenAI's clients."
+if TYPE_CHECKING:
+    from anybit.apps.open_model import OpenedModel
+    from anybit.engine.config import EngineConfig
+
+PURPOSE = "Serve models to OpenAI's and Anthropic's clients, and in a chat page."
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help=options.CACHED_HELP)
+    parser.add_argument("others", nargs="*", metavar="MODEL", help="each loads on its first use")
     parser.add_argument(
         "--host", default=Settings.host, help="(default: %(default)s, this machine alone)"
     )
@@ -23,7 +32,16 @@ def add_arguments(parser: ArgumentParser) -> None:
         help="0 takes a free one (default: %(default)s)",
     )
     parser.add_argument(
-        "--api-key", metavar="KEY", help="guards all but /health (default: $ANYBIT_API_KEY)"
+        "--api-key",
+        metavar="KEY",
+        help="guards all but /health and the chat page (default: $ANYBIT_API_KEY)",
+    )
+    parser.add_argument(
+        "--allow-origin",
+        action="append",
+        default=[],
+        metavar="ORIGIN",
+        help="lets web pages from there call the server; may be repeated, and may hold *",
     )
     parser.add_argument(
         "--name", help="that requests call the model (default: its Hub or folder name)"
@@ -36,6 +54,12 @@ def add_arguments(parser: ArgumentParser) -> None:
         help="completions waiting or running (default: %(default)s)",
     )
     parser.add_argument(
+        "--max-model-len",
+        type=values.at_least(2),
+        metavar="N",
+        help="tokens of a prompt and its answer (default: the model's context)",
+    )
+    parser.add_argument(
         "--drain-seconds",
         type=values.at_least(0),
         default=Settings.drain_seconds,
@@ -43,10 +67,10 @@ def add_arguments(parser: ArgumentParser) -> None:
         help="for requests to finish after SIGTERM (default: %(default)s)",
     )
     parser.add_argument(
-        "--tool-format",
-        type=str.lower,
-        choices=TOOL_FORMATS,
-        help="(default: from the chat template)",
+        "--chat-template", type=values.path, metavar="FILE", help="Jinja, in place of the model's"
+    )
+    parser.add_argument(
+        "--tool-format", type=str.lower, choices=SYNTAXES, help="(default: from the chat template)"
     )
     parser.add_argument(
         "--adapter",
@@ -56,14 +80,17 @@ def add_arguments(parser: ArgumentParser) -> None:
         metavar="NAME=DIR",
         help="a LoRA adapter, which requests name as their model; may be repeated",
     )
+    parser.add_argument("--no-quantize", action="store_true", help="serve a float model as it is")
     options.add_engine(parser)
     options.add_quantization(parser)
 
 
 def execute(arguments: Namespace) -> None:
-    from anybit.apps.engine import Engine, any_engine, command_config
+    from anybit.data.files import read_text
+    from anybit.engine.engine import Engine
 
     try:
+        from anybit.serve.models.catalog import Catalog, named_catalog
         from anybit.serve.server import serve
     except ModuleNotFoundError as error:
         raise AnybitError(
@@ -71,20 +98,43 @@ def execute(arguments: Namespace) -> None:
         ) from error
 
     settings = Settings(
-        name=arguments.name or public_name(arguments.model),
         host=arguments.host,
         port=arguments.port,
         api_key=arguments.api_key,
+        origins=arguments.allow_origin,
         max_queue=arguments.max_queue,
         drain_seconds=arguments.drain_seconds,
         tool_format=arguments.tool_format,
+        chat_template=arguments.chat_template and read_text(arguments.chat_template),
     )
+    config = _engine_config(arguments)
+    if arguments.no_quantize and options.given_settings(arguments):
+        raise InputError("--no-quantize rules out the options for quantizing. Drop one or other.")
+
+    def open_catalog() -> Catalog:
+        names = [arguments.model, *arguments.others]
+        return named_catalog(names, partial(_open, arguments), config, settings, arguments.name)
+
+    def on_load(name: str, engine: Engine) -> None:
+        print(f"Loaded {name}. {engine.device_reason}", file=sys.stderr)
+
+    def on_ready(catalog: Catalog, url: str) -> None:
+        names = dict.fromkeys(each.name for each in catalog.listings.values())
+        print(f"Serving {', '.join(names)} at {url}", flush=True)
+
+    serve(open_catalog, settings, on_load, on_ready)
+
+
+def _engine_config(arguments: Namespace) -> "EngineConfig":
+    from anybit.apps.engine import command_config
+
     config = command_config(options.engine_config(arguments), arguments.adapter)
-    settings.check_adapters(config.adapters)
+    return replace(config, max_seq_len=arguments.max_model_len or config.max_seq_len)
 
-    def load() -> Engine:
-        engine = any_engine(options.open_to_run(arguments), config)
-        print(engine.device_reason, file=sys.stderr)
-        return engine
 
-    serve(load, settings, lambda url: print(f"Serving {settings.name} at {url}", flush=True))
+def _open(arguments: Namespace, model: str) -> "OpenedModel":
+    from anybit.apps.open_model import open_model
+
+    if arguments.no_quantize:
+        return open_model(model)
+    return options.open_to_run(Namespace(**vars(arguments) | {"model": model}))

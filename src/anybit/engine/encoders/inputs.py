@@ -14,6 +14,7 @@ from anybit.errors import InputError, suggestion
 
 # No real text has this many characters for each token, so nothing past them is read.
 _MOST_CHARACTERS_A_TOKEN = 1000
+_USUAL_CHARACTERS_A_TOKEN = 16  # at the most; a longer text is measured before it is tokenized
 _TEXTS_AT_ONCE = 256  # the tokenizer's results are large, and only their ids are kept
 _USUAL_WINDOW = 512  # for a model that states none, and has no limit on its positions
 _NO_LIMIT = 10**9  # tokenizers state a huge number in place of none
@@ -131,10 +132,20 @@ class EncoderInputs:
 
     def _bounded(self, texts: tuple[str, ...], name: str, truncate: bool) -> tuple[str, ...]:
         _check_text(texts[-1], name)
-        most = self._most_characters
-        if not truncate and (size := sum(map(len, texts))) > most:
-            raise self._too_long(name, f"{size:,} characters")
-        return tuple(each[-most:] if self._keeps_end else each[:most] for each in texts)
+        kept = tuple(map(self._enough_of, texts))
+        if not truncate and kept != texts:
+            raise self._too_long(name, f"{sum(map(len, texts)):,} characters")
+        return kept
+
+    def _enough_of(self, text: str) -> str:
+        """All of it, or a part that overfills the window. The window bounds what this costs."""
+        size = _USUAL_CHARACTERS_A_TOKEN * self.window
+        while size < len(text):
+            part = text[-size:] if self._keeps_end else text[:size]
+            if size == self._most_characters or len(self.tokenizer.encode(part)) > 2 * self.window:
+                return part
+            size = min(4 * size, self._most_characters)
+        return text
 
     def _as_tokens(self, encoding: Any, prompt_tokens: int, truncate: bool) -> Tokens:
         ids = encoding.ids
