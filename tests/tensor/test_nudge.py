@@ -23,7 +23,8 @@ def test_an_update_far_below_one_step_is_kept_with_less_error_than_a_new_fit(for
     q.add_(update)
     moved = q.dequantize(torch.float32) - before
     assert (moved * update).sum() / update.square().sum() == pytest.approx(1, abs=0.1)
-    assert (moved - update).norm() < 0.65 * error
+    # With its path kept, a trellis has steps of four levels.
+    assert (moved - update).norm() < (0.9 if FORMATS[format].table == "trellis" else 0.65) * error
 
 
 def test_scaling_rows_is_exact():
@@ -46,7 +47,7 @@ def test_an_update_of_any_size_leaves_a_sound_matrix_near_its_aim(
     format, rows, cols, group_size, offsets, magnitude
 ):
     torch.manual_seed(cols)
-    settings = {"group_size": group_size, "offsets": offsets and FORMATS[format].table != "fixed"}
+    settings = {"group_size": group_size, "offsets": offsets and FORMATS[format].takes_offsets}
     q = anybit.quantize_tensor(torch.randn(rows, cols), format, **settings)
     aim = q.dequantize() + low_rank(rows, cols, 10**magnitude)
     q.copy_(aim)

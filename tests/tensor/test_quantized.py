@@ -10,9 +10,9 @@ from oracle import FORMATS, decode, relative_error
 import anybit
 
 
-@pytest.fixture
-def q():
-    return anybit.quantize_tensor(torch.randn(20, 70), "int8")
+@pytest.fixture(params=["int8", "trellis6"])
+def q(request):
+    return anybit.quantize_tensor(torch.randn(20, 70), request.param)
 
 
 @given(
@@ -122,16 +122,17 @@ def _two_views(w):
     ],
 )
 def test_writing_refits(q, write, mode):
-    expected = q.dequantize()
+    expected, format = q.dequantize(), q.format
     with mode():
         write(expected)
         write(q)
-    assert q.format == "int8"
-    assert relative_error(q.dequantize(), expected) < 0.01
+    assert q.format == format
+    assert relative_error(q.dequantize(), expected) < (0.01 if format == "int8" else 0.03)
 
 
-def test_rows_that_are_not_written_are_not_rounded_again():
-    q = anybit.quantize_tensor(torch.randn(20, 70))
+@pytest.mark.parametrize("format", ["any4", "trellis4"])
+def test_rows_that_are_not_written_are_not_rounded_again(format):
+    q = anybit.quantize_tensor(torch.randn(20, 70), format)
     before = q.dequantize()
     q[0] = 1
     assert torch.equal(q.dequantize()[1:], before[1:])

@@ -8,11 +8,14 @@ from hypothesis import strategies as st
 import anybit
 from anybit import QuantizedTensor
 from anybit.formats import FORMATS
-from anybit.tensor.update import differing_rows, round_at_random, with_rows, with_update
+from anybit.tensor.random_rounding import round_at_random
+from anybit.tensor.update import differing_rows, with_rows, with_update
+
+both_families = pytest.mark.parametrize("format", ["any4", "trellis4"])
 
 
-def tuned(rows=70, cols=100, rank=4):
-    q = anybit.quantize_tensor(torch.randn(rows, cols))
+def tuned(format, rows=70, cols=100, rank=4):
+    q = anybit.quantize_tensor(torch.randn(rows, cols), format)
     return with_update(q, torch.randn(rows, rank) / 10, torch.randn(rank, cols) / 10)
 
 
@@ -20,7 +23,7 @@ def tuned(rows=70, cols=100, rank=4):
 @given(st.sampled_from(list(FORMATS)), st.booleans(), st.booleans(), st.floats(-4, 1))
 def test_two_updates_of_any_size_survive_saving(format, offsets, has_gains, magnitude):
     torch.manual_seed(0)
-    offsets = offsets and FORMATS[format].table != "fixed"
+    offsets = offsets and FORMATS[format].takes_offsets
     q = anybit.quantize_tensor(torch.randn(50, 90), format, offsets=offsets)
     start = wanted = q.dequantize().double()
     for rank in (3, 2):
@@ -31,12 +34,15 @@ def test_two_updates_of_any_size_survive_saving(format, offsets, has_gains, magn
     assert isinstance(q, QuantizedTensor) != (has_gains and format == "mx4")
     torch.save(q, file := io.BytesIO())
     again = torch.load(io.BytesIO(file.getvalue()))
-    assert (again.double() - wanted).norm() < 0.01 * (wanted - start).norm()
+    # A trellis's row scales take the gains, and are rounded to fp16.
+    rounding = 2**-10 * wanted.norm() if has_gains and FORMATS[format].table == "trellis" else 0
+    assert (again.double() - wanted).norm() < 0.01 * (wanted - start).norm() + rounding
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-def test_products_lookups_and_gradients_include_the_term(dtype):
-    q, x = tuned(), torch.randn(2, 3, 100, dtype=dtype, requires_grad=True)
+@both_families
+def test_products_lookups_and_gradients_include_the_term(format, dtype):
+    q, x = tuned(format), torch.randn(2, 3, 100, dtype=dtype, requires_grad=True)
     parts = q._parts()
     plain = QuantizedTensor._from_parts(q._spec.without_term, parts, q.dtype, q.device)
     wanted = plain.dequantize().double() + parts["up"].double() @ parts["down"].double()
@@ -60,24 +66,29 @@ def test_a_term_costs_its_factors_and_never_more_than_floats():
     assert type(with_update(q, torch.randn(64, 40), torch.randn(40, 96))) is torch.Tensor
 
 
-def test_rows_are_replaced_exactly():
-    q, rows, values = tuned(), torch.tensor([5, 69]), torch.randn(2, 100)
+@both_families
+def test_rows_are_replaced_exactly(format):
+    q, rows, values = tuned(format), torch.tensor([5, 69]), torch.randn(2, 100)
     wanted = q.dequantize().index_copy(0, rows, values)
     assert differing_rows(q, wanted.bfloat16()).equal(rows)
     assert (with_rows(q, rows, values) - wanted).abs().max() < 1e-3
 
 
 @pytest.mark.parametrize("rows", [60, 75])
-def test_resizing_keeps_the_old_rows_codes(rows):
-    q = anybit.quantize_tensor(torch.randn(70, 100), importance=torch.rand(100) ** 4)
-    values = torch.cat([q.dequantize(), torch.randn(5, 100)])[:rows]
+@both_families
+def test_resizing_keeps_the_old_rows_codes(format, rows):
+    q = anybit.quantize_tensor(torch.randn(70, 100), format, importance=torch.rand(100) ** 4)
+    values = torch.cat([q.dequantize(), torch.randn(5, 100) / 1000])[:rows]
     q.data = values
     assert q[:70].equal(values[:70])
-    assert (q[70:] - values[70:]).norm() <= 0.12 * values[70:].norm()
+    # A trellis's new rows share the columns' scales, and so the importance.
+    bound = 0.12 if format == "any4" else 0.15
+    assert (q[70:] - values[70:]).norm() <= bound * values[70:].norm()
 
 
-def test_a_write_to_a_matrix_with_a_term_lands():
-    q = tuned()
+@both_families
+def test_a_write_to_a_matrix_with_a_term_lands(format):
+    q = tuned(format)
     q = QuantizedTensor._from_parts(q._spec, q._parts(), q.dtype, q.device)  # as it is stored
     wanted = q.dequantize()
     wanted[3] = torch.randn(100)

@@ -1,6 +1,7 @@
 """Reads safetensors files one tensor at a time."""
 
 import os
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
@@ -10,9 +11,10 @@ from torch import Tensor
 from anybit.checkpoint.config import read_json, stated_quantization
 from anybit.checkpoint.safetensors_file import DTYPES, SafetensorsFile
 from anybit.errors import CheckpointError
-from anybit.formats.state import SPEC_SUFFIX, damaged, possible_keys
+from anybit.formats.state import SPEC_SUFFIX, damaged, possible_keys, read_spec
 
 INDEX_SUFFIX = ".index.json"
+_SCALES = re.compile(r"(.*weight)(?:_col)?_scales", re.DOTALL)
 
 
 class TensorFiles(Mapping[str, Tensor]):
@@ -53,14 +55,18 @@ class TensorFiles(Mapping[str, Tensor]):
         pairs = zip(possible_keys(first), possible_keys(second), strict=True)
         return all(b in self and self[a].equal(self[b]) for a, b in pairs if a in self)
 
+    def formats(self) -> set[str]:
+        specs = (key for key in self if key.endswith("weight" + SPEC_SUFFIX))
+        return {read_spec(key.removesuffix(SPEC_SUFFIX), self).format for key in specs}
+
     def quantized_keys(self, expected: object) -> list[str]:
         """`expected` is the count in config.json: a lost weight must not be filled at random."""
         keys = [
             key.removesuffix(SPEC_SUFFIX) for key in self if key.endswith("weight" + SPEC_SUFFIX)
         ]
         for key in self:
-            if key.endswith("weight_scales") and (stem := key.removesuffix("_scales")) not in keys:
-                keys.append(stem)  # reading it will name what is missing
+            if (found := _SCALES.fullmatch(key)) and found[1] not in keys:
+                keys.append(found[1])  # reading it will name what is missing
         for key in keys:
             if key not in self:
                 raise damaged(key, "is missing")

@@ -6,12 +6,13 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from anybit.checkpoint.config import read_json
+from anybit.formats.spec import PART_NAMES
 
 # Buffers that older libraries saved and every reader computes, and layers that only draft tokens.
 _HARMLESS = re.compile(
     r"(^|\.)(inv_freq|position_ids|masked_bias|(attn|attention)\.bias|attn\.causal_mask)$|(^|\.)mtp\."
 )
-_PART_OF_A_WEIGHT = re.compile(r"(?<=weight)_(spec|table|order|up|down|(row_)?(scales|offsets))$")
+_PART_OF_A_WEIGHT = re.compile(rf"(?<=weight)_(spec|{'|'.join(PART_NAMES)})$")
 _LAYER = re.compile(r"(?:^|\.)layers\.([0-9]{1,9})\.")
 
 

@@ -4,7 +4,8 @@ import math
 import os
 import re
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial
+from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
 
 from anybit.backends.cpu.memory import release_freed_memory
@@ -18,7 +19,6 @@ from anybit.engine.adapted_programs import AdaptedPrograms, Slot
 from anybit.engine.config import EngineConfig
 from anybit.engine.parallel.ranks import Ranks
 from anybit.errors import InputError
-from anybit.formats.state import SPEC_SUFFIX, read_spec
 from anybit.ir import ops
 from anybit.ir.graph import Graph
 from anybit.ir.step import Capacity, GraphRunnable, Program, page_bytes
@@ -61,9 +61,10 @@ class Model:
         verify_once(weight_files(folder))
         if entry:
             files.quantized_keys(entry.get("quantized_tensors"))
-        self.placement = (
-            device if isinstance(device, Placement) else place(device, lambda: _formats(files))
-        )
+        if isinstance(device, Placement):  # another model's, whose formats may differ
+            self.placement = replace(device, formats=cache(files.formats))
+        else:
+            self.placement = place(device, files.formats)
         tensors = ModelTensors(
             files, self.placement, mapped.matrices if mapped else {}, trace.keys if trace else {}
         )
@@ -228,8 +229,3 @@ def _is_elsewhere(partition: Partition, layers: int, name: str) -> bool:
     if number and int(number[1]) < layers:
         return int(number[1]) not in partition.layers(layers)
     return partition.stage > 0
-
-
-def _formats(files: TensorFiles) -> set[str]:
-    keys = [key.removesuffix(SPEC_SUFFIX) for key in files if key.endswith("weight" + SPEC_SUFFIX)]
-    return {read_spec(key, files).format for key in keys}

@@ -102,7 +102,7 @@ def bench_layers(
         for tokens in token_counts:
             x = torch.randn(tokens, cols, generator=generator)
             layers.append(_race(rotations, memory, x, rows, rounds))
-    kernels = Placement(_CPU, "").kernels
+    kernels = Placement(_CPU, "", lambda: [scheme.format]).kernels
     return LayerReport(scheme.format, activations, kernels, thread_count(), layers)
 
 

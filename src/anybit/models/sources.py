@@ -102,7 +102,7 @@ class Source:
 
 
 def has_codes(files: TensorFiles, key: str) -> bool:
-    return key + SPEC_SUFFIX in files or part_key(key, "scales") in files
+    return any(key + each in files for each in (SPEC_SUFFIX, "_scales", "_col_scales"))
 
 
 class ModelTensors:

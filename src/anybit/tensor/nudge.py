@@ -1,4 +1,4 @@
-"""Moves a quantized matrix by less than one step of its grid, for a write to its values.
+"""Moves a matrix in a table format by less than one step of its grid, for a write to its values.
 
 Rounding to nearest would give back the old codes, and a new fit would add as much error again as
 the first. So the grid stays, and each code moves at random, with the chance that makes it right on
@@ -13,6 +13,7 @@ from torch.nn.functional import pad
 from anybit.formats import BLOCK
 from anybit.formats.codes import pack_codes, unpack_codes
 from anybit.formats.spec import Parts, Spec
+from anybit.tensor.random_rounding import seeded_by
 
 # In steps of the grid. Past either, a new fit loses less.
 _LARGEST_MOVE, _LARGEST_MEAN_MOVE = 2.0, 0.25
@@ -21,8 +22,6 @@ _LARGEST_MOVE, _LARGEST_MEAN_MOVE = 2.0, 0.25
 def nudge(spec: Spec, parts: Parts, old: Tensor, new: Tensor) -> tuple[dict[str, Tensor], Tensor]:
     """old, new: [rows, cols] fp32. Returns new parts, and [rows] of whether the grid can follow."""
     kind, moved = spec.kind, {name: part.clone() for name, part in parts.items()}
-    if spec.permuted:
-        old, new = old[:, parts["order"]], new[:, parts["order"]]
     factors = _row_factors(old, new) if "row_scales" in parts else torch.ones_like(old[:, :1])
     for name in parts.keys() & {"row_scales", "row_offsets"}:
         moved[name] *= factors[:, 0]
@@ -60,7 +59,5 @@ def _round_at_random(table: Tensor, codes: Tensor, change: Tensor) -> Tensor:
     aim = entries + change / (1 - is_stuck.float().mean(1, keepdim=True)).clamp(min=0.5)
     above = torch.searchsorted(rising, aim).clamp_(1, rising.shape[1] - 1)
     low, high = rising.gather(1, above - 1), rising.gather(1, above)
-    # The same for each run, but not for each matrix.
-    random = torch.Generator(codes.device).manual_seed(int(codes.sum()))
-    draws = torch.rand(aim.shape, generator=random, device=aim.device, dtype=aim.dtype)
+    draws = torch.rand(aim.shape, generator=seeded_by(codes), device=aim.device, dtype=aim.dtype)
     return order.gather(1, above - (aim - low <= draws * (high - low)).long())

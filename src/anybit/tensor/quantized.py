@@ -6,6 +6,7 @@ has no kernel runs on a dequantized copy, and one that writes refits.
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,7 +21,8 @@ from anybit.errors import InputError
 from anybit.formats import Scheme
 from anybit.formats.spec import Parts, Spec, parse_spec
 from anybit.formats.state import from_state, to_state
-from anybit.tensor.fit import check_values, fit, refit_rows
+from anybit.tensor.fit import check_values, fit
+from anybit.tensor.refit import Write
 from anybit.tensor.view import WeightView
 
 aten = torch.ops.aten
@@ -84,42 +86,29 @@ class QuantizedTensor(Tensor):
         return to_state(key, self._spec, self._parts())
 
     def _refit(self, values: Tensor) -> None:
-        """Rows that keep their values keep their codes, so that they are not rounded twice."""
         if self.is_meta:
             return
         values = values.detach().to(self.device).expand(self.shape)
         check_values(values.to(self.dtype), "The tensor written to a quantized weight")
-        spec, parts = self._spec, self._parts()
-        if spec.permuted and not parts["order"].any():  # as `to_empty` leaves it
-            parts["order"] = torch.arange(spec.cols, dtype=torch.int32, device=self.device)
-        if "table" in spec.shared_parts and not parts["table"].any():
-            parts["table"] = parts["table"].new_tensor(spec.kind.entries)
-        for some in spec.row_chunks():
-            old = self._rows(some, torch.float32)
-            differs = values[some].to(self.dtype) != old.to(self.dtype)
-            if len(changed := differs.any(1).nonzero()[:, 0]):
-                old, new = old[changed], values[some][changed].float()
-                if spec.rank:  # the term stays, and the codes take the rest
-                    term = parts["up"][some][changed].float() @ parts["down"].float()
-                    old, new = old - term, new - term
-                plain = spec.without_term
-                own = plain.select_rows({name: parts[name] for name in plain.parts}, some)
-                refit_rows(plain, own, changed, old, new)
-        self._packed.copy_(self._from_parts(spec, parts, self.dtype, self.device)._packed)
+        parts = self._write(values, self.dtype).apply()
+        self._packed.copy_(self._from_parts(self._spec, parts, self.dtype, self.device)._packed)
+
+    def _write(self, values: Tensor, dtype: torch.dtype) -> Write:
+        read = partial(self._rows, dtype=torch.float32)
+        return Write(self._spec, self._parts(), read, values, dtype)
 
     def _resized(self, values: Tensor) -> "QuantizedTensor":
         """Fits `values`, with more or fewer rows. Those that stay as they are keep their codes."""
         spec, parts = replace(self._spec, rows=len(values)), self._parts()
         rows = torch.arange(spec.rows, device=self.device).clamp(max=len(self) - 1)
         parts = spec.select_rows(parts, rows)
-        new = slice(len(self), None)
-        if len(added := values.detach()[new].to(self.device)):
-            check_values(added, "The tensor assigned to a weight")
-            fitted = fit(replace(spec.without_term, rows=len(added)), added, None, parts)
+        if (added := spec.rows - len(self)) > 0:  # they start as zeros, and are then written to
+            zeros = self._packed.new_zeros(added, spec.cols, dtype=torch.float32)
+            fitted = fit(replace(spec.without_term, rows=added), zeros, None, parts)
             for name in parts.keys() - set(spec.shared_parts):
-                parts[name][new] = fitted.get(name, 0)
+                parts[name][len(self) :] = fitted.get(name, 0)
         resized = self._from_parts(spec, parts, values.dtype, values.device)
-        resized._refit(torch.cat([values[: len(self)], resized._rows(new, values.dtype)]))
+        resized._refit(values)
         return resized
 
     def _rows(self, some: slice | Tensor, dtype: torch.dtype) -> Tensor:
@@ -341,8 +330,9 @@ def quantize_tensor(
 ) -> QuantizedTensor:
     """Quantizes a [rows, cols] matrix, in groups along each row.
 
-    `group_size` is 32, 64, 128, or None for a whole row. `importance`, [cols], weights each
-    column's squared error; the mean square of the column's inputs is a good choice.
+    `group_size` is 32, 64, 128, or None for a whole row, which a trellis always has.
+    `importance`, [cols], weights each column's squared error; the mean square of the column's
+    inputs is a good choice.
     """
     return quantize_as(weight, Scheme(format, group_size, offsets), importance, "The weight")
 
@@ -371,8 +361,8 @@ def linear(
 ) -> Tensor:
     """`x @ weight.T + bias` from the packed weight, in x's dtype. Gradients reach x and the bias.
 
-    With `activations="int8"`, x is rounded in groups of 32, which is several times faster;
-    "float" is exact. float64 inputs are always exact.
+    With `activations="int8"`, x is rounded in groups of 32, or for a trellis once rotated, which
+    is several times faster; "float" is exact. float64 inputs are always exact.
     """
     if not isinstance(weight, QuantizedTensor):
         raise InputError("The weight must come from anybit.quantize_tensor.")

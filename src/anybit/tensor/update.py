@@ -12,8 +12,11 @@ from torch import Tensor
 
 from anybit.tensor.fit import check_values
 from anybit.tensor.quantized import QuantizedTensor
+from anybit.tensor.random_rounding import round_at_random
+from anybit.tensor.refit import is_copy
 
-_ROWS_AT_ONCE, _VALUES_AT_ONCE = 4096, 2**22
+_ROWS_AT_ONCE = 4096
+_PRECISIONS = torch.float32, torch.bfloat16, torch.float16
 _ROW_TERMS = ("row_scales", "row_offsets")
 
 
@@ -34,13 +37,14 @@ def with_update(weight: Tensor, up: Tensor, down: Tensor, gains: Tensor | None =
         check_values(each, "The adapter")
     is_used = up.any(0) & down.any(1)
     up, down = up[:, is_used], down[is_used]
-    if isinstance(weight, QuantizedTensor) and _has_room(weight, len(down), gains is not None):
+    if isinstance(weight, QuantizedTensor) and _has_room(weight, len(down), gains):
         parts = weight._parts()
         if weight._spec.rank:
             up, down = torch.cat([parts["up"], up], 1), torch.cat([parts["down"], down])
         if gains is not None:
             up = up * gains[:, None]
-            parts |= {name: parts[name] * gains for name in _ROW_TERMS if name in parts}
+            for name in parts.keys() & _ROW_TERMS:  # a trellis's are fp16
+                parts[name] = round_at_random(parts[name] * gains.float(), parts[name].dtype)
         spec, parts = replace(weight._spec, rank=len(down)), parts | {"up": up, "down": down}
         return QuantizedTensor._from_parts(spec, parts, weight.dtype, weight.device)
     values = float_values(weight) + up @ down
@@ -52,12 +56,13 @@ def with_rows(weight: Tensor, rows: Tensor, values: Tensor) -> Tensor:
     check_values(values, "The adapter")
     rows, values = rows.to(weight.device), values.detach().to(weight.device, torch.float32)
     whole = float_values(weight).index_copy(0, rows, values)
-    if not (isinstance(weight, QuantizedTensor) and _has_room(weight, len(rows), False)):
+    if not (isinstance(weight, QuantizedTensor) and _has_room(weight, len(rows), None)):
         return round_at_random(whole, weight.dtype)
-    near = QuantizedTensor(weight._packed.clone(), weight._spec_json, torch.float32)
-    near._refit(whole)  # so that the term holds only what the codes miss
+    # The codes come near first, so that the term holds only what they miss.
+    parts = weight._write(whole, torch.float32).apply_to_changed_rows()
+    near = QuantizedTensor._from_parts(weight._spec, parts, weight.dtype, weight.device)
     choice = torch.arange(len(weight), device=weight.device)[:, None] == rows
-    return with_update(near.to(weight.dtype), choice, values - near._rows(rows, torch.float32))
+    return with_update(near, choice, values - near._rows(rows, torch.float32))
 
 
 def differing_rows(weight: QuantizedTensor, values: Tensor) -> Tensor:
@@ -66,8 +71,8 @@ def differing_rows(weight: QuantizedTensor, values: Tensor) -> Tensor:
     for start in range(0, len(values), _ROWS_AT_ONCE):
         some = slice(start, start + _ROWS_AT_ONCE)
         old, new = weight._rows(some, torch.float32), values[some].to(weight.device, torch.float32)
-        copies = old, old.bfloat16(), old.half()
-        differs.append(~torch.stack([(each == new).all(1) for each in copies]).any(0))
+        copies = [is_copy(weight._spec, old, new, each) for each in _PRECISIONS]
+        differs.append(~torch.stack(copies).any(0))
     return torch.cat(differs).nonzero()[:, 0]
 
 
@@ -80,38 +85,15 @@ def is_same(first: Tensor, second: Tensor) -> bool:
     return are_plain and first.equal(second)
 
 
-def round_at_random(values: Tensor, dtype: torch.dtype) -> Tensor:
-    """From fp32, right on average. Rounding to nearest would erase most of a light update."""
-    if dtype.itemsize >= 4:
-        return values.to(dtype)
-    # The same for each run, but not for each tensor.
-    draws, rounded = torch.Generator().manual_seed(hash(float(values.sum()))), []
-    for some in values.flatten().split(_VALUES_AT_ONCE):
-        near, far = _neighbours(some, dtype)
-        chance = (some - near) / (far.float() - near)
-        is_far = torch.rand(len(some), generator=draws, device="cpu").to(some.device) < chance
-        rounded.append(torch.where(is_far, far, near))
-    return torch.cat(rounded).view(values.shape)
-
-
-def rounding_variance(values: Tensor, dtype: torch.dtype) -> float:
-    """Of `round_at_random`, summed. It is not finite where the values overflow."""
-    total = 0.0
-    for some in values.detach().flatten().split(_VALUES_AT_ONCE):
-        near, far = _neighbours(some, dtype)
-        total += float(((some - near) * (far - some)).abs().sum())
-    return total
-
-
-def _neighbours(values: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """The nearest number of that dtype, and the one on the value's other side."""
-    near = values.to(dtype)
-    return near, near.nextafter(torch.where(values > near, torch.inf, -torch.inf).to(dtype))
-
-
-def _has_room(weight: QuantizedTensor, rank: int, has_gains: bool) -> bool:
+def _has_room(weight: QuantizedTensor, rank: int, gains: Tensor | None) -> bool:
     spec = weight._spec
-    if spec.rank + rank > spec.cols or (has_gains and "row_scales" not in spec.parts):
+    if spec.rank + rank > spec.cols or (gains is not None and not _can_scale(weight, gains)):
         return False
     wider = replace(spec, rank=spec.rank + rank)
     return not rank or wider.stored_bytes < weight.numel() * weight.itemsize
+
+
+def _can_scale(weight: QuantizedTensor, gains: Tensor) -> bool:
+    if (scales := weight._parts().get("row_scales")) is None:
+        return False
+    return bool((scales * gains.float()).abs().max() <= torch.finfo(scales.dtype).max)

@@ -107,7 +107,7 @@ class Bert:
         verify_once(weight_files(folder))
         if entry:
             files.quantized_keys(entry.get("quantized_tensors"))
-        self.placement = place(config.device)
+        self.placement = place(config.device, files.formats)
         w = _Weights(ModelTensors(files, self.placement, packed={}, renamed={}), prefix)
         hidden, rows = s.count("hidden_size"), s.count("max_position_embeddings", 512)
         self.vocabulary = s.count("vocab_size")

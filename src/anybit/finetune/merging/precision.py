@@ -10,7 +10,8 @@ from anybit.formats import BLOCK
 from anybit.nn import Linear
 from anybit.nn.convert import convert, is_transposed
 from anybit.tensor import QuantizedTensor, quantize_tensor
-from anybit.tensor.update import float_values, round_at_random, rounding_variance
+from anybit.tensor.random_rounding import round_at_random, rounding_variance
+from anybit.tensor.update import float_values
 
 # The squared error that rounding may add, over the update's own square. A model hardly feels noise
 # that is independent, and feels an update, whose parts pull together, hundreds of times as much.

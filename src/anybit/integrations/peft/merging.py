@@ -9,7 +9,8 @@ from torch import Tensor
 from anybit.nn.convert import set_weight
 from anybit.tensor import QuantizedTensor
 from anybit.tensor.fit import check_values
-from anybit.tensor.update import float_values, round_at_random, with_rows, with_update
+from anybit.tensor.random_rounding import round_at_random
+from anybit.tensor.update import float_values, with_rows, with_update
 
 
 class _Merge:
