@@ -251,6 +251,7 @@ def test_no_quantize_serves_the_floats_themselves(serving, tiny_llama):
         (["--no-quantize", "--format", "int8"], "rules out"),
         (["--engine-config", '{"draft_model": "DRAFT"}'], "exactly one that writes"),
         (["--chat-template", "chatml"], "file of Jinja"),
+        (["--chat-template", "\n{% for m in messages %}"], "Line 2"),
     ],
     ids=lambda each: each if isinstance(each, str) else "",
 )

@@ -57,7 +57,7 @@ class Answers:
         prompts = [self._ids(each, source.add_special_tokens) for each in source.prompts]
         echoed = sum(map(len, prompts)) * params.n if source.echo else 0
         params = self._limited(params, count, echoed)
-        constraint = source.output and inputs.grammars.compile(source.output)
+        constraint = inputs.grammars.compile(source.output) if source.output else None
         choices: list[Choice] = []
         for given, ids in zip(source.prompts, prompts, strict=True):
             echo = None

@@ -30,6 +30,12 @@ def json_response(
     return Response(_encoded(body), status, headers, "application/json")
 
 
+def long_json_response(body: Mapping[str, Any], key: str, items: Iterable[Any]) -> Response:
+    """With `items` as a list under `key`. Encoding holds the GIL, so they go one at a time."""
+    start = _encoded({**body, key: []}).removesuffix(b"]}")
+    return Response(start + b",".join(map(_encoded, items)) + b"]}", media_type="application/json")
+
+
 def server_event(body: Any, name: str | None = None) -> bytes:
     return (f"event: {name}\n".encode() if name else b"") + b"data: " + _encoded(body) + b"\n\n"
 

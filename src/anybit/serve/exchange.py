@@ -17,7 +17,7 @@ from anybit.serve.answers import Answers
 from anybit.serve.bodies import Body
 from anybit.serve.delivery import Stream, json_response, whole_answer
 from anybit.serve.errors import ApiError, as_api_error, openai_error
-from anybit.serve.generation import Chat, Generation, Writer
+from anybit.serve.generation import Chat, Generation, Prompts, Writer
 from anybit.serve.jobs import Jobs
 from anybit.serve.metrics import Metrics
 from anybit.serve.models.catalog import WRITERS, Kind
@@ -121,22 +121,27 @@ class Exchange:
     async def run_heavy(self, work: Callable[[], Result]) -> Result:
         """Off the event loop, and one at a time, even if a client leaves."""
         lock = self.service.heavy_work
+
+        def finish(done: asyncio.Future[Result]) -> None:
+            lock.release()
+            done.exception()  # which nobody may be left to take
+
         await lock.acquire()
         future = asyncio.get_running_loop().run_in_executor(None, work)
-        future.add_done_callback(lambda done: (lock.release(), done.exception()))
+        future.add_done_callback(finish)
         return await asyncio.shield(future)
 
     async def _prepared(
-        self, name: str, source: object, prepare: Callable[[Answers], Result]
+        self, name: str, source: Chat | Prompts, prepare: Callable[[Answers], Result]
     ) -> tuple[LoadedModel, Result]:
-        has_images = isinstance(source, Chat) and await asyncio.to_thread(source.checked_images)
+        images = await asyncio.to_thread(source.checked_images) if isinstance(source, Chat) else []
         model = await self.model(name)
         listing = model.listing
-        run: Any = self.run_heavy if has_images and listing.sees else asyncio.to_thread
+        run: Any = self.run_heavy if images and listing.sees else asyncio.to_thread
         try:
             return model, await run(lambda: prepare(model.answers[listing.adapter(name)]))
         except UnsupportedModelError:
-            if not has_images or model.engine.route != "native" or listing.config.route:
+            if not images or model.engine.route != "native" or listing.config.route:
                 raise
         model = await self.service.pool.move_to_eager(model)
         return model, await run(lambda: prepare(model.answers[listing.adapter(name)]))
@@ -145,7 +150,8 @@ class Exchange:
         async with self._until_sent:
             self._until_sent.enter_context(self._until_prepared)
             try:
-                await self._read_body()
+                if self._endpoint.method == "POST":
+                    await self._read_body()
             except ApiError as error:
                 return await self._endpoint.refusal(error)(scope, receive, send)
             answering = asyncio.create_task(self._answer(scope, receive, send))

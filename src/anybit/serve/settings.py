@@ -41,8 +41,24 @@ class Settings:
         object.__setattr__(self, "api_key", key and key.strip())
         typed = (each for several in self.origins for each in several.split(","))
         object.__setattr__(self, "origins", tuple(map(_origin, typed)))
-        if self.chat_template is not None and not re.search(r"\{[{%]", self.chat_template):
-            raise InputError("--chat-template must be a file of Jinja, and this one has no tags.")
+        if self.chat_template is not None:
+            _check_template(self.chat_template)
+
+
+def _check_template(source: str) -> None:
+    from jinja2 import TemplateSyntaxError
+
+    from anybit.engine.text.template import ChatTemplate
+
+    if "messages" not in source:
+        raise InputError("--chat-template must be a file of Jinja that shows `messages`.")
+    try:
+        ChatTemplate(source, {}).render([{"role": "user", "content": "Hello"}], {}, cue=True)
+    except InputError as error:  # a sound one may refuse this chat
+        if isinstance(cause := error.__cause__, TemplateSyntaxError):
+            raise InputError(
+                f"--chat-template must be a file of Jinja. Line {cause.lineno}: {cause.message}"
+            ) from error
 
 
 def _origin(typed: str) -> str:

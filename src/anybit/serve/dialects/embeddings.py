@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Literal
 from starlette.responses import Response
 
 from anybit.serve.bodies import Body, Count, Items
-from anybit.serve.delivery import json_response
+from anybit.serve.delivery import long_json_response
 from anybit.serve.errors import ApiError
 from anybit.serve.exchange import Endpoint, Exchange
 from anybit.serve.settings import MAX_TEXTS
@@ -69,12 +69,12 @@ async def _embed(exchange: Exchange) -> Response:
         return base64.b64encode(row.astype("<f4").tobytes()).decode()
 
     def write() -> Response:
-        data = [
+        data = (
             {"object": "embedding", "index": index, "embedding": written(row)}
             for index, row in enumerate(rows)
-        ]
+        )
         usage = {"prompt_tokens": tokens, "total_tokens": tokens}
-        return json_response({"object": "list", "model": name, "data": data, "usage": usage})
+        return long_json_response({"object": "list", "model": name, "usage": usage}, "data", data)
 
     return await asyncio.to_thread(write)
 

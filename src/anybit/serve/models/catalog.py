@@ -148,8 +148,11 @@ def _listing(
         )
         kind = "chat" if chats else "completion"
         if not is_alone and context:
-            lengths = {key: getattr(config, key) for key in ("max_seq_len", "max_input_len")}
-            config = replace(config, **{k: v and min(v, context) for k, v in lengths.items()})
+            config = replace(
+                config,
+                max_seq_len=config.max_seq_len and min(config.max_seq_len, context),
+                max_input_len=config.max_input_len and min(config.max_input_len, context),
+            )
     return Listing(
         name=name,
         model=model,
