@@ -230,8 +230,10 @@ def refusals(client: Client, pid: int) -> None:
     print(f"a short chat, twice: {[timed(CHAT, short) for _ in range(2)]}")
     for name, (path, body) in large.items():
         Path(f"/proc/{pid}/clear_refs").write_text("5")
-        before = peak()
-        print(f"{name}: {timed(path, body)}, and {peak() - before} MB more")
+        memory, cpu = peak(), client.metrics()["process_cpu_seconds_total"]
+        status, seconds = timed(path, body)
+        cpu = client.metrics()["process_cpu_seconds_total"] - cpu
+        print(f"{name}: {status} in {seconds} s ({cpu:.2f} of CPU), with {peak() - memory} MB more")
     with ThreadPoolExecutor(6) as pool:
         body = encoded(prompt=words[:2_000_000])
         six = [pool.submit(timed, "/v1/completions", body) for _ in range(6)]
