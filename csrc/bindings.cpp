@@ -13,6 +13,7 @@
 #include "pack.h"
 #include "threads.h"
 #include "training.h"
+#include "viterbi.h"
 
 namespace nb = nanobind;
 using namespace anybit;
@@ -133,6 +134,16 @@ NB_MODULE(_native, module) {
                           at<float>(a[2]), at<float>(a[3]), at<float>(a[4]), at<float>(a[5]),
                           at<int64_t>(a[6]), at<uint8_t>(a[7])},
                          threads);
+        },
+        without_gil);
+    module.def(
+        "search_path",
+        [](const InstructionSet& isa, int64_t rows, int cols, int bits, std::array<Address, 6> a,
+           int threads) {
+            search_path(*isa.kernels,
+                        {rows, cols, bits, at<float>(a[0]), at<float>(a[1]), at<uint8_t>(a[2]),
+                         at<float>(a[3]), at<float>(a[4]), at<uint8_t>(a[5])},
+                        threads);
         },
         without_gil);
     module.def(

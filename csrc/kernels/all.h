@@ -14,6 +14,7 @@
 #include "recurrent.h"
 #include "transposed.h"
 #include "trial.h"
+#include "viterbi.h"
 
 namespace anybit {
 namespace {
@@ -31,6 +32,7 @@ constexpr Kernels kernels_for() {
         adamw_block<I>,
         run_trial<I>,
         audition<I>,
+        viterbi<I>,
         read<I>,
         {dense<I>, activate<I>, soft_cap<I>, apply<I>, reduce<I>},
         attention_kernels<I>(),

@@ -5,6 +5,7 @@
 #include "../matrix.h"
 #include "attention_api.h"
 #include "recurrent_api.h"
+#include "viterbi_api.h"
 
 namespace anybit {
 
@@ -143,6 +144,7 @@ struct Kernels {
     void (*adamw)(const AdamW&, int64_t block);
     void (*run_trial)(const Trial&);
     void (*audition)(const Audition&);
+    void (*viterbi)(const Paths&);
     int (*read)(const uint8_t* data, int64_t bytes, int streams, int distance);
     LayerKernels layers;
     AttentionKernels attention;

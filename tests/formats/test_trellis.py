@@ -10,11 +10,12 @@ from oracle import TRELLISES, decode, relative_error, rotation, trellis_levels
 
 import anybit
 from anybit import QuantConfig
+from anybit.backends.cpu import viterbi as native
 from anybit.formats import FORMATS, Scheme
 from anybit.formats.rotation import rotate
 from anybit.formats.state import from_state
 from anybit.formats.trellis import DISTORTIONS
-from anybit.formats.viterbi import MEMORY, search_path
+from anybit.formats.viterbi import MEMORY, Feedback, search_path
 from anybit.integrations.transformers.quantize import quantize_to_folder
 
 
@@ -84,6 +85,18 @@ def test_the_search_finds_the_best_of_all_codes():
     for aim, start, codes in zip(aims, before, found, strict=True):
         levels = trellis_levels(torch.cat([start.expand(len(every), -1), every], 1), 2)
         assert every[(levels[:, MEMORY:] - aim).square().sum(1).argmin()].equal(codes.long())
+
+
+@pytest.mark.parametrize("with_feedback", [False, True])
+@pytest.mark.parametrize(("bits", "cols"), [(2, 5), (4, 256), (6, 45)])
+def test_the_kernel_searches_as_plain_torch_does_in_float64(bits, cols, with_feedback):
+    aims, before = torch.randn(37, cols) * 70, torch.randint(4, (37, MEMORY)).byte()
+    levels = aims.new_tensor(FORMATS[f"trellis{bits}"].entries)
+    feedback = Feedback(torch.randn(cols, cols).tril(-1) / 20, torch.rand(cols) + 0.5)
+    found = native.search_path(aims, levels, before, feedback if with_feedback else None)
+    wide = Feedback(*(each.double() for each in feedback)) if with_feedback else None
+    same = (found == search_path(aims.double(), levels.double(), before, wide)).all(1)
+    assert same.float().mean() > 0.9  # two paths can all but tie
 
 
 @pytest.mark.parametrize(("override", "version"), [("int8", 1), ("trellis5", 2)])

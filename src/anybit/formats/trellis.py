@@ -5,8 +5,6 @@ through a convolutional code that gives the two lowest bits of each level's inde
 chooses the path, and so rounds the whole row at once.
 """
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -15,14 +13,14 @@ from anybit.formats import BLOCK, Format
 from anybit.formats.codes import pack_codes, unpack_codes
 from anybit.formats.rotation import rotate
 from anybit.formats.spec import Layout, Parts, Spec
-from anybit.formats.viterbi import LOOKAHEAD, MEMORY, level_indices, search_path
+from anybit.formats.viterbi import LOOKAHEAD, MAX_COLS, MEMORY, Search, level_indices, search_path
 
 # By bits: the standard deviation that the levels were fitted to, and the share of its variance
 # that rounding then leaves as error.
 DEVIATIONS = {2: 63.5, 3: 48.6, 4: 41.6, 5: 64.7, 6: 62.2}
 DISTORTIONS = {2: 0.0816, 3: 0.0223, 4: 0.00591, 5: 0.00154, 6: 0.000406}
 
-_RUN = 224  # columns that one search settles
+_RUN = MAX_COLS - LOOKAHEAD  # columns that one search settles
 _TYPICAL_COLUMN_SCALE = 2**-8  # which puts row scales in the middle of fp16's range
 _SMALLEST_COLUMN = 1e-3  # of the mean
 
@@ -59,7 +57,7 @@ def fit(
     weights: Tensor,
     importance: Tensor,
     parts: Parts,
-    search: Callable[[Tensor, Tensor, Tensor], Tensor] = search_path,
+    search: Search = search_path,
 ) -> None:
     """The column scales must already be in `parts`, and stand for the importance."""
     values, row_scales = in_level_units(spec, weights, parts["col_scales"])

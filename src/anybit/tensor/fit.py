@@ -1,15 +1,17 @@
 """Chooses codes, scales, offsets and tables for a float matrix."""
 
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from anybit.backends.dispatch import backend_for
+from anybit.backends.viterbi import search_for
 from anybit.errors import InputError
+from anybit.formats import trellis
 from anybit.formats.spec import MAX_MAGNITUDE, Parts, Spec
 from anybit.formats.tables import row_units
-from anybit.formats.trellis import column_scales
 from anybit.tensor.nudge import nudge
 
 # A column that the calibration left silent may still matter elsewhere.
@@ -50,9 +52,11 @@ def fit(
     if spec.kind.table == "fixed":
         parts["table"].copy_(like["table"] if like else torch.tensor(spec.kind.entries))
     if spec.kind.table == "trellis":
-        is_kept = like is not None and like["col_scales"].all()  # `to_empty` leaves zeros
-        scales = like["col_scales"] if like and is_kept else column_scales(weight, column_weights)
-        parts["col_scales"].copy_(scales)
+        fit_rows = partial(trellis.fit, search=search_for(device))
+        if like and like["col_scales"].all():  # `to_empty` leaves zeros
+            parts["col_scales"].copy_(like["col_scales"])
+        else:
+            parts["col_scales"].copy_(trellis.column_scales(weight, column_weights))
     # A GPU takes more rows at a time, to outweigh the cost of launching each step.
     for some in spec.row_chunks(2**22 if weight.is_cpu else 2**24):
         rows = weight.detach()[some].float().contiguous()

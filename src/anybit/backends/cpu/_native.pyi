@@ -90,6 +90,9 @@ def search_group(
     threads: int,
     /,
 ) -> None: ...
+def search_path(
+    isa: InstructionSet, rows: int, cols: int, bits: int, arrays: Sequence[int], threads: int, /
+) -> None: ...
 def read_memory(
     isa: InstructionSet, data: int, size: int, streams: int, distance: int, threads: int, /
 ) -> int: ...
