@@ -11,10 +11,10 @@ from torch import nn
 
 import anybit
 from anybit import QuantConfig
-from anybit.quantization.budget.costs import Choice
+from anybit.quantization.budget.choices import Choice
 from anybit.quantization.efforts import quantize_targets
 from anybit.quantization.plan import plan
-from anybit.quantization.rounding.grid import Grid, Rounding
+from anybit.quantization.rounding.feedback import GroupGrid, Rounding
 from anybit.quantization.workspace import Workspace
 from anybit.quantization.writer import Writer
 
@@ -26,7 +26,7 @@ def rotation(cols):
 
 
 @dataclass(frozen=True)
-class Toy(Grid):
+class Toy(GroupGrid):
     """Rotated, in groups of 16 whose 4-bit scales have a scale for each row."""
 
     width: int
@@ -43,8 +43,9 @@ class Toy(Grid):
     def group_cols(self, cols):
         return 16
 
-    def rotated(self, hessian):
-        return rotation(len(hessian)).T @ hessian @ rotation(len(hessian))
+    def objective(self, weight, hessian, tokens=0):
+        turn = rotation(len(hessian))
+        return super().objective(weight, turn.T @ hessian @ turn, tokens)
 
     def fit_scales(self, weights, importance, order):
         return ToyRounding(self, weights, order)
@@ -91,10 +92,11 @@ class ToyRounding(Rounding):
 class ToyWriter(Writer):
     """Keeps a float copy of the model with the decoded values, and counts its bytes."""
 
-    choices = (*(Choice(Toy(width)) for width in (2, 3, 4, 6)), Choice(Toy(8, multiple=128)))
-
     def __init__(self, model):
         self.result, self.grids, self.bytes = copy.deepcopy(model), [], 0
+
+    def choices(self, config):
+        return (*(Choice(Toy(width)) for width in (2, 3, 4, 6)), Choice(Toy(8, multiple=128)))
 
     def other_bytes(self, targets, limit):
         return 0

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from anybit.cli import values
 from anybit.errors import InputError
 from anybit.formats import FORMATS
-from anybit.quantization.config import ACTIVATIONS, EFFORTS, QuantConfig
+from anybit.quantization.config import ACTIVATIONS, EFFORTS, FAMILIES, QuantConfig
 
 if TYPE_CHECKING:
     from anybit.apps.open_model import OpenedModel
@@ -65,11 +65,17 @@ def add_quantization(parser: ArgumentParser, effort: str | None = None) -> None:
     )
     group.add_argument("--size", metavar="SIZE", help="the same, for a size such as 600MB")
     group.add_argument(
+        "--family",
+        type=str.lower,
+        choices=FAMILIES,
+        help="keep --bits or --size to these formats; tables decode fastest without AVX-512",
+    )
+    group.add_argument(
         "--embedding-format",
         type=str.lower,
         choices=FORMATS,
         metavar="F",
-        help="for embeddings and the head (default: int6)",
+        help="for embeddings and the head (default: int6, or trellis6 beside a trellis)",
     )
     group.add_argument(
         "--skip",

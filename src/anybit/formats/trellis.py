@@ -70,28 +70,27 @@ def fit(
     parts["row_scales"].copy_(row_scales)
 
 
-def in_level_units(
-    spec: Spec, weights: Tensor, col_scales: Tensor, headroom: float = 1
-) -> tuple[Tensor, Tensor]:
+def in_level_units(spec: Spec, weights: Tensor, col_scales: Tensor) -> tuple[Tensor, Tensor]:
     """What the levels should be, [rows, blocks * 32], and the fp16 row scales that make it so."""
     values = rotate(pad(weights / col_scales.float(), (0, spec.blocks * BLOCK - spec.cols)))
-    sizes = values.norm(dim=1) * (headroom / DEVIATIONS[spec.kind.bits] / values.shape[1] ** 0.5)
+    sizes = values.norm(dim=1) / (DEVIATIONS[spec.kind.bits] * values.shape[1] ** 0.5)
     scales = sizes.clamp(2**-24, 65504).half()
     return values.div_(scales.float()[:, None]), scales * (sizes > 0)
 
 
-def column_scales(weight: Tensor, importance: Tensor, exponent: float = 0.25) -> Tensor:
+def column_scales(weight: Tensor, importance: Tensor, evenness: float = 0) -> Tensor:
     """With random signs, in bfloat16. weight: [rows, cols]; importance: [cols], positive.
 
     The rotation shares the error evenly among the scaled columns. Without error feedback, the
     least weighted error then comes with `(mean square / importance) ** 0.25`; with perfect
-    feedback, from columns of equal size. `exponent` is the importance's, between those two.
+    feedback, from columns of equal size. `evenness` leads from the first to the second.
     """
     largest = float(max(-weight.amin(), weight.amax())) or 1
     sums = [(rows.float() / largest).square().sum(0) for rows in weight.detach().split(1024)]
     squares = torch.stack(sums).sum(0) / len(weight)
     squares = squares.clamp(min=float(squares.mean()) * _SMALLEST_COLUMN**2 or 1)
-    scales = squares.sqrt() / (squares * importance / importance.max()).clamp(min=1e-30) ** exponent
+    effects = squares / squares.max() * (importance / importance.max())
+    scales = squares.sqrt() / (effects / effects.mean() + evenness) ** 0.25
     scales *= (squares / scales.square()).mean().sqrt()
     scales = (scales * (largest * _TYPICAL_COLUMN_SCALE)).clamp(2.0**-120, 2.0**100)
     random = torch.Generator().manual_seed(0)

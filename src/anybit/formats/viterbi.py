@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 MEMORY = 6
-LOOKAHEAD = 32  # columns past which a search hardly ever changes its mind
+LOOKAHEAD = 16  # columns that a search sees beyond those that it settles
 MAX_COLS = 256  # of one search
 _STATES = 2**MEMORY
 _OWN_MISSES = 16  # that each survivor feeds back for itself

@@ -11,6 +11,7 @@ from anybit.formats import Scheme, get_format
 
 EFFORTS = ("fast", "balanced", "best")
 ACTIVATIONS = ("int8", "float")
+FAMILIES = ("table", "trellis")
 
 _NO_COUNTERPART = {
     "llm_int8_enable_fp32_cpu_offload": "loads a model onto one device",
@@ -32,15 +33,16 @@ class QuantConfig:
 
     `format` defaults to any4, but to int8 for an embedding model or a reranker.
 
-    `embedding_format` covers embeddings and the output head. It defaults to int6, or to `format`
-    where that is wider. `skip` lists patterns of layers to leave in float. `overrides` maps
-    patterns to a format, or to a dict of `format`, `group_size` and `offsets`; the first match
-    wins. A pattern is a glob over whole dotted pieces of a layer's name, such as "lm_head",
-    "layers.0" or "*.mlp.*_proj".
+    `embedding_format` covers embeddings and the output head. It defaults to int6, to trellis6
+    beside a trellis, or to `format` where that is wider.
+
+    `skip` lists patterns of layers to leave in float. `overrides` maps patterns to a format, or to
+    a dict of `format`, `group_size` and `offsets`; the first match wins. A pattern is a glob over
+    whole dotted pieces of a layer's name, such as "lm_head", "layers.0" or "*.mlp.*_proj".
 
     `bits` (for each weight) or `size` (bytes, or text such as "600MB") is a budget for the whole
     file. Each layer's format is then chosen by its sensitivity, unless `overrides` or
-    `embedding_format` names one.
+    `embedding_format` names one. `family`, "table" or "trellis", keeps that choice to one family.
     """
 
     quant_method: ClassVar[str] = "anybit"  # how Transformers finds our quantizer
@@ -51,6 +53,7 @@ class QuantConfig:
     effort: str = field(default="fast", kw_only=True)
     bits: float | None = field(default=None, kw_only=True)
     size: int | str | None = field(default=None, kw_only=True)
+    family: str | None = field(default=None, kw_only=True)
     embedding_format: str | None = field(default=None, kw_only=True)
     activations: str = field(default="int8", kw_only=True)
     skip: Sequence[str] = field(default=(), kw_only=True)
@@ -117,6 +120,14 @@ class QuantConfig:
                 "With bits or size, each layer's format, group size and offsets are chosen for "
                 "you. Drop them, or fix some layers with overrides."
             )
+        if isinstance(self.family, str):
+            object.__setattr__(self, "family", self.family.strip().lower())
+        if self.family not in (*FAMILIES, None):
+            raise InputError(f"family must be 'table', 'trellis' or None, not {self.family!r}.")
+        if self.family and not self.has_budget:
+            raise InputError(
+                "family limits what a budget may choose. Give bits or size, or drop it."
+            )
         if self.size is not None:
             object.__setattr__(self, "size", byte_count("size", self.size))
         if self.bits is not None:
@@ -146,6 +157,8 @@ class QuantConfig:
         """The settings in JSON's types: `QuantConfig(**config.to_dict()) == config`."""
         overrides = {key: _checked_override(key, value) for key, value in self.overrides.items()}
         settings = {each.name: getattr(self, each.name) for each in fields(self)}
+        if self.family is None:  # the settings are also the key of stored cache entries
+            del settings["family"]
         return settings | {
             "format": str(self.format),
             "skip": list(self.skip),

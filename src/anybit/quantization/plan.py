@@ -12,12 +12,13 @@ import torch
 from torch import Tensor, nn
 
 from anybit.errors import InputError, suggestion
-from anybit.formats import BLOCK
+from anybit.formats import BLOCK, Scheme, get_format
 from anybit.formats.spec import Parts
 from anybit.nn.convert import convert, is_convertible, is_transposed
 from anybit.quantization.config import OptionalPattern, QuantConfig
 from anybit.quantization.rounding.grid import Grid, Shape
 from anybit.quantization.rounding.table_grid import TableGrid
+from anybit.quantization.rounding.trellis_grid import TrellisGrid
 from anybit.tensor import QuantizedTensor
 from anybit.tensor.fit import check_values
 from anybit.tensor.quantized import FLOAT_DTYPES
@@ -67,6 +68,11 @@ class Target:
 
 
 ReadParts = Callable[[Target], Parts]  # of a fitted target, from wherever they wait
+
+
+def grid_for(scheme: Scheme) -> Grid:
+    is_trellis = get_format(scheme.format).table == "trellis"
+    return TrellisGrid(scheme) if is_trellis else TableGrid(scheme)
 
 
 def weight_key(layer_name: str) -> str:
@@ -147,7 +153,7 @@ def plan(model: nn.Module, config: QuantConfig) -> list[Target]:
         # Text never reaches a tower, so calibration can neither repair its rounding nor weigh it.
         if override is None and tower.issuperset(layers.values()):
             scheme, is_pinned = replace(config, embedding_format=None).scheme_for(True), True
-        target = Target(layers, TableGrid(scheme), is_pinned)
+        target = Target(layers, grid_for(scheme), is_pinned)
         if isinstance(target.parameter, QuantizedTensor):
             raise InputError(f"{target.key} is already quantized. Start from the float model.")
         # A table this narrow, such as T5's position biases, would lose accuracy and save nothing.

@@ -8,14 +8,13 @@ from pathlib import Path
 from torch import Tensor, nn
 
 from anybit.checkpoint.checksums import CHECKSUM_BYTES, METADATA_KEY
-from anybit.formats import Scheme
 from anybit.formats.spec import Parts
 from anybit.formats.state import SPEC_SUFFIX, part_key
-from anybit.quantization.budget.costs import Choice
+from anybit.quantization.budget.choices import CHOICES, Choice
 from anybit.quantization.config import QuantConfig
 from anybit.quantization.plan import Target, install, other_tensors, weight_key
+from anybit.quantization.rounding.format_grid import spec_of
 from anybit.quantization.rounding.grid import Grid
-from anybit.quantization.rounding.table_grid import TableGrid, spec_of
 from anybit.tensor import QuantizedTensor
 
 _FILE_OVERHEAD = 64 + len(METADATA_KEY) + 6
@@ -25,8 +24,11 @@ _RENAMING = 16  # Transformers saves float experts under their older names, whic
 class Writer(ABC):
     """`limit`, in the two sizes, is the most that the whole file may take."""
 
-    choices: Sequence[Choice]  # for a budget, from the smallest to the largest
     output: Path | None = None  # where the result goes, unless it stays in memory
+
+    @abstractmethod
+    def choices(self, config: QuantConfig) -> Sequence[Choice]:
+        """For a budget."""
 
     @abstractmethod
     def other_bytes(self, targets: Sequence[Target], limit: int) -> int:
@@ -43,23 +45,8 @@ class Writer(ABC):
         """`fitted` yields each target's parts, in order, and may fit them only then."""
 
 
-def _table(format: str, group_size: int = 32, offsets: bool = False) -> TableGrid:
-    return TableGrid(Scheme(format, group_size, offsets))
-
-
 class CheckpointWriter(Writer):
     """Of anybit's own formats. `as_saved` gives a state's tensors under the keys of the file."""
-
-    choices = (
-        # Longer groups lose more than they save, and serve only to reach the smallest sizes.
-        *(
-            Choice(_table(*each), like=_table("any2"))
-            for each in (("int2", 128), ("any2", 128), ("any2", 64))
-        ),
-        *(Choice(_table(name)) for name in ("any2", "any3", "any4", "int4", "int5", "int6")),
-        *(Choice(_table(name, offsets=True)) for name in ("int4", "int5", "int6")),
-        Choice(_table("int8"), like=_table("int6"), ratio=1 / 15),
-    )
 
     def __init__(
         self,
@@ -67,6 +54,9 @@ class CheckpointWriter(Writer):
         as_saved: Callable[[dict[str, Tensor]], Mapping[str, Tensor]] = dict,
     ) -> None:
         self.model, self._as_saved = model, as_saved
+
+    def choices(self, config: QuantConfig) -> Sequence[Choice]:
+        return CHOICES[config.family]
 
     def other_bytes(self, targets: Sequence[Target], limit: int) -> int:
         others = {key: each.to("meta") for key, each in other_tensors(self.model, targets).items()}

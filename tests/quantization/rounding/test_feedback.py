@@ -6,13 +6,18 @@ from hypothesis import strategies as st
 from oracle import decode
 
 from anybit.backends.cpu import feedback as native
-from anybit.formats import FORMATS, VERSION_1_FORMATS, Scheme
+from anybit.formats import FORMATS, Scheme
 from anybit.formats.spec import Spec
 from anybit.formats.state import from_state, to_state
-from anybit.quantization.rounding.feedback import Objective, round_matrix
+from anybit.formats.trellis import DISTORTIONS
+from anybit.quantization.plan import grid_for
+from anybit.quantization.rounding.feedback import GroupObjective
+from anybit.quantization.rounding.grid import round_matrix
 from anybit.quantization.rounding.scale_search import search_in_torch
 from anybit.quantization.rounding.table_grid import TableGrid
 from anybit.tensor.fit import fit
+
+ANY4 = TableGrid(Scheme("any4", 32, False))
 
 
 def correlated_hessian(cols, tokens=2000):
@@ -28,8 +33,8 @@ def stored_values(spec, parts):
 
 
 def rounded(spec, weight, hessian, **options):
-    grid = TableGrid(Scheme(spec.format, spec.group_size, spec.offsets))
-    parts = round_matrix(grid, weight, Objective(hessian, spec.group_cols), **options)
+    grid = grid_for(Scheme(spec.format, spec.group_size, spec.offsets))
+    parts = round_matrix(grid, weight, grid.objective(weight, hessian), **options)
     return stored_values(spec, parts)
 
 
@@ -40,7 +45,7 @@ def loss(weight, values, hessian):
 
 @pytest.mark.parametrize(
     ("format", "group_size", "offsets"),
-    [(name, 32, False) for name in sorted(VERSION_1_FORMATS)]
+    [(name, 32, False) for name in FORMATS]
     + [("any4", 128, True), ("int4", 32, True), ("int3", 64, True), ("any3", None, False)]
     + [("int4", None, True), ("nf4", None, False)],
 )
@@ -56,7 +61,7 @@ def test_feedback_lowers_the_output_error_of_every_format(format, group_size, of
 @pytest.mark.parametrize("format", ["any2", "any4", "int4"])
 def test_refitting_never_raises_a_rows_loss(format):
     weight, hessian = torch.randn(32, 96), correlated_hessian(96)
-    spec, objective = Spec(format, 32, False, 32, 96), Objective(hessian, 32)
+    spec, objective = Spec(format, 32, False, 32, 96), GroupObjective(ANY4, hessian)
     losses = []
     for refit in (False, True):
         errors = (weight - rounded(spec, weight, hessian, refit=refit))[:, objective.order]
@@ -67,7 +72,7 @@ def test_refitting_never_raises_a_rows_loss(format):
 def test_damping_rises_until_the_factorisation_succeeds():
     indefinite = torch.eye(40)
     indefinite[0, 1] = indefinite[1, 0] = 9
-    objective = Objective(indefinite, 32)
+    objective = GroupObjective(ANY4, indefinite)
     feedback, importance = objective.feedback, objective.importance
     assert (importance > 0).all()
     torch.testing.assert_close(feedback.T * importance @ feedback, objective.hessian)
@@ -82,7 +87,7 @@ def test_a_channel_that_was_never_reached_keeps_its_weights():
 
 @hypothesis_settings(max_examples=60)
 @given(
-    st.sampled_from(sorted(VERSION_1_FORMATS)),
+    st.sampled_from(list(FORMATS)),
     st.sampled_from([32, 64, None]),
     st.booleans(),
     st.integers(1, 140),
@@ -90,7 +95,7 @@ def test_a_channel_that_was_never_reached_keeps_its_weights():
 )
 def test_any_shape_and_magnitude_gives_a_valid_close_matrix(format, group, offsets, cols, size):
     torch.manual_seed(cols)
-    spec = Spec(format, group, offsets and FORMATS[format].table != "fixed", 5, cols)
+    spec = Spec(format, group, offsets and FORMATS[format].takes_offsets, 5, cols)
     weight = torch.randn(5, cols) * size
     weight[0], weight[1] = 0, size
     values = rounded(spec, weight, torch.eye(cols))
@@ -121,3 +126,20 @@ def test_the_kernel_chooses_as_plain_torch_does_in_float64(bits, has_table, cols
     )
     same = (choices == expected_choices) & (codes == expected_codes).all(1)
     assert same.float().mean() > 0.98  # a value can fall on a boundary
+
+
+@pytest.mark.parametrize("cols", [128, 704])
+def test_a_trellis_loses_as_little_as_its_factored_hessian_allows(cols):
+    """Errors that are independent, in the basis of the factors, lose its determinant's root."""
+    weight, directions = torch.randn(256, cols), torch.randn(12, cols)
+    hessian = torch.eye(cols) + directions.T @ directions / 12 * 0.5
+    values = rounded(Spec("trellis4", None, False, 256, cols), weight, hessian)
+    bound = DISTORTIONS[4] * weight.numel() * (hessian.logdet() / cols).exp()
+    assert 0.97 * bound < loss(weight, values, hessian) < 1.2 * bound
+
+
+def test_a_column_with_huge_inputs_does_not_spoil_a_trellis():
+    weight, hessian = torch.randn(64, 256), torch.eye(256)
+    hessian[9, 9] = 1e6
+    errors = weight - rounded(Spec("trellis4", None, False, 64, 256), weight, hessian)
+    assert errors.norm() < 0.1 * weight.norm() and errors[:, 9].norm() < 0.005 * weight[:, 9].norm()

@@ -5,13 +5,12 @@ import pytest
 import torch
 
 from anybit.formats import Scheme
-from anybit.quantization.rounding.feedback import Objective
+from anybit.quantization.plan import grid_for
 from anybit.quantization.rounding.row_feedback import (
     output_covariance,
     plan_row_feedback,
     round_with_row_feedback,
 )
-from anybit.quantization.rounding.table_grid import TableGrid
 
 COLS = 96
 
@@ -30,12 +29,13 @@ def plan(batches, weight):
     )
 
 
-@pytest.mark.parametrize("format", ["any4", "any2", "int5", "nf4", "mx4"])
+@pytest.mark.parametrize("format", ["any4", "any2", "int5", "nf4", "mx4", "trellis4"])
 @pytest.mark.parametrize("rows", [37, 128, 200])
 def test_it_lowers_the_cost_on_unseen_gradients_as_much_as_it_says(format, rows):
     *seen, unseen = gradients(rows, 3)
     weight = torch.randn(rows, COLS) * torch.rand(rows, 1).add(0.5)
-    grid, objective = TableGrid(Scheme(format, 32, False)), Objective(torch.eye(COLS), 32)
+    grid = grid_for(Scheme(format, 32, False))
+    objective = grid.objective(weight, torch.eye(COLS))
     feedback, counts = plan(seen, weight), []
 
     def cost(feedback):
@@ -76,10 +76,11 @@ def test_one_batch_has_no_other_to_test_it():
     assert plan(batches, torch.randn(128, COLS)) is None
 
 
-def test_a_pruned_row_stays_zero():
+@pytest.mark.parametrize("format", ["any4", "trellis3"])
+def test_a_pruned_row_stays_zero(format):
     weight = torch.randn(128, COLS) * (torch.arange(128) % 5 > 0)[:, None]
-    grid, feedback = TableGrid(Scheme("any4", 32, False)), plan(gradients(128, 3)[:2], weight)
-    parts = round_with_row_feedback(grid, weight, Objective(torch.eye(COLS), 32), feedback)
+    grid, feedback = grid_for(Scheme(format, 32, False)), plan(gradients(128, 3)[:2], weight)
+    parts = round_with_row_feedback(grid, weight, grid.objective(weight, torch.eye(COLS)), feedback)
     assert feedback and not grid.decode(weight.shape, parts)[::5].any()
 
 

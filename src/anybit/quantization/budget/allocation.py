@@ -32,8 +32,9 @@ class Budget:
         self.weights = sum(each.numel() for each in other_tensors(model, targets).values())
         self.weights += sum(target.parameter.numel() for target in targets)
         self.bytes = int(config.size or (config.bits or 0) * self.weights / 8)
+        choices = writer.choices(config)
         self.choices = {
-            target.key: [each for each in writer.choices if each.grid.stored_bytes(target.shape)]
+            target.key: [each for each in choices if each.grid.stored_bytes(target.shape)]
             for target in targets
             if not target.is_pinned
         }
@@ -68,7 +69,8 @@ class Budget:
             for target, at in zip(self._targets, choices, strict=True)
         ]
         if (spare := self.bytes - self.file_bytes(chosen)) > 0.01 * self.bytes:
-            reason = "8 bits need no more" if self.bytes > self.largest else "there are few layers"
+            most = f"{max(target.grid.bits for target in chosen):g} bits need no more"
+            reason = most if self.bytes > self.largest else "there are few layers"
             warnings.warn(
                 f"The file will be {spare / self.bytes:.1%} below the budget, since {reason}.",
                 stacklevel=2,

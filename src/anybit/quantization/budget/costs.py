@@ -3,7 +3,6 @@
 import math
 import statistics
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from functools import cache
 
 import torch
@@ -11,28 +10,17 @@ from torch import Tensor
 
 from anybit.backends.cpu.memory import release_freed_memory
 from anybit.progress import progress
+from anybit.quantization.budget.choices import Choice
 from anybit.quantization.plan import Target
-from anybit.quantization.rounding.feedback import Objective, objective_for, round_matrix
-from anybit.quantization.rounding.grid import Grid
+from anybit.quantization.rounding.grid import Grid, Objective, round_matrix
 from anybit.quantization.rounding.row_feedback import plan_row_feedback
 from anybit.quantization.statistics.hessians import load_hessian
 from anybit.quantization.statistics.sensitivity import Sensitivity
 from anybit.quantization.workspace import Fingerprint, Workspace
 
 _SAMPLED_ROWS = 48
-
-
-@dataclass(frozen=True)
-class Choice:
-    """A grid that a budget may choose.
-
-    To save time, its cost may follow from that of the choice that it is `like`: by a fixed
-    `ratio`, or else by the ratio of their costs without error feedback.
-    """
-
-    grid: Grid
-    like: Grid | None = None
-    ratio: float | None = None
+# To factor a Hessian takes the cube of its width, and feedback between such pieces gains little.
+_WIDEST_PIECE, _PIECE_MULTIPLE = 2048, 256
 
 
 def measure_costs(
@@ -73,31 +61,20 @@ def _estimate_costs(
     rows, shares = _sample_rows(weight, sensitivity)
     values, shape = weight[rows.to(weight.device)].float(), (len(rows), weight.shape[1])
     columns = sensitivity.columns.to(values) if sensitivity.is_known else torch.ones_like(values[0])
-    objectives: dict[object, Objective] = {}
 
     @cache
     def plain_cost(grid: Grid) -> float:
         errors = values - grid.decode(shape, grid.fit(values, columns))
         return float((errors.square() @ columns).cpu().double() @ shares) / 2
 
-    def calibrated_cost(grid: Grid, hessian: Tensor) -> float:
-        if (kind := (type(grid), grid.group_cols(shape[1]))) not in objectives:
-            objectives.clear()  # each is twice the Hessian's size
-            objectives[kind] = objective_for(grid, hessian, sensitivity.tokens)
-        objective = objectives[kind]
-        errors = values - grid.decode(shape, round_matrix(grid, values, objective, refit=False))
-        # On other text, error feedback gains far less than on the text that it was fitted to.
-        seen, unseen = (errors @ hessian * errors).sum(1), errors.square() @ hessian.diagonal()
-        losses = (seen + objective.doubt * unseen) / (1 + objective.doubt)
-        return float(losses.cpu().double() @ shares) / 2
-
-    measured = dict.fromkeys(each.like or each.grid for each in choices)
+    measured = list(dict.fromkeys(each.like or each.grid for each in choices))
     if hessian is None:
         costs = {each: plain_cost(each) for each in measured}
     else:
+        losses = _losses_with_feedback(measured, weight, values, hessian, sensitivity.tokens)
         feedback = plan_row_feedback(sensitivity.outputs, weight)
-        share = feedback.cost if feedback else 1
-        costs = {each: share * calibrated_cost(each, hessian) for each in measured}
+        totals = losses @ shares * (feedback.cost if feedback else 1) / 2
+        costs = dict(zip(measured, totals.tolist(), strict=True))
 
     def cost(choice: Choice) -> float:
         if choice.like is None:
@@ -107,6 +84,30 @@ def _estimate_costs(
         return costs[choice.like] / (plain_cost(choice.like) or 1) * plain_cost(choice.grid)
 
     return torch.tensor(list(map(cost, choices)), dtype=torch.float64).nan_to_num()
+
+
+def _losses_with_feedback(
+    grids: Sequence[Grid], weight: Tensor, values: Tensor, hessian: Tensor, tokens: int
+) -> Tensor:
+    """[grids, rows of `values`]. A wide matrix goes in pieces, which share the tokens."""
+    cols = len(hessian)
+    losses = torch.zeros(len(grids), len(values), dtype=torch.float64, device="cpu")
+    pieces = -(-cols // _WIDEST_PIECE)
+    step = -(-cols // (pieces * _PIECE_MULTIPLE)) * _PIECE_MULTIPLE
+    for here in (slice(start, start + step) for start in range(0, cols, step)):
+        own, piece = hessian[here, here], values[:, here]
+        if not own.diagonal().any():
+            continue
+        objective: Objective | None = None
+        for grid, loss in zip(grids, losses, strict=True):
+            objective = objective and objective.on(grid)
+            objective = objective or grid.objective(weight[:, here], own, tokens // pieces)
+            parts = round_matrix(grid, piece, objective, refit=False)
+            errors = piece - grid.decode((len(piece), len(own)), parts)
+            # On other text, error feedback gains far less than on the text that it was fitted to.
+            seen, unseen = (errors @ own * errors).sum(1), errors.square() @ own.diagonal()
+            loss += ((seen + objective.doubt * unseen) / (1 + objective.doubt)).cpu()
+    return losses
 
 
 def _sample_rows(weight: Tensor, sensitivity: Sensitivity) -> tuple[Tensor, Tensor]:

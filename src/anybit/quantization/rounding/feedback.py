@@ -8,30 +8,80 @@ held-out output error by 3.5% at most, and raise it by up to 16%. A factor for e
 the shrinkage of rounding, lowers a 1.7B model's divergence by only 0.5%.
 """
 
+import copy
+from abc import ABC, abstractmethod
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from anybit.quantization.rounding.grid import MAX_RUN, Grid, Rounding, Run, put_rows
+from anybit.quantization.rounding.grid import Grid, Objective
 
 # A sampled Hessian overstates correlations, and knows little of quiet columns. Each share of
 # damping has a floor, and a part that grows with the columns for each token sampled.
 _SHARE_OF_OWN_DIAGONAL = 0.05, 1.2
 _SHARE_OF_MEDIAN_DIAGONAL = 0.25, 1.5
+MAX_RUN = 128  # columns that are rounded together
 
 
-class Objective:
-    """A Hessian made ready for one size of group: damped, ordered and factored."""
+@dataclass(frozen=True)
+class Run:
+    """Columns that are rounded together: a group, or a part of a longer one."""
 
-    def __init__(self, hessian: Tensor, group_cols: int, tokens: int = 0) -> None:
-        """hessian: [cols, cols], finite, with a positive trace, from that many tokens if known."""
-        scarcity = min(len(hessian) / tokens, 2) if tokens else 0
-        of_own, of_median = (
-            least + slope * scarcity
-            for least, slope in (_SHARE_OF_OWN_DIAGONAL, _SHARE_OF_MEDIAN_DIAGONAL)
-        )
-        self.doubt = of_own + of_median  # how much the diagonal alone counts, beside the whole
+    group: int
+    places: slice  # in the order of rounding
+
+
+class GroupGrid(Grid):
+    """A grid that rounds one group of neighbouring columns at a time."""
+
+    @abstractmethod
+    def group_cols(self, cols: int) -> int:
+        """How many neighbouring columns share a scale."""
+
+    @abstractmethod
+    def fit_scales(self, weights: Tensor, importance: Tensor, order: Tensor) -> "Rounding":
+        """Chooses what a whole row shares. weights: [rows, cols], fp32; importance: [cols].
+
+        The columns will be rounded in `order`.
+        """
+
+    def objective(self, weight: Tensor, hessian: Tensor, tokens: int = 0) -> "GroupObjective":
+        return GroupObjective(self, hessian, tokens)
+
+
+class Rounding(ABC):
+    """Some rows of a matrix, while their columns are rounded."""
+
+    values: Tensor  # [rows, cols]; the weights, in the grid's own units and the order of rounding
+
+    @abstractmethod
+    def round_columns(
+        self, run: Run, aim: Tensor, feedback: Tensor, importance: Tensor
+    ) -> tuple[Tensor, Callable[[Tensor], None]]:
+        """Each column in turn aims at its part of `aim` plus `feedback[col, :col]` times the
+        errors before it, and its miss counts by its importance.
+
+        Returns the rounded values, and a function that keeps them in the rows of a [rows, 1] mask.
+        """
+
+    @abstractmethod
+    def parts(self) -> dict[str, Tensor]:
+        """Once every run has been kept."""
+
+    def refit_levels(self, errors: Tensor, hessian: Tensor) -> Tensor:
+        """Improves what the codes stand for. Returns how much each rounded value moved."""
+        return torch.zeros_like(errors)
+
+
+class GroupObjective(Objective):
+    """Damped, ordered and factored."""
+
+    def __init__(self, grid: GroupGrid, hessian: Tensor, tokens: int = 0) -> None:
+        self.grid, group_cols = grid, grid.group_cols(len(hessian))
+        of_own, of_median = damping_shares(len(hessian), tokens)
+        self.doubt = of_own + of_median
         diagonal = hessian.diagonal().cpu()
         groups = torch.arange(len(diagonal), device="cpu").split(group_cols)
         peaks = [float(diagonal[each].max()) for each in groups]
@@ -50,13 +100,45 @@ class Objective:
         damping = of_own * own + floor
         while True:
             own += damping
-            if factors := _factor(self.hessian):
+            if factors := factor(self.hessian):
                 break
             damping *= 4
         self.feedback, self.importance = factors
 
+    def round_rows(self, weights: Tensor, refit: bool) -> dict[str, Tensor]:
+        importance = self.importance[self.order.argsort()]
+        rounding = self.grid.fit_scales(weights, importance, self.order)
+        errors = _round_in_order(rounding, self)
+        if refit:
+            errors -= rounding.refit_levels(errors, self.hessian)
+            _revisit_groups(rounding, self, errors)
+        return rounding.parts()
 
-def _factor(hessian: Tensor) -> tuple[Tensor, Tensor] | None:
+    def on(self, grid: Grid) -> "GroupObjective | None":
+        cols = len(self.hessian)
+        if not isinstance(grid, GroupGrid) or grid.group_cols(cols) != self.grid.group_cols(cols):
+            return None
+        other = copy.copy(self)
+        other.grid = grid
+        return other
+
+
+def objective_for(grid: Grid, hessian: Tensor, tokens: int = 0) -> GroupObjective:
+    assert isinstance(grid, GroupGrid)
+    return GroupObjective(grid, hessian, tokens)
+
+
+def damping_shares(cols: int, tokens: int) -> tuple[float, float]:
+    """Of each column's own diagonal entry, and of the median one."""
+    scarcity = min(cols / tokens, 2) if tokens else 0
+    of_own, of_median = (
+        least + slope * scarcity
+        for least, slope in (_SHARE_OF_OWN_DIAGONAL, _SHARE_OF_MEDIAN_DIAGONAL)
+    )
+    return of_own, of_median
+
+
+def factor(hessian: Tensor) -> tuple[Tensor, Tensor] | None:
     """Unit lower triangular F and diagonal D with hessian = F.T @ D @ F, if it is positive."""
     lower, failure = torch.linalg.cholesky_ex(hessian.flip(0, 1))
     if failure.item():
@@ -66,34 +148,7 @@ def _factor(hessian: Tensor) -> tuple[Tensor, Tensor] | None:
     return feedback.div_(roots[:, None]), roots.square()
 
 
-def objective_for(grid: Grid, hessian: Tensor, tokens: int = 0) -> Objective:
-    return Objective(grid.rotated(hessian), grid.group_cols(len(hessian)), tokens)
-
-
-def round_matrix(
-    grid: Grid,
-    weight: Tensor,
-    objective: Objective,
-    refit: bool = True,
-    on_weights: Callable[[int], object] = lambda count: None,
-) -> dict[str, Tensor]:
-    """weight: [rows, cols], already checked. Returns its parts."""
-    parts: dict[str, Tensor] = {}
-    importance = objective.importance[objective.order.argsort()]
-    step = max(16, (2**22 if weight.is_cpu else 2**26) // weight.shape[1] // 16 * 16)
-    for some in (slice(row, row + step) for row in range(0, len(weight), step)):
-        values = weight.detach()[some].float().contiguous()
-        rounding = grid.fit_scales(values, importance, objective.order)
-        errors = _round_in_order(rounding, objective)
-        if refit:
-            errors -= rounding.refit_levels(errors, objective.hessian)
-            _revisit_groups(rounding, objective, errors)
-        put_rows(grid, parts, len(weight), some, rounding.parts())
-        on_weights(values.numel())
-    return parts
-
-
-def _round_in_order(rounding: Rounding, objective: Objective) -> Tensor:
+def _round_in_order(rounding: Rounding, objective: GroupObjective) -> Tensor:
     """Returns the errors."""
     errors = rounding.values.clone()
     every_row = errors.new_ones(len(errors), 1, dtype=torch.bool)
@@ -114,13 +169,13 @@ def _round_in_order(rounding: Rounding, objective: Objective) -> Tensor:
     return errors
 
 
-def _revisit_groups(rounding: Rounding, objective: Objective, errors: Tensor) -> None:
+def _revisit_groups(rounding: Rounding, objective: GroupObjective, errors: Tensor) -> None:
     """Rounds each group again, now that all the others are known."""
     for run in objective.runs:
         here = run.places
         hessian, values = objective.hessian[here], rounding.values[:, here]
         own = hessian[:, here]
-        if not (factors := _factor(own)):
+        if not (factors := factor(own)):
             continue
         miss = torch.linalg.solve(own, errors @ hessian.T, left=False)
         aim = values - errors[:, here] + miss

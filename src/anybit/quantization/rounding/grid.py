@@ -2,23 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from anybit.formats.spec import Parts
 
 Shape = tuple[int, int]  # rows and columns
-MAX_RUN = 128  # columns that are rounded together
-
-
-@dataclass(frozen=True)
-class Run:
-    """Columns that are rounded together: a group, or a part of a longer one."""
-
-    group: int
-    places: slice  # in the order of rounding
 
 
 class Grid(ABC):
@@ -38,19 +27,12 @@ class Grid(ABC):
         """None if it cannot hold a matrix of this shape."""
 
     @abstractmethod
-    def group_cols(self, cols: int) -> int:
-        """How many neighbouring columns share a scale."""
-
-    @abstractmethod
     def fit(self, weight: Tensor, importance: Tensor | None) -> dict[str, Tensor]:
         """Without error feedback. weight: [rows, cols], finite; importance: [cols]."""
 
     @abstractmethod
-    def fit_scales(self, weights: Tensor, importance: Tensor, order: Tensor) -> "Rounding":
-        """Chooses what a whole row shares. weights: [rows, cols], fp32; importance: [cols].
-
-        The columns will be rounded in `order`.
-        """
+    def objective(self, weight: Tensor, hessian: Tensor, tokens: int = 0) -> "Objective":
+        """hessian: [cols, cols], finite, with a positive trace, from that many tokens if known."""
 
     @abstractmethod
     def decode(self, shape: Shape, parts: Parts) -> Tensor:
@@ -61,10 +43,6 @@ class Grid(ABC):
         """The names of those that are the same for all rows."""
         return ()
 
-    def rotated(self, hessian: Tensor) -> Tensor:
-        """In the basis that it rounds in, which is also that of `fit_scales`' last arguments."""
-        return hessian
-
     def as_weight(self, shape: Shape, parts: Parts, like: Tensor) -> Tensor:
         """For running the model, on the device of `like`."""
         return self.decode(shape, parts).to(like.device)
@@ -74,28 +52,35 @@ class Grid(ABC):
         return parts
 
 
-class Rounding(ABC):
-    """Some rows of a matrix, while their columns are rounded."""
+class Objective(ABC):
+    """A Hessian made ready to round one matrix's rows on a grid, with error feedback."""
 
-    values: Tensor  # [rows, cols]; the weights, in the grid's own units and the order of rounding
-
-    @abstractmethod
-    def round_columns(
-        self, run: Run, aim: Tensor, feedback: Tensor, importance: Tensor
-    ) -> tuple[Tensor, Callable[[Tensor], None]]:
-        """Each column in turn aims at its part of `aim` plus `feedback[col, :col]` times the
-        errors before it, and its miss counts by its importance.
-
-        Returns the rounded values, and a function that keeps them in the rows of a [rows, 1] mask.
-        """
+    doubt: float  # how much the diagonal alone counts, beside the whole
 
     @abstractmethod
-    def parts(self) -> dict[str, Tensor]:
-        """Once every run has been kept."""
+    def round_rows(self, weights: Tensor, refit: bool) -> dict[str, Tensor]:
+        """weights: [any rows, cols], fp32. With `refit`, it may take longer to come closer."""
 
-    def refit_levels(self, errors: Tensor, hessian: Tensor) -> Tensor:
-        """Improves what the codes stand for. Returns how much each rounded value moved."""
-        return torch.zeros_like(errors)
+    def on(self, grid: Grid) -> "Objective | None":
+        """The same for another grid, if that needs no new factorization."""
+        return None
+
+
+def round_matrix(
+    grid: Grid,
+    weight: Tensor,
+    objective: Objective,
+    refit: bool = True,
+    on_weights: Callable[[int], object] = lambda count: None,
+) -> dict[str, Tensor]:
+    """weight: [rows, cols], already checked. Returns its parts."""
+    parts: dict[str, Tensor] = {}
+    step = max(16, (2**22 if weight.is_cpu else 2**26) // weight.shape[1] // 16 * 16)
+    for some in (slice(row, row + step) for row in range(0, len(weight), step)):
+        values = weight.detach()[some].float().contiguous()
+        put_rows(grid, parts, len(weight), some, objective.round_rows(values, refit))
+        on_weights(values.numel())
+    return parts
 
 
 def put_rows(

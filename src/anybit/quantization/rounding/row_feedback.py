@@ -13,8 +13,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from anybit.quantization.plan import Target
-from anybit.quantization.rounding.feedback import Objective, round_matrix
-from anybit.quantization.rounding.grid import Grid, put_rows
+from anybit.quantization.rounding.grid import Grid, Objective, put_rows, round_matrix
 from anybit.quantization.statistics.float32 import for_statistics
 
 # Rows that correlate lie within one head, or all over the residual stream that an MLP writes to.

@@ -1,71 +1,20 @@
-"""anybit's own formats, as grids."""
+"""The formats of a table and a scale for each group, as grids."""
 
 from dataclasses import dataclass
-from functools import lru_cache
 
-import torch
 from torch import Tensor
 
-from anybit.backends.dispatch import backend_for
-from anybit.formats import Scheme, get_format
-from anybit.formats.spec import Parts, Spec
-from anybit.quantization.rounding.grid import Grid, Shape
+from anybit.quantization.rounding.feedback import GroupGrid
+from anybit.quantization.rounding.format_grid import FormatGrid
+from anybit.quantization.rounding.format_grid import spec_of as spec_of
 from anybit.quantization.rounding.table_rounding import TableRounding
-from anybit.tensor import QuantizedTensor
-from anybit.tensor.fit import fit
 
 
 @dataclass(frozen=True)
-class TableGrid(Grid):
-    scheme: Scheme
-
-    def spec(self, shape: Shape) -> Spec:
-        return _spec(self.scheme, *shape)
-
-    @property
-    def bits(self) -> int:
-        return get_format(self.scheme.format).bits
-
-    @property
-    def shared_parts(self) -> tuple[str, ...]:
-        return self.spec((1, 1)).shared_parts
-
-    def stored_bytes(self, shape: Shape) -> int:
-        return self.spec(shape).stored_bytes
-
+class TableGrid(FormatGrid, GroupGrid):
     def group_cols(self, cols: int) -> int:
         return self.spec((1, cols)).group_cols
 
-    def fit(self, weight: Tensor, importance: Tensor | None) -> dict[str, Tensor]:
-        spec = _spec(self.scheme, *weight.shape)
-        return spec.empty_parts("meta") if weight.is_meta else fit(spec, weight, importance)
-
     def fit_scales(self, weights: Tensor, importance: Tensor, order: Tensor) -> TableRounding:
-        return TableRounding(_spec(self.scheme, *weights.shape), weights, importance, order)
-
-    def decode(self, shape: Shape, parts: Parts) -> Tensor:
-        like = parts["codes"].new_empty(0, dtype=torch.float32)
-        return self.as_weight(shape, parts, like).dequantize()
-
-    def as_weight(self, shape: Shape, parts: Parts, like: Tensor) -> QuantizedTensor:
-        spec, moved = self.spec(shape), {name: each.to(like.device) for name, each in parts.items()}
-        return QuantizedTensor(backend_for(like.device).pack(spec, moved), spec.json, like.dtype)
-
-    def scale_rows(self, parts: Parts, rows: Tensor, factors: Tensor) -> Parts:
-        scaled = {
-            name: parts[name].clone() for name in parts.keys() & {"row_scales", "row_offsets"}
-        }
-        for part in scaled.values():
-            part[rows.to(part.device)] *= factors.to(part.device)
-        return {**parts, **scaled}
-
-
-def spec_of(grid: Grid, shape: Shape) -> Spec:
-    """For the writers of anybit's checkpoints, which hold no other grid."""
-    assert isinstance(grid, TableGrid)
-    return grid.spec(shape)
-
-
-@lru_cache(maxsize=4096)
-def _spec(scheme: Scheme, rows: int, cols: int) -> Spec:
-    return Spec(scheme.format, scheme.group_size, scheme.offsets, rows, cols)
+        spec = self.spec((len(weights), weights.shape[1]))
+        return TableRounding(spec, weights, importance, order)

@@ -13,7 +13,7 @@ from torch.nn.functional import pad
 from anybit.formats import BLOCK
 from anybit.formats.codes import pack_codes
 from anybit.formats.spec import Spec
-from anybit.quantization.rounding.grid import MAX_RUN, Rounding, Run
+from anybit.quantization.rounding.feedback import MAX_RUN, Rounding, Run
 from anybit.quantization.rounding.scale_search import even_levels, search_group
 from anybit.tensor.fit import fit
 
