@@ -12,7 +12,6 @@ from anybit.errors import InputError
 from anybit.formats import trellis
 from anybit.formats.spec import MAX_MAGNITUDE, Parts, Spec
 from anybit.formats.tables import row_units
-from anybit.tensor.nudge import nudge
 
 # A column that the calibration left silent may still matter elsewhere.
 _IMPORTANCE_FLOOR = 0.01
@@ -79,20 +78,6 @@ def float16_terms(scales: Tensor, offsets: Tensor | None = None) -> dict[str, Te
         zero_points = offsets / torch.where(scales != 0, scales, 1)
         parts |= {"offsets": zero_points.half(), "row_offsets": units.clone()}
     return parts
-
-
-def refit_rows(spec: Spec, parts: Parts, rows: Tensor, old: Tensor, new: Tensor) -> None:
-    """Writes to `parts`, whose `rows` are to go from the fp32 values `old` to `new`."""
-    moved, follows = nudge(replace(spec, rows=len(rows)), spec.select_rows(parts, rows), old, new)
-    if len(far := (~follows).nonzero()[:, 0]):
-        _put_rows(spec, moved, far, fit(replace(spec, rows=len(far)), new[far], None, parts))
-    _put_rows(spec, parts, rows, moved)
-
-
-def _put_rows(spec: Spec, parts: Parts, rows: Tensor, found: Parts) -> None:
-    for name, part in found.items():
-        if name not in spec.shared_parts:
-            parts[name][rows] = part
 
 
 def _column_weights(importance: Tensor | None, cols: int) -> Tensor:

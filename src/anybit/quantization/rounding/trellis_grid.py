@@ -18,7 +18,11 @@ from anybit.quantization.rounding.format_grid import FormatGrid
 from anybit.quantization.rounding.grid import Objective, Shape
 
 _EVENNESS = 1.0  # of the column scales, for an ordinary column and not for an outlier
-_WORTHWHILE = 1.01  # a window's loss without feedback within it, which takes ten times as long
+# A plain search is blind to its own errors, which costs more the more columns it settles. The
+# longest run is taken whose cost is within a share of its loss. Past a larger share, feedback
+# inside the search is worth ten times the time.
+_RUNS, _SHARE_FOR_LONGER, _SHARE_FOR_FEEDBACK = (MAX_COLS - LOOKAHEAD, 128, 64, 32), 0.007, 0.02
+_PANEL = 256  # columns whose errors are passed on together
 _CHUNK = 512  # rows of the Hessian that are rotated at once
 
 
@@ -55,22 +59,24 @@ class TrellisObjective(Objective):
         while not (factors := factor(_rotated(hessian, unit, damping, scales, width))):
             damping *= 4
         self._feedback, importance = factors
-        importance /= importance.mean()
-        starts = range(0, max(1, width - LOOKAHEAD), MAX_COLS - LOOKAHEAD)
-        self._windows = [self._window(slice(at, at + MAX_COLS), importance) for at in starts]
+        self._windows = _plan_windows(self._feedback, importance / importance.mean())
 
     def round_rows(self, weights: Tensor, refit: bool) -> dict[str, Tensor]:
         spec = self._grid.spec((len(weights), weights.shape[1]))
-        search = search_for(weights.device)
+        search, feedback = search_for(weights.device), self._feedback
         values, row_scales = in_level_units(spec, weights, self._col_scales)
-        levels, errors = values.new_tensor(spec.kind.entries), torch.empty_like(values)
+        levels = values.new_tensor(spec.kind.entries)
         codes = values.new_zeros(len(values), MEMORY + values.shape[1], dtype=torch.uint8)
+        errors, pulls, passed = torch.empty_like(values), torch.zeros_like(values), 0
         for window in self._windows:
-            here, done = window.places, slice(window.places.start)
-            pull = errors[:, done] @ self._feedback[here, done].T
+            here, start = window.places, window.places.start
+            if start - passed >= _PANEL:
+                pulls[:, start:].addmm_(errors[:, passed:start], feedback[start:, passed:start].T)
+                passed = start
+            pull = pulls[:, here].addmm(errors[:, passed:start], feedback[here, passed:start].T)
             # The values that would best make up for all errors so far.
-            aims = torch.addmm(values[:, here], pull, window.inverse.T)
-            own = codes[:, here.start : here.stop + MEMORY]
+            aims = values[:, here].addmm(pull, window.inverse.T)
+            own = codes[:, start : here.stop + MEMORY]
             own[:, MEMORY:] = search(aims, levels, own[:, :MEMORY], window.feedback)
             errors[:, here] = values[:, here] - levels_of(spec.kind, own)
         return {
@@ -79,13 +85,33 @@ class TrellisObjective(Objective):
             "col_scales": self._col_scales,
         }
 
-    def _window(self, places: slice, importance: Tensor) -> _Window:
-        block, importance = self._feedback[places, places], importance[places]
-        identity = torch.eye(len(block), dtype=block.dtype, device=block.device)
-        inverse = torch.linalg.solve_triangular(block, identity, upper=False, unitriangular=True)
-        is_worthwhile = importance @ block.square().sum(1) > _WORTHWHILE * importance.sum()
-        feedback = Feedback((identity - inverse).contiguous(), importance)
-        return _Window(places, inverse, feedback if is_worthwhile else None)
+
+def _plan_windows(feedback: Tensor, importance: Tensor) -> list[_Window]:
+    """From the end, where errors cost most, since few columns are left to make up for them."""
+
+    def blindness(run: int) -> float:
+        here = slice(max(0, end - run), end)
+        block = feedback[here, here]
+        return float(
+            (importance[here] @ block.square().sum(1) - importance[here].sum()) / len(block)
+        )
+
+    end = len(importance) - LOOKAHEAD
+    windows = [_window(feedback, importance, slice(end, len(importance)), is_blind=False)]
+    while end:
+        run = next((each for each in _RUNS if blindness(each) < _SHARE_FOR_LONGER), _RUNS[-1])
+        places = slice(max(0, end - run), end + LOOKAHEAD)
+        windows.append(_window(feedback, importance, places, blindness(run) < _SHARE_FOR_FEEDBACK))
+        end = places.start
+    return windows[::-1]
+
+
+def _window(feedback: Tensor, importance: Tensor, places: slice, is_blind: bool) -> _Window:
+    block = feedback[places, places]
+    identity = torch.eye(len(block), dtype=block.dtype, device=block.device)
+    inverse = torch.linalg.solve_triangular(block, identity, upper=False, unitriangular=True)
+    within = None if is_blind else Feedback((identity - inverse).contiguous(), importance[places])
+    return _Window(places, inverse, within)
 
 
 def _rotated(hessian: Tensor, unit: Tensor, damping: Tensor, scales: Tensor, width: int) -> Tensor:
