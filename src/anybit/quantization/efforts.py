@@ -36,7 +36,6 @@ from anybit.quantization.distil.training import distil, held_out_count
 from anybit.quantization.plan import Target, check_weights, other_tensors, report_large_floats
 from anybit.quantization.resources import check_resources
 from anybit.quantization.rounding.attention_sinks import match_sinks
-from anybit.quantization.rounding.feedback import objective_for
 from anybit.quantization.rounding.row_feedback import plan_row_feedback, round_with_row_feedback
 from anybit.quantization.statistics.float32 import BatchError, Float32Run
 from anybit.quantization.statistics.hessians import collect_hessians, load_hessian
@@ -190,9 +189,9 @@ def _round_each(
                 parts = target.grid.fit(target.matrix(), None)
                 bar.update(target.parameter.numel())
             else:
-                objective = objective_for(target.grid, hessian, sensitivity.tokens)
-                del hessian
                 weight = target.matrix()
+                objective = target.grid.objective(weight, hessian, sensitivity.tokens)
+                del hessian
                 feedback = plan_row_feedback(sensitivity.outputs, weight)
                 parts = round_with_row_feedback(
                     target.grid, weight, objective, feedback, refits[at], bar.update

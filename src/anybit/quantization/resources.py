@@ -60,7 +60,7 @@ def check_resources(
         check_memory(max(held, working, *on_disk), advice)
     needs = {} if writer.output is None else {writer.output: result_bytes}
     if effort != "fast":
-        proxy = sum(PROXY_GRID.stored_bytes(target.shape) for target in targets)
+        proxy = sum(PROXY_GRID.spec(target.shape).stored_bytes for target in targets)
         hessians = sum(target.shape[1] ** 2 for target in targets)  # half, in fp16
         needs[cache_root()] = max(0, proxy + hessians + result_bytes - kept_bytes)
     check_disks(needs)
