@@ -22,7 +22,7 @@ EXTRAS = (
     "gguf",
     "triton",
     "lm_eval",
-    "fastapi",
+    "starlette",
     "prometheus_client",
     "pydantic",
     "starlette",
