@@ -5,8 +5,8 @@ include(../cmake/instruction_sets.cmake)
 
 file(GLOB engine_sources CONFIGURE_DEPENDS engine/*.cpp)
 add_library(anybit_kernels STATIC
-  bandwidth.cpp dispatch.cpp feedback.cpp fit.cpp linear.cpp matrix.cpp pack.cpp threads.cpp
-  training.cpp viterbi.cpp ${engine_sources})
+  bandwidth.cpp dispatch.cpp feedback.cpp fit.cpp linear.cpp matrix.cpp pack.cpp
+  pack_trellis.cpp threads.cpp training.cpp viterbi.cpp ${engine_sources})
 target_compile_features(anybit_kernels PUBLIC cxx_std_17)
 target_include_directories(anybit_kernels PUBLIC .)
 set_target_properties(anybit_kernels PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)

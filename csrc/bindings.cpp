@@ -11,6 +11,7 @@
 #include "fit.h"
 #include "linear.h"
 #include "pack.h"
+#include "pack_trellis.h"
 #include "threads.h"
 #include "training.h"
 #include "viterbi.h"
@@ -27,6 +28,10 @@ Parts parts_at(const PartAddresses& a) {
             at<void>(a[3]),    at<int8_t>(a[4]), at<float>(a[5])};
 }
 
+TrellisParts trellis_parts_at(const std::array<Address, 3>& a) {
+    return {at<uint8_t>(a[0]), at<uint8_t>(a[1]), at<uint8_t>(a[2])};
+}
+
 }  // namespace
 
 NB_MODULE(_native, module) {
@@ -36,7 +41,8 @@ NB_MODULE(_native, module) {
     nb::enum_<TableType>(module, "TableType")
         .value("even", TableType::kEven)
         .value("learned", TableType::kPerRow)
-        .value("fixed", TableType::kFloat);
+        .value("fixed", TableType::kFloat)
+        .value("trellis", TableType::kTrellis);
     nb::enum_<ScaleType>(module, "ScaleType")
         .value("int8", ScaleType::kInt8)
         .value("float16", ScaleType::kFloat16)
@@ -68,11 +74,25 @@ NB_MODULE(_native, module) {
         },
         without_gil);
     module.def(
+        "pack_trellis",
+        [](const Spec& spec, std::array<Address, 3> parts, const std::vector<int>& levels,
+           Address packed, int threads) {
+            pack_trellis(spec, trellis_parts_at(parts), levels.data(), at<uint8_t>(packed),
+                         threads);
+        },
+        without_gil);
+    module.def(
+        "unpack_trellis",
+        [](const Spec& spec, Address packed, std::array<Address, 3> parts, int threads) {
+            unpack_trellis(describe(spec, at<void>(packed)), trellis_parts_at(parts), threads);
+        },
+        without_gil);
+    module.def(
         "dequantize",
-        [](const Spec& spec, Address packed, Address rows, int64_t count, Address out,
-           int threads) {
-            dequantize_rows(describe(spec, at<void>(packed)), at<int64_t>(rows), count,
-                            at<float>(out), threads);
+        [](const InstructionSet& isa, const Spec& spec, Address packed, Address rows, int64_t count,
+           Address out, int threads) {
+            dequantize_rows(*isa.kernels, describe(spec, at<void>(packed)), at<int64_t>(rows),
+                            count, at<float>(out), threads);
         },
         without_gil);
     module.def(

@@ -14,13 +14,13 @@
 namespace anybit {
 
 extern const Kernels portable_kernels, avx2_kernels, avx_vnni_kernels, avx512_vnni_kernels,
-    neon_dotprod_kernels, neon_i8mm_kernels;
+    avx512_vbmi_kernels, neon_dotprod_kernels, neon_i8mm_kernels;
 
 namespace {
 
 struct Features {
     bool avx2, avx_vnni, avx512_vnni, neon_dotprod, neon_i8mm;
-    bool before_zen4;
+    bool vbmi, before_zen4;
 };
 
 [[maybe_unused]] constexpr bool has_all(uint64_t bits, uint64_t wanted) {
@@ -58,6 +58,7 @@ Features detect() {
     f.avx_vnni = f.avx2 && extended.eax >= 1 && has_all(cpuid(7, 1).eax, 1u << 4);
     f.avx512_vnni = f.avx2 && has_all(saved_state(), kZmmState) &&
                     has_all(extended.ebx, kAvx512FDqBwVl) && has_all(extended.ecx, 1u << 11);
+    f.vbmi = has_all(extended.ecx, 1u << 1);
     constexpr uint32_t kAuthenticAmd = 0x68747541;  // "Auth"
     f.before_zen4 = cpuid(0, 0).ebx == kAuthenticAmd && !has_all(extended.ebx, kAvx512FDqBwVl);
     return f;
@@ -96,8 +97,8 @@ Features detect() { return {}; }
 
 // The name is the tail of a mark, by which cmake/check_binary.py reads a binary that it cannot run.
 #define ANYBIT_MARK "anybit kernels:"
-#define ANYBIT_SET(name, supported) \
-    {&(ANYBIT_MARK #name)[sizeof ANYBIT_MARK - 1], &name##_kernels, supported}
+#define ANYBIT_NAME(name) &(ANYBIT_MARK #name)[sizeof ANYBIT_MARK - 1]
+#define ANYBIT_SET(name, supported) {ANYBIT_NAME(name), &name##_kernels, supported}
 
 }  // namespace
 
@@ -115,7 +116,8 @@ const std::vector<InstructionSet>& instruction_sets() {
         ANYBIT_SET(avx_vnni, cpu.avx_vnni),
 #endif
 #ifdef ANYBIT_HAS_avx512_vnni
-        ANYBIT_SET(avx512_vnni, cpu.avx512_vnni),
+        {ANYBIT_NAME(avx512_vnni), cpu.vbmi ? &avx512_vbmi_kernels : &avx512_vnni_kernels,
+         cpu.avx512_vnni},
 #endif
 #ifdef ANYBIT_HAS_neon_dotprod
         ANYBIT_SET(neon_dotprod, cpu.neon_dotprod),

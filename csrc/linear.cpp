@@ -1,8 +1,9 @@
 #include "linear.h"
 
 #include <algorithm>
+#include <cstring>
 
-#include "kernels/tile.h"
+#include "kernels/trellis/tile.h"
 #include "threads.h"
 
 namespace anybit {
@@ -14,13 +15,20 @@ int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 // Below this many multiplications, waking the pool costs more than it saves.
 constexpr int64_t kSerialWork = 1 << 16;
 
+bool rotate_alike(const Matrix& a, const Matrix& b) {
+    if (!is_trellis(a) || !is_trellis(b)) return is_trellis(a) == is_trellis(b);
+    return !std::memcmp(a.data + a.column_scales_at, b.data + b.column_scales_at, 2 * a.cols);
+}
+
 }  // namespace
 
 ProductTasks::ProductTasks(const Kernels& kernels, const Product& product, bool exact, int threads)
     : kernels_(kernels),
-      path_(exact ? kernels.exact : kernels.int8),
+      path_(exact                        ? kernels.exact
+            : is_trellis(product.matrix) ? kernels.trellis.int8
+                                         : kernels.int8),
       p_(product),
-      one_(!exact && p_.tokens == 1),
+      one_(path_.one && p_.tokens == 1),
       few_(p_.tokens <= path_.few_tokens) {
     p_.interleave = few_ ? int(p_.tokens) : path_.many_tokens;
     const int64_t passes = ceil_div(p_.tokens, p_.interleave);
@@ -41,21 +49,26 @@ void ProductTasks::take_memory(Scratch& scratch) {
     } else {
         p_.blocks = scratch.take<ActivationBlock>(blocks);
         if (p_.matrix.has_offsets) p_.block_sums = scratch.take<float>(blocks);
+        if (is_trellis(p_.matrix)) p_.token_scales = scratch.take<TokenScale>(padded_tokens_);
     }
 }
 
 bool ProductTasks::share_input(const ProductTasks& other) {
     const Matrix &ours = p_.matrix, &theirs = other.p_.matrix;
     if (&path_ != &other.path_ || ours.code_bias != theirs.code_bias ||
-        ours.has_offsets > theirs.has_offsets || ours.order != theirs.order)
+        ours.has_offsets > theirs.has_offsets || ours.order != theirs.order ||
+        !rotate_alike(ours, theirs))
         return false;
     p_.blocks = other.p_.blocks, p_.block_sums = other.p_.block_sums, p_.columns = other.p_.columns;
+    p_.token_scales = other.p_.token_scales;
     return true;
 }
 
 void ProductTasks::prepare(int64_t token) const {
     const int64_t end = token + 1 < p_.tokens ? token + 1 : padded_tokens_;
-    for (; token < end; ++token) path_.prepare(p_, token);
+    Product p = p_;
+    if (is_trellis(p.matrix)) p.work = rotation_work(p.matrix);
+    for (; token < end; ++token) path_.prepare(p, token);
 }
 
 int64_t ProductTasks::partner_of(int64_t tile) const {
@@ -63,17 +76,27 @@ int64_t ProductTasks::partner_of(int64_t tile) const {
 }
 
 void ProductTasks::warm(int64_t task) const {
-    prefetch_start(p_.matrix, one_ ? task : task % row_tasks_ * tiles_each_);
-    if (one_) prefetch_start(p_.matrix, partner_of(task));
+    const auto fetch = [this](int64_t tile) {
+        if (is_trellis(p_.matrix)) prefetch_path_end(p_.matrix, tile);
+        prefetch_start(p_.matrix, tile);
+    };
+    fetch(one_ ? task : task % row_tasks_ * tiles_each_);
+    if (one_) fetch(partner_of(task));
 }
 
 void ProductTasks::compute(int64_t task) const {
     const int64_t tiles = p_.matrix.tiles;
-    if (one_) return kernels_.one_token(p_, task, partner_of(task));
+    if (one_) return path_.one(p_, task, partner_of(task));
     const int64_t tile = task % row_tasks_ * tiles_each_, token = task / row_tasks_ * tokens_each_;
     const Slice slice{tile, std::min(tile + tiles_each_, tiles), token,
                       std::min(token + tokens_each_, p_.tokens)};
     (few_ ? path_.few : path_.many)(p_, slice);
+}
+
+float* rotation_work(const Matrix& matrix) {
+    thread_local Scratch scratch;
+    scratch.reset();
+    return scratch.take<float>(rotation_floats(matrix.blocks));
 }
 
 void linear(const Kernels& kernels, const Matrix& matrix, const float* x, const float* bias,

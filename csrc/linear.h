@@ -32,6 +32,9 @@ class ProductTasks {
     int64_t padded_tokens_, tiles_each_, row_tasks_, tokens_each_, token_tasks_;
 };
 
+// Room to rotate one of a trellis matrix's tokens or rows. The thread's next call reuses it.
+float* rotation_work(const Matrix& matrix);
+
 // y[tokens, rows] = x[tokens, cols] * matrix^T + bias. With `exact`, x is not rounded to int8.
 void linear(const Kernels& kernels, const Matrix& matrix, const float* x, const float* bias,
             float* y, int64_t tokens, bool exact, int threads);

@@ -17,6 +17,11 @@
 // - At 2 bits, a lane has room for four rows' tables, so nothing is transposed: vector v holds
 //   columns 4v..4v+3 of each row in turn. The tables' first line has a lane's row r and code c at
 //   4r + c, and the second at 4c + r, so that a nibble's upper code needs no shift.
+//
+// A trellis matrix has blocks of the same size, which kernels/trellis/tile.h describes:
+//
+//   tables | column scales | the rotation's cosines | tile 0 | tile 1 | ...
+//   tile:  row scales | codes
 #pragma once
 
 #include <cstdint>
@@ -33,7 +38,7 @@ constexpr int kTableEntries = 16;
 constexpr int kTableBias = 64;
 
 enum class ScaleType : int { kInt8, kFloat16, kExponent };
-enum class TableType : int { kEven, kPerRow, kFloat };
+enum class TableType : int { kEven, kPerRow, kFloat, kTrellis };
 
 struct Spec {
     int64_t rows;
@@ -53,6 +58,12 @@ struct Header {
     uint8_t padding[kLineBytes - sizeof(float)];
 };
 
+// A trellis matrix's levels, for each word of nibbles: by its two upper bits, and then the nibble.
+struct TrellisTables {
+    uint8_t by_quarter[4][4][kTableEntries];  // for `shuffle_levels`
+    uint8_t whole[4][4 * kTableEntries];      // for `permute_levels`
+};
+
 // Plain data only: an inline method compiled for a high instruction set could reach a lower one.
 struct Matrix : Spec {
     int64_t blocks, groups, tiles;
@@ -60,7 +71,8 @@ struct Matrix : Spec {
     int code_bias;    // what a looked-up byte exceeds its value by
     int64_t scale_stride, block_bytes;
     int64_t row_scales_at, row_offsets_at, scales_at, offsets_at, codes_at, tile_bytes;
-    int64_t bytes;
+    int64_t hadamard_cols;  // the largest power of two that divides the padded width
+    int64_t column_scales_at, cosines_at, tiles_at, bytes;
     const uint8_t* data;
     const int32_t* order;  // the input that each stored column takes, or null for its own
 };

@@ -7,6 +7,7 @@
 #include "bitstream.h"
 #include "half.h"
 #include "kernels/tile.h"
+#include "linear.h"
 #include "threads.h"
 
 namespace anybit {
@@ -278,19 +279,24 @@ void unpack(const Matrix& m, const Parts& parts, int threads) {
     run_phases({{m.tiles, unpack_tile}}, threads);
 }
 
-void dequantize_row(const Matrix& m, int64_t row, float* out) {
-    specialize_bits(m, [&](auto bits) {
-        constexpr int kBits = bits;
-        dequantize_with<kBits>(m, row, out);
-    });
+void dequantize_row(const Kernels& kernels, const Matrix& m, int64_t row, float* out) {
+    if (is_trellis(m))
+        kernels.trellis.dequantize_row(m, row, rotation_work(m), out);
+    else
+        specialize_bits(m, [&](auto bits) {
+            constexpr int kBits = bits;
+            dequantize_with<kBits>(m, row, out);
+        });
     if (!m.order) return;
     const std::vector<float> stored(out, out + m.cols);
     for (int64_t col = 0; col < m.cols; ++col) out[m.order[col]] = stored[col];
 }
 
-void dequantize_rows(const Matrix& m, const int64_t* rows, int64_t count, float* out, int threads) {
+void dequantize_rows(const Kernels& kernels, const Matrix& m, const int64_t* rows, int64_t count,
+                     float* out, int threads) {
     const auto dequantize_some = [&](int64_t task) {
-        for_each_row(count, task, [&](int64_t i) { dequantize_row(m, rows[i], out + i * m.cols); });
+        for_each_row(count, task,
+                     [&](int64_t i) { dequantize_row(kernels, m, rows[i], out + i * m.cols); });
     };
     run_phases({{(count + kTileRows - 1) / kTileRows, dequantize_some}},
                count > kTileRows ? threads : 1);

@@ -18,8 +18,8 @@ int64_t tiles_of(const DenseMatrix& m) { return (m.rows + kTileRows - 1) / kTile
 
 }  // namespace
 
-void read_row(const Weight& weight, int64_t row, float* out) {
-    if (weight.quantized) return dequantize_row(*weight.quantized, row, out);
+void read_row(const Kernels& kernels, const Weight& weight, int64_t row, float* out) {
+    if (weight.quantized) return dequantize_row(kernels, *weight.quantized, row, out);
     const DenseMatrix& m = weight.dense;
     const int size = m.element == Element::kFloat32 ? 4 : 2;
     const uint8_t* at = m.data + (row / kTileRows * m.cols * kTileRows + row % kTileRows) * size;
@@ -36,8 +36,9 @@ size_t Projections::add(Step& step, const Weight& weight, const float* x, float*
     Entry entry{&step.kernels, std::nullopt, false, {weight.dense, x, weight.bias, y}, tokens};
     int64_t count = tiles_of(weight.dense) * ((tokens + kDenseTokens - 1) / kDenseTokens);
     if (weight.quantized) {
-        const Product product{*weight.quantized, x,       weight.bias, y, tokens, 0,
-                              nullptr,           nullptr, nullptr};
+        Product product{};
+        product.matrix = *weight.quantized;
+        product.x = x, product.bias = weight.bias, product.y = y, product.tokens = tokens;
         ProductTasks& tasks =
             entry.quantized.emplace(step.kernels, product, weight.exact, step.threads);
         const Entry* last = entries_.empty() ? nullptr : &entries_.back();

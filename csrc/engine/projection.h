@@ -16,7 +16,7 @@ struct Weight {
 };
 
 // out: [cols]
-void read_row(const Weight& weight, int64_t row, float* out);
+void read_row(const Kernels& kernels, const Weight& weight, int64_t row, float* out);
 
 // Products that run as one phase.
 class Projections {

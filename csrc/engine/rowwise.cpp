@@ -36,7 +36,7 @@ Operation embed(Weight table, int64_t first, bool by_position, float scale, Valu
         const int64_t index =
             std::max(0, (by_position ? step.positions : step.tokens)[row]) - first;
         if (index < 0 || index >= table.dense.rows) return void(std::fill_n(y, out.width, 0.0f));
-        read_row(table, index, y);
+        read_row(step.kernels, table, index, y);
         for (int64_t i = 0; i < out.width; ++i) y[i] *= scale;
     });
 }

@@ -1,4 +1,4 @@
-// AVX-512 F, BW, DQ, VL and VNNI.
+// AVX-512 F, BW, DQ, VL and VNNI, and VBMI where the CPU has it: all but Cascade and Cooper Lake.
 #include "x86_256.h"
 
 namespace anybit {
@@ -16,6 +16,7 @@ struct Avx512Vnni {
     static constexpr bool kNarrowSums = false;
     static constexpr bool kSignedWide = false;
     static constexpr bool kTokenPairs = false;
+    static constexpr bool kPermutesBytes = false;
 
     static __m128i load128(const void* p) {
         return _mm_loadu_si128(static_cast<const __m128i*>(p));
@@ -29,6 +30,7 @@ struct Avx512Vnni {
 
     static V bit_and(V a, V b) { return _mm512_and_si512(a, b); }
     static V bit_or(V a, V b) { return _mm512_or_si512(a, b); }
+    static V bit_xor(V a, V b) { return _mm512_xor_si512(a, b); }
     template <int N>
     static V shift_left(V v) {
         return _mm512_slli_epi32(v, N);
@@ -40,6 +42,15 @@ struct Avx512Vnni {
     static V sub8(V a, V b) { return _mm512_sub_epi8(a, b); }
     static V greater8(V a, V b) { return _mm512_movm_epi8(_mm512_cmpgt_epi8_mask(a, b)); }
     static V lookup(V table, V indices) { return _mm512_shuffle_epi8(table, indices); }
+    template <int Bit>
+    static V select(V bits, V clear, V set) {
+        return _mm512_mask_mov_epi8(clear, _mm512_test_epi8_mask(bits, splat8(1 << Bit)), set);
+    }
+    template <int Bit, int Ones>
+    static V invert_unless(V bits, V values) {
+        const auto clear = _mm512_testn_epi8_mask(bits, splat8(1 << Bit));
+        return _mm512_mask_sub_epi8(values, clear, splat8(Ones), values);
+    }
     template <int N>
     static V signed_byte(V v) {
         return _mm512_srai_epi32(N == 3 ? v : shift_left<24 - 8 * N>(v), 24);
@@ -107,6 +118,11 @@ struct Avx512Vnni {
     static F min(F a, F b) { return _mm512_min_ps(a, b); }
     static F max(F a, F b) { return _mm512_max_ps(a, b); }
     static F abs(F v) { return _mm512_abs_ps(v); }
+    template <int Distance>
+    static F swap_lanes(F v) {
+        const V lanes = _mm512_set_epi32(15, 14, 13, 12, 11, 10, 9, 8, 7, 6, 5, 4, 3, 2, 1, 0);
+        return _mm512_permutexvar_ps(bit_xor(lanes, splat32(Distance)), v);
+    }
     static __m256 upper(F v) {
         return _mm256_castpd_ps(_mm512_extractf64x4_pd(_mm512_castps_pd(v), 1));
     }
@@ -118,8 +134,37 @@ struct Avx512Vnni {
     }
 };
 
+// `vpermb` saves a quarter of the work of decoding a trellis. It is in assembly so that the
+// compiler, which is not told of VBMI, cannot use it anywhere else.
+struct Avx512Vbmi : Avx512Vnni {
+    static constexpr bool kPermutesBytes = true;
+
+#ifdef ANYBIT_SIMDE
+    static V permute(V table, V indices) { return _mm512_permutexvar_epi8(indices, table); }
+#else
+    // Each byte's low six bits index the whole table.
+    static V permute(V table, V indices) {
+        V values;
+        __asm__("vpermb %2, %1, %0" : "=v"(values) : "v"(indices), "v"(table));
+        return values;
+    }
+    // Compilers spend an instruction on the broadcast.
+    template <bool Wide, int Step>
+    static V dot_step(V sums, V weights, const int8_t* x) {
+        const auto& four = *reinterpret_cast<const char(*)[4]>(x + 4 * Step);
+        __asm__("vpdpbusd %2%{1to16%}, %1, %0" : "+v"(sums) : "v"(weights), "m"(four));
+        return sums;
+    }
+#endif
+    // Each byte's low nibble from the first, and its high one from the second.
+    static V join_nibbles(V low, V high) {
+        return _mm512_ternarylogic_epi32(low, high, splat8(15), 0xe4);
+    }
+};
+
 }  // namespace
 
 extern const Kernels avx512_vnni_kernels = kernels_for<Avx512Vnni>();
+extern const Kernels avx512_vbmi_kernels = kernels_for<Avx512Vnni, Avx512Vbmi>();
 
 }  // namespace anybit

@@ -20,6 +20,7 @@ struct Neon {
     static constexpr bool kNarrowSums = false;
     static constexpr bool kSignedWide = true;
     static constexpr bool kTokenPairs = false;
+    static constexpr bool kPermutesBytes = false;
 
     static int8x16_t bytes(V v) { return vreinterpretq_s8_s32(v); }
     static V words(int8x16_t v) { return vreinterpretq_s32_s8(v); }
@@ -35,6 +36,7 @@ struct Neon {
 
     static V bit_and(V a, V b) { return vandq_s32(a, b); }
     static V bit_or(V a, V b) { return vorrq_s32(a, b); }
+    static V bit_xor(V a, V b) { return veorq_s32(a, b); }
     template <int N>
     static V shift_left(V v) {
         return vreinterpretq_s32_u32(vshlq_n_u32(vreinterpretq_u32_s32(v), N));
@@ -49,6 +51,15 @@ struct Neon {
     static V greater8(V a, V b) { return vreinterpretq_s32_u8(vcgtq_s8(bytes(a), bytes(b))); }
     static V lookup(V table, V indices) {
         return words(vqtbl1q_s8(bytes(table), vreinterpretq_u8_s32(indices)));
+    }
+    template <int Bit>
+    static V select(V bits, V clear, V set) {
+        return words(
+            vbslq_s8(vtstq_s8(bytes(bits), bytes(splat8(1 << Bit))), bytes(set), bytes(clear)));
+    }
+    template <int Bit, int Ones>
+    static V invert_unless(V bits, V values) {
+        return select<Bit>(bits, bit_xor(values, splat8(Ones)), values);
     }
     template <int N>
     static V signed_byte(V v) {
@@ -126,6 +137,10 @@ struct Neon {
     static F min(F a, F b) { return vminq_f32(a, b); }
     static F max(F a, F b) { return vmaxq_f32(a, b); }
     static F abs(F v) { return vabsq_f32(v); }
+    template <int Distance>
+    static F swap_lanes(F v) {
+        return Distance == 1 ? vrev64q_f32(v) : vextq_f32(v, v, 2);
+    }
     static void fold_add(F v, float* four) { store_float(four, v); }
     static void fold_max(F v, float* four) { store_float(four, v); }
 };

@@ -24,6 +24,7 @@ struct Portable {
     static constexpr bool kNarrowSums = true;   // `dot` adds in 16 bits; see activations.h
     static constexpr bool kSignedWide = true;   // `dot` takes 8-bit weights signed, not biased
     static constexpr bool kTokenPairs = false;  // multiplies two tokens at once; see neon_i8mm.cpp
+    static constexpr bool kPermutesBytes = false;  // has `permute`; see avx512_vnni.cpp
 
     static V load(const void* p) {
         V v;
@@ -42,6 +43,7 @@ struct Portable {
 
     static V bit_and(V a, V b) { return a & b; }
     static V bit_or(V a, V b) { return a | b; }
+    static V bit_xor(V a, V b) { return a ^ b; }
     template <int N>
     static V shift_left(V v) {
         return v << N;
@@ -62,6 +64,16 @@ struct Portable {
                    uint32_t{entries[at >> 24]} << 24;
         };
         return V{four(indices[0]), four(indices[1]), four(indices[2]), four(indices[3])};
+    }
+    // Each byte from `set` where that bit of the same byte of `bits` is set, or else from `clear`.
+    template <int Bit>
+    static V select(V bits, V clear, V set) {
+        return clear ^ ((clear ^ set) & V(I8(bits << (7 - Bit)) < 0));
+    }
+    // XORs with Ones each byte for which that bit is clear. No byte exceeds Ones.
+    template <int Bit, int Ones>
+    static V invert_unless(V bits, V values) {
+        return values ^ select<Bit>(bits, splat8(Ones), V{});
     }
     // Byte N of each 32-bit element, sign-extended.
     template <int N>
@@ -144,6 +156,11 @@ struct Portable {
     static F min(F a, F b) { return b < a ? b : a; }
     static F max(F a, F b) { return a < b ? b : a; }
     static F abs(F v) { return F(V(v) & 0x7fffffff); }
+    // Element i takes element i ^ Distance.
+    template <int Distance>
+    static F swap_lanes(F v) {
+        return F{v[0 ^ Distance], v[1 ^ Distance], v[2 ^ Distance], v[3 ^ Distance]};
+    }
     // These combine a register's 128-bit lanes into four floats.
     static void fold_add(F v, float* four) { store_float(four, v); }
     static void fold_max(F v, float* four) { store_float(four, v); }

@@ -18,6 +18,7 @@ struct X86Width256 {
     static constexpr int kPanelTiles = 1;
     static constexpr int kExactTokens = 6;
     static constexpr bool kTokenPairs = false;
+    static constexpr bool kPermutesBytes = false;
 
     static V load(const void* p) { return _mm256_loadu_si256(static_cast<const V*>(p)); }
     static V load_lane(const void* p) {
@@ -32,6 +33,7 @@ struct X86Width256 {
 
     static V bit_and(V a, V b) { return _mm256_and_si256(a, b); }
     static V bit_or(V a, V b) { return _mm256_or_si256(a, b); }
+    static V bit_xor(V a, V b) { return _mm256_xor_si256(a, b); }
     template <int N>
     static V shift_left(V v) {
         return _mm256_slli_epi32(v, N);
@@ -43,6 +45,15 @@ struct X86Width256 {
     static V sub8(V a, V b) { return _mm256_sub_epi8(a, b); }
     static V greater8(V a, V b) { return _mm256_cmpgt_epi8(a, b); }
     static V lookup(V table, V indices) { return _mm256_shuffle_epi8(table, indices); }
+    template <int Bit>
+    static V select(V bits, V clear, V set) {
+        return _mm256_blendv_epi8(clear, set, shift_left<7 - Bit>(bits));
+    }
+    // A shuffle gives zero where an index's top bit is set. On Intel, a blend costs two or three.
+    template <int Bit, int Ones>
+    static V invert_unless(V bits, V values) {
+        return bit_xor(values, lookup(splat8(Ones), shift_left<7 - Bit>(bits)));
+    }
     template <int N>
     static V signed_byte(V v) {
         return _mm256_srai_epi32(N == 3 ? v : shift_left<24 - 8 * N>(v), 24);
@@ -97,6 +108,11 @@ struct X86Width256 {
     static F min(F a, F b) { return _mm256_min_ps(a, b); }
     static F max(F a, F b) { return _mm256_max_ps(a, b); }
     static F abs(F v) { return _mm256_andnot_ps(splat(-0.0f), v); }
+    template <int Distance>
+    static F swap_lanes(F v) {
+        if constexpr (Distance == 4) return _mm256_permute2f128_ps(v, v, 1);
+        return _mm256_permute_ps(v, Distance == 1 ? 0xb1 : 0x4e);
+    }
     static void fold_add(F v, float* four) {
         _mm_storeu_ps(four, _mm_add_ps(_mm256_castps256_ps128(v), _mm256_extractf128_ps(v, 1)));
     }

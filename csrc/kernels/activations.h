@@ -4,6 +4,7 @@
 #include <cfloat>
 
 #include "api.h"
+#include "trellis/rotation.h"
 #include "unroll.h"
 
 namespace anybit {
@@ -14,6 +15,13 @@ template <class I>
 ANYBIT_INLINE typename I::F round_nearest(typename I::F v) {
     const auto shift = I::splat(12582912.0f);
     return I::sub(I::add(v, shift), shift);
+}
+
+// The most that the sizes of a narrow sum's 16 activations may total. Each may round up by a half.
+constexpr float narrow_sum_limit(int bias) { return float(32768 / bias - 9); }
+
+constexpr int32_t narrow_unbias(int bias, int low_sum, int high_sum) {
+    return int32_t(uint32_t(-bias * high_sum) << 16 | (uint32_t(-bias * low_sum) & 0xffff));
 }
 
 // Returns the sum of the values that `out` now stands for.
@@ -40,10 +48,7 @@ ANYBIT_INLINE float quantize_block(const float* x, int bias, ActivationBlock& ou
     const float low_pairs = totals[0] + totals[1], high_pairs = totals[2] + totals[3];
     float scale = larger(larger(tops[0], tops[1]), larger(tops[2], tops[3])) * (1.0f / 127);
     const bool narrow = I::kNarrowSums && bias <= kTableBias;
-    if (narrow) {
-        constexpr int kRoundingSlack = 9;  // each of 16 values may round up by a half
-        scale = larger(scale, larger(low_pairs, high_pairs) / float(32768 / bias - kRoundingSlack));
-    }
+    if (narrow) scale = larger(scale, larger(low_pairs, high_pairs) / narrow_sum_limit(bias));
     const float size = low_pairs + high_pairs;
     if (!(size <= FLT_MAX && scale >= FLT_MIN)) {
         std::memset(&out, 0, sizeof out);
@@ -61,7 +66,7 @@ ANYBIT_INLINE float quantize_block(const float* x, int bias, ActivationBlock& ou
     const int low = int(totals[0] + totals[1]), high = int(totals[2] + totals[3]);
     out.scale = scale;
     if (narrow)
-        out.unbias = int32_t(uint32_t(-bias * high) << 16 | (uint32_t(-bias * low) & 0xffff));
+        out.unbias = narrow_unbias(bias, low, high);
     else
         out.unbias = bias > kTableBias && I::kSignedWide ? 0 : -bias * (low + high);
     return scale * float(low + high);
@@ -100,6 +105,12 @@ void prepare_exact(const Product& p, int64_t token) {
     const int64_t cols = token < p.tokens ? p.matrix.cols : 0;
     const int place = int(token % p.interleave);
     float* out = p.columns + (token - place) * padded + place;
+    if (cols && is_trellis(p.matrix)) {
+        const float* x = rotate<I>(p.matrix, p.x + token * cols, p.work);
+        return for_each_place(p.matrix.blocks, [&](int64_t to, int64_t from) ANYBIT_LAMBDA {
+            out[to * p.interleave] = x[from];
+        });
+    }
     const int32_t* order = p.matrix.order;
     for (int64_t col = 0; col < cols; ++col)
         out[col * p.interleave] = p.x[token * cols + (order ? order[col] : col)];

@@ -19,6 +19,14 @@ struct ActivationBlock {
     int32_t unbias;  // cancels the bias of the weights' bytes, in the form that `dot` adds up
 };
 
+// For a trellis matrix, all of a token's blocks share a scale. A row's result is
+// (its integer sum + unbias + half_sum) * scale * the row's scale.
+struct TokenScale {
+    float scale;
+    float half_sum;  // for the half by which each level exceeds its byte
+    int32_t unbias;
+};
+
 // y = x * matrix^T + bias. Prepared activations interleave `interleave` tokens, so that a register
 // tile reads one stream: [token / interleave][block or column][token % interleave].
 struct Product {
@@ -31,7 +39,12 @@ struct Product {
     ActivationBlock* blocks;  // for the int8 kernels
     float* block_sums;        // [token][block], where the matrix has offsets
     float* columns;           // for the float kernels
+    TokenScale* token_scales;
+    float* work;  // where `prepare` rotates a token for a trellis matrix
 };
+
+// How much work that takes: twice the padded width, and what a last vector may read past it.
+constexpr int64_t rotation_floats(int64_t blocks) { return 2 * blocks * kBlockCols + kTileRows; }
 
 struct Slice {
     int64_t first_tile, end_tile;
@@ -45,8 +58,18 @@ struct ProductKernels {
     int few_tokens;   // the most that `few` takes
     int many_tokens;  // the width of `many`'s register tile; slices start at multiples of it
     void (*prepare)(const Product&, int64_t token);  // a token past the last is zeroed
+    // One token on two tiles, which may be the same. Null where `few` does as well.
+    void (*one)(const Product&, int64_t first_tile, int64_t second_tile);
     void (*few)(const Product&, const Slice&);
     void (*many)(const Product&, const Slice&);
+};
+
+// The float kernels and the transposed one take every matrix. `work` is as a Product's.
+struct TrellisKernels {
+    ProductKernels int8;
+    // From [padded width], rotated and in the blocks' order, to [cols]. `rotated` may be `out`.
+    void (*rotate_back)(const Matrix&, const float* rotated, float* work, float* out);
+    void (*dequantize_row)(const Matrix&, int64_t row, float* work, float* out);
 };
 
 // One trial of the fit: round a row with a candidate scale and offset for each block. Arrays
@@ -138,8 +161,7 @@ struct Kernels {
     int panel_tiles;  // slices for `many` start at multiples of this
     ProductKernels int8;
     ProductKernels exact;
-    // One token in int8, on two tiles, which may be the same.
-    void (*one_token)(const Product&, int64_t first_tile, int64_t second_tile);
+    TrellisKernels trellis;
     void (*transposed)(const Product&, const Matrix&, int64_t block);
     void (*adamw)(const AdamW&, int64_t block);
     void (*run_trial)(const Trial&);

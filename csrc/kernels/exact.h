@@ -3,6 +3,7 @@
 #pragma once
 
 #include "tile.h"
+#include "trellis/tile.h"
 
 namespace anybit {
 namespace {
@@ -11,9 +12,11 @@ namespace {
 template <class I, bool FloatTable, class Use>
 ANYBIT_INLINE void for_each_column(const Matrix& m, const uint8_t* tile, int64_t block, int part,
                                    const typename I::V* steps, Use&& use) {
-    const auto scales = I::mul(read_scales<I>(m, tile, block, part),
-                               read_row_floats<I>(tile + m.row_scales_at, part));
-    auto offsets = I::splat(0);
+    const auto row_scales = read_row_floats<I>(tile + m.row_scales_at, part);
+    // A trellis level is twice its byte, plus one.
+    const auto scales =
+        I::mul(is_trellis(m) ? I::splat(2) : read_scales<I>(m, tile, block, part), row_scales);
+    auto offsets = is_trellis(m) ? row_scales : I::splat(0);
     if (m.has_offsets)
         offsets = I::mul(read_offsets<I>(m, tile, block, part),
                          read_row_floats<I>(tile + m.row_offsets_at, part));
@@ -37,6 +40,11 @@ ANYBIT_NOINLINE void read_block(const Matrix& m, const uint8_t* tile, int64_t bl
     const uint8_t* tables =
         m.table_type == TableType::kFloat ? header_of(m).identity_tables : tables_of(m, tile);
     const uint8_t* codes = tile + m.codes_at + block * m.block_bytes;
+    if (is_trellis(m)) {
+        for (int64_t at = 0; at < m.block_bytes; at += kLineBytes)
+            prefetch(reinterpret_cast<uintptr_t>(codes) + 2048 + at);
+        return read_trellis_blocks<I>(m, tile, block, 1, steps[0], 0);
+    }
     specialize_bits(m, [&](auto bits) ANYBIT_LAMBDA {
         constexpr int kBits = bits;
         unroll<kBits + 1>([&](auto line) ANYBIT_LAMBDA {

@@ -4,35 +4,10 @@
 // same operations. So a token's result does not depend, to the last bit, on what shares its batch.
 #pragma once
 
-#include "tile.h"
+#include "panel.h"
 
 namespace anybit {
 namespace {
-
-// The integer sums of one block, for Vectors registers of rows and Tokens tokens. "Wide" weights
-// take all eight bits, too many for narrow sums.
-template <class I, bool Wide, int Vectors, int Tokens>
-ANYBIT_INLINE void multiply_block(const typename I::V (*steps)[kSteps], const ActivationBlock* x,
-                                  typename I::V (&sums)[Tokens][Vectors]) {
-    if constexpr (I::kTokenPairs) {
-        I::template multiply_pairs<Vectors, Tokens>(steps, x, sums);
-    } else {
-        unroll<Tokens>([&](auto t) ANYBIT_LAMBDA {
-            unroll<Vectors>([&](auto v) ANYBIT_LAMBDA { sums[t][v] = I::splat32(x[t].unbias); });
-        });
-        unroll<kSteps>([&](auto step) ANYBIT_LAMBDA {
-            constexpr int kStep = step;
-            typename I::V weights[Vectors];
-            unroll<Vectors>([&](auto v) ANYBIT_LAMBDA { weights[v] = steps[v][kStep]; });
-            unroll<Tokens>([&](auto t) ANYBIT_LAMBDA {
-                unroll<Vectors>([&](auto v) ANYBIT_LAMBDA {
-                    sums[t][v] =
-                        I::template dot_step<Wide, kStep>(sums[t][v], weights[v], x[t].values);
-                });
-            });
-        });
-    }
-}
 
 template <class I, bool Wide>
 ANYBIT_INLINE typename I::F scale_sum(typename I::V sum, typename I::F scales) {
@@ -164,6 +139,7 @@ ANYBIT_NOINLINE void one_token(const Product& p, const int64_t* indices,
     for (int64_t block = 0; block < m.blocks; ++block, ++x) {
         unroll<2>([&](auto stream) ANYBIT_LAMBDA {
             prefetchers[stream].advance();
+            prefetch_near<I, Bits>(tiles[stream] + m.codes_at + block * Bits * kLineBytes);
             unroll<kParts<I>>([&](auto part) ANYBIT_LAMBDA {
                 const int lanes = part * int(sizeof(V));
                 const uint8_t* codes =
@@ -253,19 +229,6 @@ void few_int8(const Product& p, const Slice& slice) {
     }
 }
 
-// Many tokens: codes are expanded once into a panel that stays in L1 for all of them.
-template <class I>
-constexpr int kPanelVectors = I::kPanelTiles * kParts<I>;
-
-template <class I>
-struct PanelBlock {
-    typename I::V steps[kPanelVectors<I>][kSteps];
-    typename I::F scales[kPanelVectors<I>];
-};
-
-template <class I>
-constexpr int kPanelBlocks = 32 / I::kPanelTiles;
-
 // With narrow sums, a byte scale rides on the multiply that widens them, which saves a float one.
 template <class I>
 ANYBIT_INLINE bool widens_with_scales(const Matrix& m) {
@@ -293,43 +256,25 @@ ANYBIT_NOINLINE void expand_int8(const Matrix& matrix, int64_t first_tile, int64
     }
 }
 
-// Each pass over a panel fetches this much of the next one, for each block.
-constexpr int kFetchBytes = 2 * kLineBytes;
-
 // On Zen 4 a block takes 11 cycles where its instructions need 10, so other tiles gain little.
-// `x_stride` is the bytes to the next pass's activations, which in all outgrow L2.
+// `x_stride` is the bytes to the next pass's activations.
 template <class I, bool Wide, bool NarrowScales, int Tokens>
 ANYBIT_NOINLINE void multiply_panel(const PanelBlock<I>* panel, int blocks,
                                     const ActivationBlock* x, int64_t x_stride, float* totals,
                                     uintptr_t upcoming) {
     constexpr int kVectors = kPanelVectors<I>;
-    const auto for_each_total = [&](auto&& body) ANYBIT_LAMBDA {
-        unroll<Tokens>([&](auto t) ANYBIT_LAMBDA {
-            unroll<kVectors>([&](auto v) ANYBIT_LAMBDA {
-                body(t, v,
-                     totals + (v / kParts<I> * kMaxSliceTokens + t) * kTileRows +
-                         v % kParts<I> * I::kRows);
-            });
-        });
-    };
     // With narrower registers, the sums leave no room for the totals.
     constexpr bool kHolds = I::kRows == kTileRows;
     typename I::F held[Tokens][kVectors];
     if constexpr (kHolds)
-        for_each_total([&](int t, int v, float* total)
-                           ANYBIT_LAMBDA { held[t][v] = I::load_float(total); });
+        for_each_total<I, Tokens>(totals, [&](int t, int v, float* total)
+                                              ANYBIT_LAMBDA { held[t][v] = I::load_float(total); });
     for (const PanelBlock<I>* end = panel + blocks; panel < end; ++panel, x += I::kInt8Tokens) {
-        if (upcoming) {
-            prefetch(upcoming);
-            prefetch(upcoming + kLineBytes);
-            upcoming += kFetchBytes;
-        }
-        for (size_t at = 0; at < Tokens * sizeof *x; at += kLineBytes)
-            prefetch(uintptr_t(x) + x_stride + at);
+        prefetch_for_panel<Tokens>(upcoming, uintptr_t(x) + x_stride);
         typename I::V sums[Tokens][kVectors];
         multiply_block<I, Wide>(panel->steps, x, sums);
         typename I::F x_scale;
-        for_each_total([&](int t, int v, float* total) ANYBIT_LAMBDA {
+        for_each_total<I, Tokens>(totals, [&](int t, int v, float* total) ANYBIT_LAMBDA {
             if (v == 0) x_scale = I::splat(x[t].scale);
             typename I::F scaled;
             if constexpr (NarrowScales)
@@ -344,8 +289,8 @@ ANYBIT_NOINLINE void multiply_panel(const PanelBlock<I>* panel, int blocks,
         if constexpr (!kHolds) leave_in_memory();
     }
     if constexpr (kHolds)
-        for_each_total([&](int t, int v, float* total)
-                           ANYBIT_LAMBDA { I::store_float(total, held[t][v]); });
+        for_each_total<I, Tokens>(totals, [&](int t, int v, float* total)
+                                              ANYBIT_LAMBDA { I::store_float(total, held[t][v]); });
 }
 
 template <class I, int Tokens>
@@ -357,52 +302,17 @@ ANYBIT_INLINE auto panel_kernel(const Matrix& m) {
 
 template <class I>
 void many_int8(const Product& p, const Slice& slice) {
-    constexpr int kWidth = I::kInt8Tokens;
-    const Matrix& m = p.matrix;
-    const int64_t tokens = slice.end_token - slice.first_token;
-    const int64_t passes = (tokens + kWidth - 1) / kWidth, rest = tokens - (passes - 1) * kWidth;
-    const auto multiply = panel_kernel<I, kWidth>(m);
-    const auto multiply_rest = rest <= 2   ? panel_kernel<I, 2>(m)
-                               : rest <= 4 ? panel_kernel<I, (kWidth < 4 ? kWidth : 4)>(m)
-                                           : multiply;
-    const int64_t panels = (m.blocks + kPanelBlocks<I> - 1) / kPanelBlocks<I>;
-    const int64_t blocks_each = (m.blocks + panels - 1) / panels;
-    PanelBlock<I> panel[kPanelBlocks<I>];
-    alignas(64) float totals[I::kPanelTiles][kMaxSliceTokens * kTileRows];
-    for (int64_t tile = slice.first_tile; tile < slice.end_tile; tile += I::kPanelTiles) {
-        const int members = int(smaller<int64_t>(I::kPanelTiles, slice.end_tile - tile));
-        for (auto& member : totals)
-            std::memset(member, 0, passes * kWidth * kTileRows * sizeof(float));
-        for (int64_t block = 0; block < m.blocks; block += blocks_each) {
-            const int blocks = int(smaller<int64_t>(blocks_each, m.blocks - block));
-            specialize_bits(m, [&](auto bits) {
-                constexpr int kBits = bits;
-                expand_int8<I, kBits>(m, tile, block, blocks, panel);
-            });
-            const bool last = block + blocks == m.blocks;
-            const uintptr_t next = reinterpret_cast<uintptr_t>(tile_of(m, tile)) +
-                                   (last ? I::kPanelTiles * m.tile_bytes
-                                         : m.codes_at + (block + blocks) * m.block_bytes);
-            const int64_t next_bytes = blocks * m.block_bytes + (last ? m.codes_at : 0);
-            for (int64_t pass = 0; pass < passes; ++pass) {
-                const int64_t fetched = pass / I::kPanelTiles * blocks * kFetchBytes;
-                const uintptr_t upcoming = next + pass % I::kPanelTiles * m.tile_bytes + fetched;
-                const int64_t token = slice.first_token + pass * kWidth;
-                const int64_t count = pass + 1 < passes ? kWidth : rest;
-                // Outputs lie a row apart, and often in another core's cache.
-                for (int64_t t = 0; last && t < count; ++t)
-                    for (int member = 0; member < members; ++member)
-                        prefetch_to_write(p.y + (token + t) * m.rows + (tile + member) * kTileRows);
-                (count == kWidth ? multiply : multiply_rest)(
-                    panel, blocks, p.blocks + token * m.blocks + block * kWidth,
-                    kWidth * m.blocks * sizeof(ActivationBlock),
-                    totals[0] + pass * kWidth * kTileRows, fetched < next_bytes ? upcoming : 0);
-                for (int member = 0; last && member < members; ++member)
-                    finish_int8<I>(p, tile + member, token, count,
-                                   totals[member] + pass * kWidth * kTileRows);
-            }
-        }
-    }
+    const auto expand = [](const Matrix& m, auto... rest) {
+        specialize_bits(m, [&](auto bits) {
+            constexpr int kBits = bits;
+            expand_int8<I, kBits>(m, rest...);
+        });
+    };
+    const auto kernel = [&](auto tokens) {
+        constexpr int kTokens = tokens;
+        return panel_kernel<I, kTokens>(p.matrix);
+    };
+    multiply_slice<I, I::kInt8Tokens>(p, slice, expand, kernel, finish_int8<I>);
 }
 
 }  // namespace

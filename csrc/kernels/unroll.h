@@ -21,7 +21,8 @@ struct Constant {
 };
 
 template <class Body, int... Indices>
-ANYBIT_INLINE void unroll_over(Body&& body, std::integer_sequence<int, Indices...>) {
+ANYBIT_INLINE void unroll_over([[maybe_unused]] Body&& body,
+                               std::integer_sequence<int, Indices...>) {
     (body(Constant<Indices>{}), ...);
 }
 
@@ -68,6 +69,12 @@ ANYBIT_INLINE V pinned(V value) {
     __asm__ volatile("" : "+v"(value));
 #endif
     return value;
+}
+
+// Keeps a loop to this one pointer, where compilers would count one for each offset from it.
+ANYBIT_INLINE const uint8_t* opaque(const uint8_t* pointer) {
+    __asm__("" : "+r"(pointer));
+    return pointer;
 }
 
 // Stops the compiler from carrying values that live in memory through a loop in registers.

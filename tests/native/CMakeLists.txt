@@ -15,7 +15,8 @@ if(EMULATE)
   foreach(name avx_vnni avx512_vnni)
     add_library(${name} OBJECT ${csrc}/isa/${name}.cpp)
     target_compile_features(${name} PRIVATE cxx_std_17)
-    target_compile_definitions(${name} PRIVATE ANYBIT_SIMDE ${name}_kernels=emulated_${name})
+    target_compile_definitions(${name} PRIVATE ANYBIT_SIMDE ${name}_kernels=emulated_${name}
+      avx512_vbmi_kernels=emulated_avx512_vbmi)
     target_compile_options(${name} PRIVATE -O1 -ffp-contract=off -mavx2 -mfma -mf16c -Wno-psabi
       -include ${CMAKE_CURRENT_SOURCE_DIR}/emulation.h)
     target_link_libraries(check PRIVATE ${name})

@@ -18,7 +18,7 @@
 #include "training.h"
 
 namespace anybit {
-extern const Kernels emulated_avx_vnni, emulated_avx512_vnni;
+extern const Kernels emulated_avx_vnni, emulated_avx512_vnni, emulated_avx512_vbmi;
 }
 
 using namespace anybit;
@@ -146,23 +146,10 @@ Stored random_matrix(const Spec& spec, int extreme, Random& random) {
     return s;
 }
 
-// Tokens are random, constant (the worst case for sums in 16 bits), or hold a huge outlier.
-Floats random_tokens(int64_t tokens, int64_t cols, Random& random) {
-    Floats x(tokens * cols);
-    for (int64_t t = 0; t < tokens; ++t) {
-        const int kind = random.below(4);
-        const float constant = random.unit();
-        for (int64_t col = 0; col < cols; ++col)
-            x[t * cols + col] = kind == 0 ? constant : random.unit();
-        if (kind == 1) x[t * cols + random.below(int(cols))] *= 1000;
-    }
-    return x;
-}
-
 // What the int8 kernels take x to be. Checks that it is x, rounded finely enough.
 Floats rounded(const Kernels& kernels, const Matrix& m, const Floats& x) {
-    Product p{m, x.data(), nullptr, nullptr, int64_t(x.size()) / m.cols,
-              1, nullptr,  nullptr, nullptr};
+    Product p{m,       x.data(), nullptr, nullptr, int64_t(x.size()) / m.cols, 1, nullptr,
+              nullptr, nullptr,  nullptr, nullptr};
     std::vector<ActivationBlock> blocks(p.tokens * m.blocks);
     Floats sums(blocks.size()), out(x.size());
     p.blocks = blocks.data(), p.block_sums = sums.data();
@@ -207,21 +194,6 @@ void check_transposed(const Kernels& kernels, const Matrix& m, const std::vector
     }
 }
 
-void check_grouped(const Kernels& kernels, const Matrix& m, Random& random, int64_t tokens) {
-    const Floats x = random_tokens(tokens, m.cols, random);
-    Floats y(tokens * m.rows, NAN), whole(y.size());
-    const bool exact = random.below(2);
-    std::vector<Product> products;
-    for (int64_t first = 0; first < tokens; first += products.back().tokens) {
-        Product& p = products.emplace_back();
-        p.matrix = m, p.x = &x[first * m.cols], p.y = &y[first * m.rows];
-        p.tokens = random.below(int(tokens - first + 1));
-    }
-    linear_grouped(kernels, products, exact, 1 + random.below(3));
-    linear(kernels, m, x.data(), nullptr, whole.data(), tokens, exact, 1);
-    require(y == whole, "a grouped product is the same as a whole one");
-}
-
 void check_products(const Kernels& kernels, Stored& stored, Random& random, int64_t many) {
     const Spec& spec = stored.spec;
     std::vector<float> packed(describe(spec, nullptr).bytes / sizeof(float));
@@ -235,7 +207,7 @@ void check_products(const Kernels& kernels, Stored& stored, Random& random, int6
     std::vector<double> weights, sizes, table_errors;
     Floats row_values(spec.cols), bias(spec.rows);
     for (int64_t row = 0; row < spec.rows; ++row) {
-        dequantize_row(m, row, row_values.data());
+        dequantize_row(kernels, m, row, row_values.data());
         for (int64_t col = 0; col < spec.cols; ++col) {
             weights.push_back(stored.weight(row, col));
             sizes.push_back(std::fabs(weights.back()) + 2 * std::fabs(stored.offset(row, col)));
@@ -343,6 +315,33 @@ void check_search(const Kernels& kernels, const Spec& spec, Random& random) {
 
 }  // namespace
 
+Floats random_tokens(int64_t tokens, int64_t cols, Random& random) {
+    Floats x(tokens * cols);
+    for (int64_t t = 0; t < tokens; ++t) {
+        const int kind = random.below(4);
+        const float constant = random.unit();
+        for (int64_t col = 0; col < cols; ++col)
+            x[t * cols + col] = kind == 0 ? constant : random.unit();
+        if (kind == 1) x[t * cols + random.below(int(cols))] *= 1000;
+    }
+    return x;
+}
+
+void check_grouped(const Kernels& kernels, const Matrix& m, Random& random, int64_t tokens) {
+    const Floats x = random_tokens(tokens, m.cols, random);
+    Floats y(tokens * m.rows, NAN), whole(y.size());
+    const bool exact = random.below(2);
+    std::vector<Product> products;
+    for (int64_t first = 0; first < tokens; first += products.back().tokens) {
+        Product& p = products.emplace_back();
+        p.matrix = m, p.x = &x[first * m.cols], p.y = &y[first * m.rows];
+        p.tokens = random.below(int(tokens - first + 1));
+    }
+    linear_grouped(kernels, products, exact, 1 + random.below(3));
+    linear(kernels, m, x.data(), nullptr, whole.data(), tokens, exact, 1);
+    require(y == whole, "a grouped product is the same as a whole one");
+}
+
 int main(int argc, char** argv) {
     const int cases = argc > 1 ? std::atoi(argv[1]) : 99;
     check_threads(run_on_threads);
@@ -350,12 +349,16 @@ int main(int argc, char** argv) {
 #ifdef EMULATE
     sets.push_back({"emulated_avx_vnni", &emulated_avx_vnni, true});
     sets.push_back({"emulated_avx512_vnni", &emulated_avx512_vnni, true});
+    sets.push_back({"emulated_avx512_vbmi", &emulated_avx512_vbmi, true});
 #endif
     for (const InstructionSet& set : sets) {
         if (!set.supported) continue;
         for (int index = 0; index < cases; ++index) {
             current_case = std::string(set.name) + " case " + std::to_string(index);
             Random random{std::mt19937(index)};
+            if (index % 3 == 0) check_trellis(*set.kernels, index / 3, random);
+            if (std::strstr(set.name, "vbmi")) continue;  // which differs in nothing else
+            random.engine.seed(index);
             const Spec spec = random_spec(index, random);
             Stored stored = random_matrix(spec, index / 11 % 3, random);
             const bool past_one_slice = spec.cols < 200 && index % 10 == 0;

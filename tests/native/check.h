@@ -26,9 +26,15 @@ struct Random {
     float unit() { return float(below(20001) - 10000) / 10000; }
 };
 
+// Tokens are random, constant (the worst case for sums in 16 bits), or hold a huge outlier.
+Floats random_tokens(int64_t tokens, int64_t cols, Random& random);
+
 // Leaves that pool set.
 void check_threads(anybit::ParallelFor full_pool);
 void check_adamw(const anybit::Kernels& kernels, Random& random);
 void check_attention(const anybit::Kernels& kernels, Random& random);
+void check_grouped(const anybit::Kernels& kernels, const anybit::Matrix& m, Random& random,
+                   int64_t tokens);
 void check_layers(const anybit::Kernels& kernels, Random& random);
 void check_recurrent(const anybit::Kernels& kernels, Random& random);
+void check_trellis(const anybit::Kernels& kernels, int index, Random& random);

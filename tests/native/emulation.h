@@ -45,3 +45,5 @@ Out on_halves(In in, Half half) {
 #undef _mm512_cvtps_ph
 #define _mm512_cvtps_ph(v, mode) \
     ON_HALVES(__m256i, v, _mm256_cvtps_ph(_mm256_castsi256_ps(HALF_INT), mode))
+#undef _mm512_testn_epi8_mask
+#define _mm512_testn_epi8_mask(a, b) (~_mm512_test_epi8_mask(a, b))

@@ -67,7 +67,7 @@ def test_sets_of_this_cpu_match_float64(host_results):
 @pytest.mark.skipif(not IS_X86, reason="needs an x86 CPU")
 def test_emulated_vnni_sets_match_float64(host_results):
     need("avx2" in NATIVE_SETS and Path("/usr/include/simde").exists(), "AVX2 and libsimde-dev")
-    assert host_results >= {"emulated_avx_vnni", "emulated_avx512_vnni"}
+    assert host_results >= {"emulated_avx_vnni", "emulated_avx512_vnni", "emulated_avx512_vbmi"}
 
 
 @pytest.mark.slow

@@ -113,7 +113,7 @@ def _tests(
     for format in (each for each in FORMATS.values() if each.name in backend.formats):
         is_int = format.table == "even"
         for index, (group_size, offsets, rows, cols, batches) in enumerate(_CASES[: 4 + is_int]):
-            scheme = format.name, group_size, offsets and format.table != "fixed"
+            scheme = format.name, group_size, offsets and format.takes_offsets
             spec = Spec(*scheme, rows, cols, float16_scales=is_int and index in (2, 4))
             sample, where = _Sample(kernels, spec, device), spec.json
             yield f"pack and unpack, {where}", sample.round_trip
@@ -137,7 +137,13 @@ class _Sample:
         self._generator = torch.Generator().manual_seed(spec.rows * spec.cols)
         self.parts = {name: self._part(name, *layout) for name, layout in spec.parts.items()}
         self.parts["codes"][0], self.parts["codes"][-1, :, ::2] = 255, 0
+        if "col_scales" in self.parts:
+            self.parts["col_scales"] *= self.random(spec.cols).sign()
         self.matrix = _decode(spec, self.parts)
+        self._sizes = self.matrix.abs()
+        if spec.kind.table == "trellis":  # whose terms are rotated, and so of one size in a row
+            sizes = _rotated_rows(spec, self.parts).square().mean(1, keepdim=True).sqrt()
+            self._sizes = sizes * self.parts["col_scales"].double().abs()
 
     def random(self, *shape: int) -> Tensor:
         return torch.randn(shape, generator=self._generator, dtype=torch.float32, device="cpu")
@@ -147,7 +153,7 @@ class _Sample:
         if name == "table" and kind.table == "fixed":
             return torch.tensor(kind.entries, dtype=dtype, device="cpu")
         if dtype.is_floating_point:
-            size = {"scales": 100, "offsets": 4}.get(name, 1e-4)
+            size = {"scales": 100, "offsets": 4, "col_scales": 1}.get(name, 1e-4)
             return ((self.random(*shape).abs() + 0.5) * size).to(dtype)
         low, high = {"codes": (0, 256), "table": (-64, 64)}.get(name, (-127, 128))
         if name == "scales" and kind.scale == "exponent":
@@ -186,7 +192,7 @@ class _Sample:
         bias = self.random(spec.rows).to(self.device, kind) if spec.rows % 2 else None
         before, expected = x.clone(), x.cpu().double() @ self.matrix.T
         # A single output can cancel to nothing, so its error is measured by its terms.
-        size = x.cpu().double().square() @ self.matrix.square().T
+        size = x.cpu().double().square() @ self._sizes.square().T
         if bias is not None:
             expected, size = expected + bias.cpu().double(), size + bias.cpu().double().square()
         y = self.kernels.linear(spec, self.packed(), x, bias, exact)
@@ -219,11 +225,34 @@ class _Sample:
             raise _Mismatch(f"the error is {errors[0]:.3g}, where {limit:.3g} is allowed")
 
 
+def _codes(spec: Spec, parts: Parts) -> Tensor:
+    bits = spec.kind.bits
+    stream = np.unpackbits(parts["codes"].flatten(1).numpy(), axis=1, bitorder="little")
+    return torch.from_numpy(stream.reshape(spec.rows, -1, bits) @ 2 ** np.arange(bits))
+
+
+def _rotated_rows(spec: Spec, parts: Parts) -> Tensor:
+    codes = _codes(spec, parts)
+    u = [torch.nn.functional.pad(codes % 2, (lag, -lag)) for lag in range(7)]
+    indices = codes // 2 * 4 + (u[0] ^ u[1] ^ u[6]) * 2 + (u[2] ^ u[4])
+    levels = codes.new_tensor(spec.kind.entries, dtype=torch.float64)
+    return levels[indices] * parts["row_scales"].double()[:, None]
+
+
+def _rotation(width: int) -> Tensor:
+    places = np.arange(width // (width & -width)) + 0.5
+    matrix = np.cos(np.pi * np.outer(places, places) / len(places))
+    while len(matrix) < width:
+        matrix = np.kron(matrix, [[1, 1], [1, -1]])
+    return torch.from_numpy(matrix * (2 / width) ** 0.5)
+
+
 def _decode(spec: Spec, parts: Parts) -> Tensor:
     bits, values = spec.kind.bits, {name: part.double() for name, part in parts.items()}
-    stream = np.unpackbits(parts["codes"].flatten(1).numpy(), axis=1, bitorder="little")
-    codes = torch.from_numpy(stream.reshape(spec.rows, -1, bits) @ 2 ** np.arange(bits))
-    codes, groups = codes[:, : spec.cols], np.arange(spec.cols) // spec.group_cols
+    if spec.kind.table == "trellis":
+        rows = _rotated_rows(spec, parts)
+        return rows @ _rotation(rows.shape[1])[:, : spec.cols] * values["col_scales"]
+    codes, groups = _codes(spec, parts)[:, : spec.cols], np.arange(spec.cols) // spec.group_cols
     if "table" in values:
         entries = values["table"].expand(spec.rows, -1).gather(1, codes)
     else:

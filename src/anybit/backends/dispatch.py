@@ -182,9 +182,9 @@ class Dispatch:
         return y.to(x.dtype)
 
     def fit(self, spec: Spec, weights: Tensor, importance: Tensor, parts: Parts) -> None:
-        """As a format's `Codec` does. Fixed tables need no search, so no backend fits them."""
+        """As a format's `Codec` does. Backends fit only the `any` and `int` formats."""
         own = getattr(self.kernels[spec.format], "fit", None)
-        (own if own and spec.kind.table != "fixed" else spec.codec.fit)(
+        (own if own and spec.kind.table in ("learned", "even") else spec.codec.fit)(
             spec, weights, importance, parts
         )
 

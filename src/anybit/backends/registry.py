@@ -83,7 +83,7 @@ _BUILT_IN: Mapping[str, _Entry] = MappingProxyType(
             Backend(
                 kernels="anybit.backends.cpu.kernels",
                 devices={"cpu"},
-                formats=VERSION_1_FORMATS,
+                formats=FORMATS,
                 tuned=True,
             ),
             "anybit.backends.cpu._native",

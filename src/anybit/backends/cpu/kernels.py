@@ -16,6 +16,7 @@ from anybit.errors import InputError
 from anybit.formats.spec import BACKEND_PARTS, Parts, Spec, parse_spec
 
 _CPU = torch.device("cpu")
+_TRELLIS_PARTS = ("codes", "row_scales", "col_scales")
 
 
 @lru_cache(maxsize=4096)
@@ -49,7 +50,7 @@ def _matrix(spec: Spec, packed: Tensor) -> tuple[_native.Spec, int]:
 
 
 def _part_addresses(spec: Spec, parts: Parts) -> list[int]:
-    addresses = dict.fromkeys(BACKEND_PARTS, 0)
+    addresses = dict.fromkeys(_TRELLIS_PARTS if spec.kind.table == "trellis" else BACKEND_PARTS, 0)
     for name, (shape, dtype) in spec.parts.items():
         addresses[name] = _address(parts[name], dtype, math.prod(shape))
     return list(addresses.values())
@@ -63,13 +64,19 @@ def pack(spec: Spec, parts: Parts) -> Tensor:
     parts = {name: part.contiguous() for name, part in parts.items()}
     packed = allocate(packed_bytes(spec))
     native, address = _matrix(spec, packed)
-    _native.pack(native, _part_addresses(spec, parts), address, thread_count())
+    addresses = _part_addresses(spec, parts)
+    if spec.kind.table == "trellis":
+        levels = list(map(int, spec.kind.entries))
+        _native.pack_trellis(native, addresses, levels, address, thread_count())
+    else:
+        _native.pack(native, addresses, address, thread_count())
     return packed
 
 
 def unpack(spec: Spec, packed: Tensor) -> dict[str, Tensor]:
     parts = spec.empty_parts()
-    _native.unpack(*_matrix(spec, packed), _part_addresses(spec, parts), thread_count())
+    convert = _native.unpack_trellis if spec.kind.table == "trellis" else _native.unpack
+    convert(*_matrix(spec, packed), _part_addresses(spec, parts), thread_count())
     return parts
 
 
@@ -77,7 +84,9 @@ def dequantize(spec: Spec, packed: Tensor, rows: Tensor) -> Tensor:
     rows, count = rows.contiguous(), len(rows)
     out = torch.empty(count, spec.cols, dtype=torch.float32, device=_CPU)
     indices = _address(rows, torch.int64, count)
-    _native.dequantize(*_matrix(spec, packed), indices, count, out.data_ptr(), thread_count())
+    _native.dequantize(
+        instruction_set(), *_matrix(spec, packed), indices, count, out.data_ptr(), thread_count()
+    )
     return out
 
 
