@@ -30,10 +30,14 @@ def decode(state, key="weight"):
     rows, cols, bits = spec["rows"], spec["cols"], int(spec["format"][-1])
     stream = np.unpackbits(state[key].numpy().reshape(rows, -1), axis=1, bitorder="little")
     codes = torch.from_numpy(stream.reshape(rows, -1, bits) @ 2 ** np.arange(bits))
+
+    def in_own_order(matrix):
+        return matrix[:, state[key + "_order"].argsort()] if spec.get("permuted") else matrix
+
     if spec["format"] in TRELLISES:
         matrix = trellis_levels(codes, bits) @ rotation(codes.shape[1])[:, :cols]
         scales = state[key + "_row_scales"].double()[:, None] * state[key + "_col_scales"].double()
-        return matrix * scales
+        return in_own_order(matrix * scales)
     codes = codes[:, :cols]
     if key + "_table" in state:
         entries = state[key + "_table"].double().expand(rows, -1).gather(1, codes)
@@ -53,7 +57,7 @@ def decode(state, key="weight"):
     if spec["offsets"]:
         unit = state[key + "_scales"].double()[:, group] if spec.get("float16_scales") else 1
         matrix += term("offsets") * unit
-    return matrix[:, state[key + "_order"].argsort()] if spec.get("permuted") else matrix
+    return in_own_order(matrix)
 
 
 def trellis_levels(codes, bits):

@@ -24,6 +24,7 @@ def test_the_rotation_is_the_specifications_and_its_own_inverse(width):
     x = torch.randn(2, 3, width, dtype=torch.float64)
     torch.testing.assert_close(rotate(x), x @ rotation(width))
     torch.testing.assert_close(rotate(rotate(x)), x)
+    torch.testing.assert_close(rotate(x.mT, dim=1), rotate(x).mT)
 
 
 @settings(max_examples=30)
@@ -113,7 +114,7 @@ def test_a_file_is_version_2_only_if_it_needs_to_be(tiny_llama, tmp_path, overri
 def test_other_layers_of_a_trellis_model_keep_their_groups():
     config = QuantConfig("Trellis3", overrides={"up": "any4"})
     assert config.scheme_for(pattern="up") == Scheme("any4", 32, False)
-    assert config.scheme_for(is_embedding=True).label == "trellis6"
+    assert config.scheme_for(is_embedding=True).label == "int6"
 
 
 def test_what_a_trellis_cannot_have_is_refused():

@@ -75,7 +75,7 @@ def add_quantization(parser: ArgumentParser, effort: str | None = None) -> None:
         type=str.lower,
         choices=FORMATS,
         metavar="F",
-        help="for embeddings and the head (default: int6, or trellis6 beside a trellis)",
+        help="for embeddings and the head (default: int6)",
     )
     group.add_argument(
         "--skip",

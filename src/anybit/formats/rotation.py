@@ -6,36 +6,45 @@ orthonormal and symmetric, and so its own inverse.
 """
 
 import math
+from functools import lru_cache
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 _LARGEST_FACTOR_BITS = 6  # a Hadamard matrix is itself a Kronecker product of smaller ones
 
 
-def rotate(x: Tensor) -> Tensor:
-    """Along the last dimension, in x's dtype."""
-    width = x.shape[-1]
-    bits = (width & -width).bit_length() - 1
-    count = max(1, -(-bits // _LARGEST_FACTOR_BITS))
-    first, *others = (_hadamard((bits + each) // count) for each in reversed(range(count)))
-    if (odd := width >> bits) > 1:
-        others.append(_cosines(odd))
+def rotate(x: Tensor, dim: int = -1) -> Tensor:
+    """In x's dtype."""
+    width, inner = x.shape[dim], math.prod(x.shape[dim:][1:])
+    y = x
     with torch.autocast(x.device.type, enabled=False):
-        y, inner = x.reshape(-1, len(first)) @ (first * 2 ** (-bits / 2)).to(x), len(first)
-        for factor in others:
-            y = factor.to(x) @ y.view(-1, len(factor), inner)
-            inner *= len(factor)
+        for factor in (torch.from_numpy(each).to(x) for each in _factors(width)):
+            size = len(factor)
+            y = factor @ y.reshape(-1, size, inner) if inner > 1 else y.reshape(-1, size) @ factor
+            inner *= size
     return y.view(x.shape)
 
 
-def _hadamard(bits: int) -> Tensor:
-    matrix = torch.ones(1, 1, dtype=torch.float64, device="cpu")
-    for _ in range(bits):
-        matrix = torch.kron(matrix.new_tensor([[1, 1], [1, -1]]), matrix)
-    return matrix
+@lru_cache(maxsize=16)
+def _factors(width: int) -> list[NDArray[np.float64]]:
+    """From the one that mixes neighbours, outwards."""
+    bits = (width & -width).bit_length() - 1
+    count = max(1, -(-bits // _LARGEST_FACTOR_BITS))
+    factors = [_hadamard((bits + each) // count) for each in reversed(range(count))]
+    factors[0] *= 2 ** (-bits / 2)
+    return [*factors, _cosines(odd)] if (odd := width >> bits) > 1 else factors
 
 
-def _cosines(size: int) -> Tensor:
-    places = torch.arange(size, dtype=torch.float64, device="cpu") + 0.5
-    return torch.cos(math.pi / size * places[:, None] * places) * math.sqrt(2 / size)
+def _hadamard(bits: int) -> NDArray[np.float64]:
+    digits = np.arange(2**bits)[:, None] >> np.arange(bits) & 1
+    signs: NDArray[np.float64] = (-1.0) ** (digits @ digits.T)
+    return signs
+
+
+def _cosines(size: int) -> NDArray[np.float64]:
+    places = np.arange(size) + 0.5
+    cosines: NDArray[np.float64] = np.cos(np.pi / size * np.outer(places, places))
+    return cosines * math.sqrt(2 / size)

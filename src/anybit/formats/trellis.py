@@ -49,7 +49,8 @@ def decode(spec: Spec, parts: Parts) -> Tensor:
 
 def levels_of(kind: Format, codes: Tensor) -> Tensor:
     """codes: [rows, MEMORY + n], which start with those before. Returns [rows, n] in fp32."""
-    return codes.new_tensor(kind.entries, dtype=torch.float32)[level_indices(codes).int()]
+    levels, indices = codes.new_tensor(kind.entries, dtype=torch.float32), level_indices(codes)
+    return levels.index_select(0, indices.flatten().int()).view(indices.shape)
 
 
 def fit(

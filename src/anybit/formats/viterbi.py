@@ -33,8 +33,8 @@ class Search(Protocol):
 def level_indices(codes: Tensor) -> Tensor:
     """codes: [rows, MEMORY + n] uint8, which start with those before. Returns [rows, n]."""
     path, end = codes & 1, codes.shape[1]
-    u = [path[:, MEMORY - lag : end - lag] for lag in range(MEMORY + 1)]
-    return codes[:, MEMORY:] >> 1 << 2 | (u[0] ^ u[1] ^ u[6]) << 1 | (u[2] ^ u[4])
+    u1, u2, u4, u6 = (path[:, MEMORY - lag : end - lag] for lag in (1, 2, 4, 6))
+    return (u2 ^ u4).add_(codes[:, MEMORY:] ^ u1 ^ u6, alpha=2)
 
 
 def search_path(

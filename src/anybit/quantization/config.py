@@ -33,8 +33,8 @@ class QuantConfig:
 
     `format` defaults to any4, but to int8 for an embedding model or a reranker.
 
-    `embedding_format` covers embeddings and the output head. It defaults to int6, to trellis6
-    beside a trellis, or to `format` where that is wider.
+    `embedding_format` covers embeddings and the output head. It defaults to int6, or to `format`
+    where that is wider.
 
     `skip` lists patterns of layers to leave in float. `overrides` maps patterns to a format, or to
     a dict of `format`, `group_size` and `offsets`; the first match wins. A pattern is a glob over
@@ -139,9 +139,7 @@ class QuantConfig:
     def scheme_for(self, is_embedding: bool = False, pattern: str | None = None) -> Scheme:
         scheme = Scheme(self.format, self.group_size, self.offsets)
         if is_embedding:
-            kind = get_format(self.format)
-            six_bits = "trellis6" if kind.table == "trellis" else "int6"
-            default = self.format if kind.bits > 6 else six_bits
+            default = self.format if get_format(self.format).bits > 6 else "int6"
             scheme = self._changed(scheme, {"format": self.embedding_format or default})
         if pattern is None:
             return scheme

@@ -1,3 +1,4 @@
+import copy
 import json
 import random
 import re
@@ -125,6 +126,25 @@ def test_bad_budgets_are_refused(settings):
 def test_an_unknown_family_is_refused():
     with pytest.raises(anybit.AnybitError, match="family must be 'table', 'trellis' or None"):
         QuantConfig(bits=4, family="any4")
+
+
+@pytest.mark.filterwarnings("ignore:The file will be")
+@pytest.mark.parametrize("effort", ["fast", "balanced"])
+def test_a_budget_prefers_trellises_unless_it_is_kept_to_tables(effort):
+    original, x, errors = Uneven(), torch.randn(2000, 256), {}
+    for family, prefixes in [(None, ""), ("Trellis", "trellis"), ("table", ("any", "int"))]:
+        config = QuantConfig(bits=4.25, family=family, effort=effort)
+        model = anybit.quantize(copy.deepcopy(original), config, calibration=x.split(500))
+        assert all(layer.weight.format.startswith(prefixes) for layer in model.layers)
+        errors[family] = (model(x) - original(x)).square().sum()
+    assert errors[None] < 0.75 * errors["table"]
+
+
+@pytest.mark.filterwarnings("ignore:The file will be")
+def test_a_budget_takes_a_table_where_that_is_closer():
+    layer = nn.Linear(512, 64, bias=False)
+    layer.weight.data = torch.randint(-1, 2, (64, 512)).float()
+    assert anybit.quantize(layer, QuantConfig(bits=3.65)).weight.format == "any3"
 
 
 def test_a_wide_matrix_costs_in_pieces_about_what_it_would_whole(monkeypatch):

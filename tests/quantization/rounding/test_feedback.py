@@ -70,8 +70,8 @@ def test_refitting_never_raises_a_rows_loss(format):
 
 
 def test_damping_rises_until_the_factorisation_succeeds():
-    indefinite = torch.eye(40)
-    indefinite[0, 1] = indefinite[1, 0] = 9
+    indefinite = torch.eye(600) + correlated_hessian(600, 100) / 1e4
+    indefinite[0, 1] = indefinite[1, 0] = 9 * indefinite.max()
     objective = GroupObjective(ANY4, indefinite)
     feedback, importance = objective.feedback, objective.importance
     assert (importance > 0).all()

@@ -42,7 +42,7 @@ _TRELLISES = tuple(
     for bits, distortion in DISTORTIONS.items()
 )
 # Beside those, a table wins only at 8 bits or on an unusual matrix, which a rough cost shows.
-_ROUGH_TABLES = tuple(Choice(each.grid, like=_grid("any4")) for each in _TABLES)
+_ROUGH_TABLES = tuple(Choice(each.grid, like=_grid("trellis4")) for each in _TABLES)
 
 # By `QuantConfig.family`. A trellis has at most 6 bits.
-CHOICES = MappingProxyType({"table": _TABLES, "trellis": _TRELLISES, None: _TABLES})
+CHOICES = MappingProxyType({"table": _TABLES, "trellis": _TRELLISES, None: (*_TRELLISES, *_ROUGH_TABLES)})

@@ -22,6 +22,7 @@ from anybit.quantization.rounding.grid import Grid, Objective
 # damping has a floor, and a part that grows with the columns for each token sampled.
 _SHARE_OF_OWN_DIAGONAL = 0.05, 1.2
 _SHARE_OF_MEDIAN_DIAGONAL = 0.25, 1.5
+_PANEL = 256
 MAX_RUN = 128  # columns that are rounded together
 
 
@@ -100,7 +101,7 @@ class GroupObjective(Objective):
         damping = of_own * own + floor
         while True:
             own += damping
-            if factors := factor(self.hessian):
+            if factors := factor(self.hessian.clone()):
                 break
             damping *= 4
         self.feedback, self.importance = factors
@@ -123,11 +124,6 @@ class GroupObjective(Objective):
         return other
 
 
-def objective_for(grid: Grid, hessian: Tensor, tokens: int = 0) -> GroupObjective:
-    assert isinstance(grid, GroupGrid)
-    return GroupObjective(grid, hessian, tokens)
-
-
 def damping_shares(cols: int, tokens: int) -> tuple[float, float]:
     """Of each column's own diagonal entry, and of the median one."""
     scarcity = min(cols / tokens, 2) if tokens else 0
@@ -139,13 +135,22 @@ def damping_shares(cols: int, tokens: int) -> tuple[float, float]:
 
 
 def factor(hessian: Tensor) -> tuple[Tensor, Tensor] | None:
-    """Unit lower triangular F and diagonal D with hessian = F.T @ D @ F, if it is positive."""
-    lower, failure = torch.linalg.cholesky_ex(hessian.flip(0, 1))
-    if failure.item():
-        return None
-    feedback = lower.T.flip(0, 1).contiguous()
-    roots = feedback.diagonal().clone()
-    return feedback.div_(roots[:, None]), roots.square()
+    """Unit lower triangular F and diagonal D with hessian = F.T @ D @ F, if it is positive.
+
+    It overwrites the Hessian, a panel of rows at a time from the last, and so needs no copy.
+    """
+    for start in reversed(range(0, len(hessian), _PANEL)):
+        end = start + _PANEL
+        panel, below = hessian[start:end, :end], hessian[end:]
+        panel.addmm_(below[:, start:end].T, below[:, :end], alpha=-1)
+        flipped, failure = torch.linalg.cholesky_ex(panel[:, start:].flip(0, 1))
+        if failure.item():
+            return None
+        upper = flipped.flip(0, 1)
+        panel[:, :start] = torch.linalg.solve_triangular(upper, panel[:, :start], upper=True)
+        panel[:, start:], hessian[start:end, end:] = upper.T, 0
+    roots = hessian.diagonal().clone()
+    return hessian.div_(roots[:, None]), roots.square()
 
 
 def _round_in_order(rounding: Rounding, objective: GroupObjective) -> Tensor:
@@ -175,7 +180,7 @@ def _revisit_groups(rounding: Rounding, objective: GroupObjective, errors: Tenso
         here = run.places
         hessian, values = objective.hessian[here], rounding.values[:, here]
         own = hessian[:, here]
-        if not (factors := factor(own)):
+        if not (factors := factor(own.clone())):
             continue
         miss = torch.linalg.solve(own, errors @ hessian.T, left=False)
         aim = values - errors[:, here] + miss

@@ -61,10 +61,10 @@ def plan_row_feedback(halves: Tensor | None, weight: Tensor) -> RowFeedback | No
     test, and a block that fails it is rounded as if alone."""
     if halves is None or not halves.isfinite().all():
         return None
-    halves = halves.double() / (float(halves.abs().max()) or 1)
+    halves = halves.float() / (float(halves.abs().max()) or 1)
     # What rounding adds to a row is in proportion to its size.
     norms = torch.cat([each.float().norm(dim=1) for each in weight.split(1024)]).cpu()
-    noise = _in_blocks(norms.double().square()[:, None], halves.shape[-1])[..., 0]
+    noise = _in_blocks((norms / (float(norms.max()) or 1)).square()[:, None], halves.shape[-1])[..., 0]
     halves *= noise[..., None] * noise[:, None] > 0  # so that a pruned row stays zero
     order = (_diagonal(halves.sum(0)) * noise).argsort(descending=True, stable=True)
     blocks = torch.arange(len(order), device="cpu")[:, None]
@@ -79,7 +79,7 @@ def plan_row_feedback(halves: Tensor | None, weight: Tensor) -> RowFeedback | No
     spread = _spread(halves.sum(0))
     spread[together >= alone] = torch.eye(order.shape[1], dtype=spread.dtype, device="cpu")
     order += blocks * order.shape[1]
-    return RowFeedback(order.to(weight.device), spread.float().to(weight.device), cost)
+    return RowFeedback(order.to(weight.device), spread.to(weight.device), cost)
 
 
 def _diagonal(matrices: Tensor) -> Tensor:
@@ -127,5 +127,6 @@ def round_with_row_feedback(
         put_rows(grid, parts, count, rows[exists], found)
         added = torch.zeros_like(aims[:, now])
         added[exists] = values - grid.decode((len(values), cols), found)
-        aims[:, later] -= feedback.spread[:, later, now] @ added
+        for rest, spread, own in zip(aims[:, later], feedback.spread, added, strict=True):
+            rest.addmm_(spread[later, now], own, alpha=-1)
     return parts

@@ -21,9 +21,9 @@ _EVENNESS = 1.0  # of the column scales, for an ordinary column and not for an o
 # A plain search is blind to its own errors, which costs more the more columns it settles. The
 # longest run is taken whose cost is within a share of its loss. Past a larger share, feedback
 # inside the search is worth ten times the time.
-_RUNS, _SHARE_FOR_LONGER, _SHARE_FOR_FEEDBACK = (MAX_COLS - LOOKAHEAD, 128, 64, 32), 0.007, 0.02
+_RUNS, _SHARE_FOR_LONGER, _SHARE_FOR_FEEDBACK = (MAX_COLS - LOOKAHEAD, 128, 64, 32), 0.012, 0.03
 _PANEL = 256  # columns whose errors are passed on together
-_CHUNK = 512  # rows of the Hessian that are rotated at once
+_CHUNK = 128  # rows of the Hessian that are rotated at once
 
 
 @dataclass(frozen=True)
@@ -116,12 +116,14 @@ def _window(feedback: Tensor, importance: Tensor, places: slice, is_blind: bool)
 
 def _rotated(hessian: Tensor, unit: Tensor, damping: Tensor, scales: Tensor, width: int) -> Tensor:
     """`hessian / unit`, damped, for the scaled, padded and rotated columns. It takes one copy."""
-    cols = len(hessian)
-    result = hessian.new_zeros(width, width)
-    torch.div(hessian, unit, out=result[:cols, :cols]).mul_(scales).mul_(scales[:, None])
+    spare, result = width - len(hessian), hessian.new_empty(width, width)
     added = damping * scales.square()
-    result.diagonal().add_(pad(added, (0, width - cols), value=float(added.mean())))
-    for view in (result, result.T):
-        for rows in view.split(_CHUNK):
-            rows.copy_(rotate(rows))
+    added = pad(added, (0, spare), value=float(added.mean()))
+    for here in (slice(start, start + _CHUNK) for start in range(0, width, _CHUNK)):
+        rows = (hessian[here] / unit).mul_(scales).mul_(scales[here, None])
+        rows = pad(rows, (0, spare, 0, len(added[here]) - len(rows))) if spare else rows
+        rows[:, here].diagonal().add_(added[here])
+        result[here] = rotate(rows)
+    for columns in result.split(_CHUNK, 1):
+        columns.copy_(rotate(columns, dim=0))
     return result
