@@ -132,6 +132,8 @@ def test_an_unknown_family_is_refused():
 @pytest.mark.parametrize("effort", ["fast", "balanced"])
 def test_a_budget_prefers_trellises_unless_it_is_kept_to_tables(effort):
     original, x, errors = Uneven(), torch.randn(2000, 256), {}
+    for layer in original.layers:
+        nn.init.normal_(layer.weight)
     for family, prefixes in [(None, ""), ("Trellis", "trellis"), ("table", ("any", "int"))]:
         config = QuantConfig(bits=4.25, family=family, effort=effort)
         model = anybit.quantize(copy.deepcopy(original), config, calibration=x.split(500))

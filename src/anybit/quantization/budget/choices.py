@@ -45,4 +45,6 @@ _TRELLISES = tuple(
 _ROUGH_TABLES = tuple(Choice(each.grid, like=_grid("trellis4")) for each in _TABLES)
 
 # By `QuantConfig.family`. A trellis has at most 6 bits.
-CHOICES = MappingProxyType({"table": _TABLES, "trellis": _TRELLISES, None: (*_TRELLISES, *_ROUGH_TABLES)})
+CHOICES = MappingProxyType(
+    {"table": _TABLES, "trellis": _TRELLISES, None: (*_TRELLISES, *_ROUGH_TABLES)}
+)

@@ -64,7 +64,9 @@ def plan_row_feedback(halves: Tensor | None, weight: Tensor) -> RowFeedback | No
     halves = halves.float() / (float(halves.abs().max()) or 1)
     # What rounding adds to a row is in proportion to its size.
     norms = torch.cat([each.float().norm(dim=1) for each in weight.split(1024)]).cpu()
-    noise = _in_blocks((norms / (float(norms.max()) or 1)).square()[:, None], halves.shape[-1])[..., 0]
+    noise = _in_blocks((norms / (float(norms.max()) or 1)).square()[:, None], halves.shape[-1])[
+        ..., 0
+    ]
     halves *= noise[..., None] * noise[:, None] > 0  # so that a pruned row stays zero
     order = (_diagonal(halves.sum(0)) * noise).argsort(descending=True, stable=True)
     blocks = torch.arange(len(order), device="cpu")[:, None]
