@@ -155,7 +155,7 @@ def test_only_one_blocks_weights_and_hessians_are_in_float_at_once(tiny_llama, m
 
 
 @pytest.mark.parametrize(
-    ("kind", "route"), [("gpt2", "native"), ("opt", "eager"), ("falcon", "eager")]
+    ("kind", "route"), [("gpt2", "native"), ("opt", "traced"), ("falcon", "eager")]
 )
 def test_other_architectures_write_their_own_calibration(tiny_llama, monkeypatch, kind, route):
     sizes = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2, "vocab_size": 257}
@@ -165,6 +165,8 @@ def test_other_architectures_write_their_own_calibration(tiny_llama, monkeypatch
     )
     original = transformers.AutoModelForCausalLM.from_config(config).eval()
     tokenizer, used = transformers.AutoTokenizer.from_pretrained(tiny_llama), []
+    if route == "eager":
+        monkeypatch.setattr(sampling, "_architecture", lambda *_: None)
     eager = sampling._sample_eagerly
     monkeypatch.setattr(sampling, "_sample_eagerly", lambda *a: used.append(1) or eager(*a))
     fast, balanced = (

@@ -46,9 +46,9 @@ def quantize(
         return model
 
     from anybit.integrations.transformers import mark_quantized, module_writer, own_tokenizer
-    from anybit.integrations.transformers.eager import sample_batch
     from anybit.integrations.transformers.encoder import encodes
     from anybit.integrations.transformers.quantizer_patches import loaded_revision
+    from anybit.integrations.transformers.sampling import SAMPLERS
 
     config = config.for_encoder() if encodes(model) else config
     with separate_experts(model), Workspace() as workspace:
@@ -56,7 +56,7 @@ def quantize(
         if tokenizer is None:
             tokenizer = own_tokenizer(model, calibration is None, loaded_revision(model))
         applied = quantize_targets(
-            model, targets, config, tokenizer, calibration, workspace, writer, sample_batch
+            model, targets, config, tokenizer, calibration, workspace, writer, SAMPLERS
         )
     mark_quantized(model, applied)
     return model

@@ -62,9 +62,16 @@ class Trace:
     keys: dict[str, str]  # the checkpoint's key for each weight that the module names otherwise
     unknown_keys: list[str]  # that the module has no place for
 
-    def write(self, g: Graph, w: NamedWeights) -> Graph:
-        writer, results = _Writer(self, g, w), list[Value]()
+    def write(
+        self, g: Graph, w: NamedWeights, after_layer: Callable[[int], object] | None = None
+    ) -> Graph:
+        """`after_layer` is called in each step with the number of each layer that has run."""
+        writer, results, layer = _Writer(self, g, w), list[Value](), None
         for index, step in enumerate(self.steps):
+            if after_layer and (index == self.tail or _layer_number(step) not in (None, layer)):
+                if layer is not None:
+                    g.exchange(lambda output, layer=layer: after_layer(layer), Value(1))
+                layer = _layer_number(step)
             inputs = [_view(results[number], *part) for number, *part in step["inputs"]]
             g.section = step["section"] if index < self.tail else "head"
             if index == self.tail:
@@ -73,6 +80,12 @@ class Trace:
             if index == self.hidden_states:
                 g.hidden_states = results[-1]
         return g
+
+
+def _layer_number(step: dict[str, Any]) -> int | None:
+    """Of a product in the model's list of layers."""
+    name = step["settings"]["layers"][0]["layer"] if step["op"] == "linears" else ""
+    return next((int(each) for each in name.split(".") if each.isdigit()), None)
 
 
 def _view(x: Value, offset: int = 0, width: int | None = None) -> Value:

@@ -15,7 +15,7 @@ from anybit.formats.spec import Parts
 from anybit.progress import progress
 from anybit.quantization.budget.allocation import Budget
 from anybit.quantization.budget.costs import measure_costs
-from anybit.quantization.calibration.sampling import EagerSampler, sample_windows
+from anybit.quantization.calibration.sampling import Samplers, sample_windows
 from anybit.quantization.calibration.sources import (
     TOKENS,
     Calibration,
@@ -60,7 +60,7 @@ def quantize_targets(
     calibration: Calibration,
     workspace: Workspace,
     writer: Writer,
-    eager: EagerSampler | None = None,
+    samplers: Samplers | None = None,
 ) -> QuantConfig:
     """Fits each target on its grid and hands it to the writer. Returns the settings as applied."""
     # Everything is checked before anything is replaced, so that an error loses nothing.
@@ -88,7 +88,9 @@ def quantize_targets(
         else:
             workspace.open(_fingerprint(model, targets, source, effort))
             check_resources(model, targets, effort, size, writer, workspace.stored_bytes())
-            targets, fitted = _calibrated(model, targets, source, budget, effort, workspace, eager)
+            targets, fitted = _calibrated(
+                model, targets, source, budget, effort, workspace, samplers
+            )
         writer.write(targets, fitted, config)
     return config
 
@@ -120,7 +122,7 @@ def _calibrated(
     budget: Budget | None,
     effort: str,
     workspace: Workspace,
-    eager: EagerSampler | None,
+    samplers: Samplers | None,
 ) -> _Result:
     """Each stage leaves its result in the workspace, and skips what it finds there."""
     is_causal_text = writes_text(model) and bool(source.prompts or source.is_text)
@@ -128,7 +130,7 @@ def _calibrated(
 
     if source.prompts:
         tokens = statistics_tokens(model, effort) - len(source.batches) * window_size(model)
-        windows = sample_windows(model, proxy, source.prompts, max(tokens, 1), eager)
+        windows = sample_windows(model, proxy, source.prompts, max(tokens, 1), samplers)
         batches = interleaved(as_batches(model, windows), source.batches)
     else:
         unseen = held_out_count(len(source.batches)) if effort == "best" else 0
@@ -155,7 +157,7 @@ def _calibrated(
     if effort == "best":
         batches = source.batches
         if source.prompts:
-            windows = sample_windows(model, proxy, source.prompts, TOKENS["best"][1], eager)
+            windows = sample_windows(model, proxy, source.prompts, TOKENS["best"][1], samplers)
             batches = as_batches(model, windows)
         result = distil(model, targets, result, proxy, batches, f"distilled-{Fingerprint(steps)}")
     return targets, map(result, targets)

@@ -9,11 +9,10 @@ import json
 import math
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
-from dataclasses import replace
+from collections.abc import Callable, Collection, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -36,7 +35,8 @@ from anybit.errors import (
 )
 from anybit.formats import FORMAT_VERSION
 from anybit.ir.values import Matrix
-from anybit.models import ARCHITECTURES
+from anybit.models import Architecture, read_architecture
+from anybit.models.traced import Trace
 from anybit.models.weights import Mapped
 from anybit.progress import progress
 from anybit.quantization.calibration.windows import window_size
@@ -52,13 +52,21 @@ _MIN_P = 0.01
 _LEAST_MEMORY = 2**28
 
 Prompts = Sequence[list[int]]
-# Continues prompts on a Transformers module, for an architecture that the engine has no graph for.
-EagerSampler = Callable[[Any, Prompts, Sequence[SamplingParams]], list[Completion]]
 _Sampler = Callable[[Prompts, Sequence[SamplingParams]], list[Completion]]
 
 
+@dataclass(frozen=True)
+class Samplers:
+    """For a Transformers model that the engine has no architecture for."""
+
+    # From its config and its weights' keys. Raises UnsupportedModelError.
+    trace: Callable[[Any, Collection[str]], Trace]
+    # Continues prompts on the module itself, where there is no trace.
+    eager: Callable[[Any, Prompts, Sequence[SamplingParams]], list[Completion]]
+
+
 def sample_windows(
-    model: Any, proxy: ProxyModel, prompts: Prompts, tokens: int, eager: EagerSampler | None
+    model: Any, proxy: ProxyModel, prompts: Prompts, tokens: int, samplers: Samplers | None
 ) -> list[Tensor]:
     """Asking for more tokens only adds windows to the end.
 
@@ -68,8 +76,8 @@ def sample_windows(
     steps = [f"text-{index}" for index in range(-(-tokens // (length * _BATCH)))]
     if todo := [index for index, step in enumerate(steps) if not workspace.has(step)]:
         with ExitStack() as stack:
-            sample = _native_sampler(model, proxy, length, stack) or partial(
-                _sample_eagerly, model, proxy, length, eager
+            sample = _native_sampler(model, proxy, length, samplers, stack) or partial(
+                _sample_eagerly, model, proxy, length, samplers
             )
             bar = stack.enter_context(progress("Sampling", len(steps), len(steps) - len(todo)))
             for index in todo:
@@ -115,11 +123,15 @@ def _texts(prompts: Prompts, completions: Sequence[Completion]) -> Tensor:
     return torch.tensor([each[:shortest] for each in texts], device="cpu")
 
 
+def _memory(model: Any, proxy: ProxyModel) -> int:
+    return max(_LEAST_MEMORY, working_bytes(model, proxy.targets))
+
+
 def _share_memory(
     model: Any, proxy: ProxyModel, length: int, element_bytes: int
 ) -> tuple[int, int]:
     """How many texts are written at once, and the bytes that their KV cache leaves for weights."""
-    memory = max(_LEAST_MEMORY, working_bytes(model, proxy.targets))
+    memory = _memory(model, proxy)
     count, text_bytes = _BATCH, length * element_bytes * _cached_values(model)
     while proxy.targets[0].parameter.is_cpu and count > 1 and count * text_bytes > memory:
         count //= 2
@@ -139,27 +151,38 @@ def _cached_values(model: Any) -> int:
 
 
 def _native_sampler(
-    model: Any, proxy: ProxyModel, length: int, stack: ExitStack
+    model: Any, proxy: ProxyModel, length: int, samplers: Samplers | None, stack: ExitStack
 ) -> _Sampler | None:
-    if model.config.model_type not in ARCHITECTURES:
-        return None
-    count, resident_bytes = _share_memory(model, proxy, length, element_bytes=1)
     if proxy.file.size + working_bytes(model, proxy.targets) > free_address_space():
         message = "The address space (ulimit -v) cannot hold the proxy, so sampling is slower."
         warnings.warn(message, stacklevel=2)
         return None
+    settings = json.loads(model.config.to_json_string(use_diff=False))
+    settings["quantization_config"] = {"quant_method": "anybit", "format_version": FORMAT_VERSION}
+    others = other_tensors(model, proxy.targets)
+    keys = [*others, *(target.key for target in proxy.targets)]
+    if (architecture := _architecture(model, settings, keys, samplers)) is None:
+        return None
+    count, resident_bytes = _share_memory(model, proxy, length, element_bytes=1)
+    cache_bytes = None
+    # Only the engine knows what its caches and states take, so they get all the memory.
+    if isinstance(architecture, Trace) and proxy.targets[0].parameter.is_cpu:
+        count, resident_bytes, cache_bytes = _BATCH, 0, _memory(model, proxy)
     config = EngineConfig(
         device=str(proxy.targets[0].parameter.device),
         max_seq_len=length,
         max_batch_size=count,
         kv_cache_dtype="int8",
+        kv_cache_bytes=cache_bytes,
     )
-    folder = _write_folder(model, proxy)
-    load = partial(
-        load_native, read_model=partial(Model, mapped=_map_weights(proxy, resident_bytes))
-    )
+    folder = proxy.workspace.folder / "floats"  # with all that it needs besides the matrices
+    with cache_errors():
+        folder.mkdir(exist_ok=True)
+        write_json(folder / "config.json", settings)
+        write_tensors(folder / "model.safetensors", others)
+    read = partial(Model, mapped=_map_weights(proxy, resident_bytes), architecture=architecture)
     try:
-        engine = stack.enter_context(Engine(folder, config, load))
+        engine = stack.enter_context(Engine(folder, config, partial(load_native, read_model=read)))
     except (UnsupportedModelError, CheckpointError) as error:
         if is_system_failure(error):
             raise
@@ -167,23 +190,22 @@ def _native_sampler(
     return engine.generate
 
 
-def _write_folder(model: Any, proxy: ProxyModel) -> Path:
-    """With all that the engine needs, besides the matrices."""
-    folder = proxy.workspace.folder / "floats"
-    settings = json.loads(model.config.to_json_string(use_diff=False))
-    settings["quantization_config"] = {"quant_method": "anybit", "format_version": FORMAT_VERSION}
-    with cache_errors():
-        folder.mkdir(exist_ok=True)
-        write_json(folder / "config.json", settings)
-        write_tensors(folder / "model.safetensors", other_tensors(model, proxy.targets))
-    return folder
+def _architecture(
+    model: Any, settings: dict[str, Any], keys: list[str], samplers: Samplers | None
+) -> Architecture | Trace | None:
+    with suppress(UnsupportedModelError, CheckpointError):
+        return read_architecture(settings)
+    with suppress(UnsupportedModelError):
+        return samplers.trace(model.config, keys) if isinstance(samplers, Samplers) else None
+    return None
 
 
 def _map_weights(proxy: ProxyModel, resident_bytes: int) -> Mapped:
     file, device = proxy.file, proxy.targets[0].parameter.device
     mapping = file.map()
     data = torch.frombuffer(mapping, dtype=torch.uint8)
-    matrices, layers = {}, defaultdict(list)
+    matrices = {}
+    lists: dict[str, dict[int, list[range]]] = defaultdict(lambda: defaultdict(list))
     for target in proxy.targets:
         place = file.places[target.key]
         own = data[place.start : place.stop].to(device)
@@ -191,7 +213,12 @@ def _map_weights(proxy: ProxyModel, resident_bytes: int) -> Mapped:
         if device.type != "cpu":
             drop_pages(mapping, place)
         elif block := block_of(target.key):
-            layers[int(block.rpartition(".")[2])].append(place)
+            name, _, number = block.rpartition(".")
+            lists[name][int(number)].append(place)
+    # A model that sees has its tower's layers too.
+    layers = max(
+        lists.values(), key=lambda own: sum(len(p) for ps in own.values() for p in ps), default={}
+    )
     # The last layers pass through memory, one at a time, until the rest fits.
     passing: dict[int, range] = {}
     excess = file.size - resident_bytes
@@ -212,12 +239,13 @@ def _sample_eagerly(
     model: Any,
     proxy: ProxyModel,
     length: int,
-    eager: EagerSampler | None,
+    samplers: Samplers | None,
     prompts: Prompts,
     params: Sequence[SamplingParams],
 ) -> list[Completion]:
-    if eager is None:
+    if samplers is None:
         raise _cannot_write("it is no Transformers model")
+    eager = getattr(samplers, "eager", samplers)
     count, _ = _share_memory(model, proxy, length, element_bytes=4)
     new = length - max(map(len, prompts))  # padding takes up positions too
     params = [replace(each, max_tokens=new) for each in params]
