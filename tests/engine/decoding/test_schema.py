@@ -146,3 +146,15 @@ def test_a_long_chain_of_references_does_not_overflow_the_stack(allows):
 def test_too_many_properties_are_refused_before_they_are_compiled():
     with pytest.raises(InputError, match="5,001 properties"):
         Output(json_schema={"items": {"properties": {str(at): {} for at in range(5001)}}})
+
+
+@pytest.mark.parametrize("draft", ["04", "07"])
+def test_older_drafts_are_enforced_or_refused(allows, draft):
+    named = {"$schema": f"http://json-schema.org/draft-{draft}/schema#"}
+    pair = {"items": [{"type": "null"}, {"$ref": "#/definitions/n"}], "additionalItems": False}
+    number = {"type": "integer", "minimum": 1, "exclusiveMinimum": True if draft == "04" else 1}
+    schema = named | pair | {"definitions": {"n": number}}
+    assert allows(schema, [None, 2], [None, 1], [None, 2, 2]) == [True, False, False]
+    for unknown in ({"dependencies": {"a": ["b"]}}, {"$recursiveRef": "#"}, {"not": {}}):
+        with pytest.raises(InputError, match="cannot be enforced"):
+            allows(named | unknown)

@@ -159,6 +159,8 @@ def test_a_strict_tool_is_held_once_the_model_opens_a_call(name):
     assert scripted(turn, "No need.")[1].text == "No need."
     wanted = SYNTAXES[name].written([{"name": "h", "arguments": {"n": 6}}])
     assert calls_of(scripted(turn, wanted)[1]) == [("f", {"n": 5})]
+    if SYNTAXES[name].ends_reasoning:
+        assert calls_of(scripted(turn, f"<think>Hm.{wanted}")[1]) == [("f", {"n": 5})]
 
 
 @pytest.mark.parametrize("name", SYNTAXES)

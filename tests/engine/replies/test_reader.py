@@ -89,6 +89,8 @@ SAMPLES = [
         "<tool_call><function=g><parameter=n>\n1\n</parameter></function></tool_call>",
         ("", "", [("f", {"s": "1", "b": True, "n": "many", "x": [1]}), ("g", {"n": "1"})]),
     ),
+    ("mistral", '<think>Hm.[TOOL_CALLS]f[ARGS]{"n": 1}\n</think>', ("Hm.", "", A)),
+    ("qwen-xml", "<think>Use <tool_call> now.</think>No.", ("Use <tool_call> now.", "No.", [])),
     ("glm", "<tool_call>f</tool_call>", ("", "", [("f", {})])),
     (
         "gemma4",

@@ -12,7 +12,7 @@ from trl import chat_template_utils as published
 from anybit.engine.replies.events import Reasoning, Text
 from anybit.engine.replies.options import ChatOptions, Tool
 from anybit.engine.replies.reader import Expected, ReplyReader
-from anybit.engine.replies.response_template import ResponseTemplate, TemplateReader
+from anybit.engine.replies.response_template import ResponseTemplate
 from anybit.engine.replies.syntaxes import SYNTAXES
 
 TYPES = {"city": "string", "days": "integer", "near": "array", "zip": "string"}
@@ -25,7 +25,7 @@ AS_CALL = {"type": "function", "function": {"name": "{name}", "arguments": "{con
 def ours(template, prefix, pieces, ends=()):
     template = ResponseTemplate(template)
     expected = Expected(syntax=SYNTAXES["hermes"], tools={"weather": TOOL.schema})
-    reader = TemplateReader(template, expected, template.begun(prefix), ends)
+    reader = template.reader(expected, template.begun(prefix), ends)
     for piece in pieces:
         reader.read(piece, is_last=False)
     reader.read("", is_last=True)

@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from anybit.engine.decoding.grammar import Constraint
 from anybit.engine.decoding.schema_rules import MARKER
@@ -16,7 +16,6 @@ from anybit.engine.replies.guide import Guide, Rules
 from anybit.engine.replies.habits import PROBE_TOOL, Habits, described
 from anybit.engine.replies.options import EFFORTS, ChatOptions
 from anybit.engine.replies.reader import Expected, Reader, ReplyReader, Stage
-from anybit.engine.replies.response_template import ResponseTemplate, TemplateReader
 from anybit.engine.replies.syntaxes import (
     CHANNEL,
     HARMONY_THINKING,
@@ -32,6 +31,9 @@ from anybit.engine.text.detokenizer import Detokenizer
 from anybit.engine.text.messages import REASONING_KEYS, with_mended_arguments
 from anybit.engine.text.tokenizer import Chat
 from anybit.errors import InputError, OptionError, suggestion
+
+if TYPE_CHECKING:
+    from anybit.engine.replies.response_template import ResponseTemplate
 
 # Tokens of reasoning, for a template that has no word for the effort.
 _BUDGETS = {"none": 0, "minimal": 128, "low": 1024, "medium": 8192}
@@ -171,13 +173,16 @@ class Chats:
             return self._response_template.thinking
         backend = self._tokenizer.backend
         written = [each for each in THINKINGS if each.closing in self._habits.source]
-        known = [each for each in THINKINGS if backend.token_to_id(each.closing) is not None]
+        known = [each for each in THINKINGS if backend and backend.token_to_id(each.closing)]
         return next(iter(written + known), None)
 
     @cached_property
-    def _response_template(self) -> ResponseTemplate | None:
+    def _response_template(self) -> "ResponseTemplate | None":
         if (given := self._tokenizer.response_template) is None:
             return None
+        # Most models have none, and start sooner without the regex library.
+        from anybit.engine.replies.response_template import ResponseTemplate
+
         try:
             return ResponseTemplate(given)
         except ValueError as error:
@@ -185,7 +190,7 @@ class Chats:
             return None
 
     @cached_property
-    def _overriding_template(self) -> ResponseTemplate | None:
+    def _overriding_template(self) -> "ResponseTemplate | None":
         """The model's own, unless it says what the family's syntax does, whose calls can stream."""
         template, syntax, thinking = self._response_template, self._own_syntax, self._thinking
         if not template or self._tool_format:
@@ -195,7 +200,7 @@ class Chats:
         expected = Expected(syntax=syntax, tools={PROBE_TOOL.name: PROBE_TOOL.schema})
 
         def read(text: str) -> Any:
-            reader = TemplateReader(template, expected, "", ())
+            reader = template.reader(expected)
             reader.read(text, is_last=True)
             return reader.reply
 
@@ -222,7 +227,7 @@ class Turn:
     holds_calls: bool
     is_plain: bool  # the tools are explained in words, since the template cannot show them
     budget: int | None
-    template: ResponseTemplate | None
+    template: "ResponseTemplate | None"
     begun: str  # the part of the reply that is in the prompt
 
     def reader(self) -> Reader:
@@ -231,7 +236,7 @@ class Turn:
             return ReplyReader(self.expected)
         ends = sorted({*self._end_ids, *self.inputs.defaults.eos_token_ids})
         texts = [self.inputs.tokenizer.decode([each], False) for each in ends if each >= 0]
-        return TemplateReader(self.template, self.expected, self.begun, texts)
+        return self.template.reader(self.expected, self.begun, texts)
 
     def requests(self, params: SamplingParams) -> list[Request]:
         """One for each of `n`. This compiles the grammars."""
@@ -324,7 +329,8 @@ class Turn:
 def _text_of(message: Mapping[str, Any]) -> str:
     content = message.get("content") or ""
     parts: Sequence[Any] = content if isinstance(content, list) else [content]
-    return "".join(each if isinstance(each, str) else each.get("text", "") for each in parts)
+    texts = (each.get("text") if isinstance(each, Mapping) else each for each in parts)
+    return "".join(each for each in texts if isinstance(each, str))
 
 
 def _stage(thinking: Thinking | None, cue: str, begun: str | None) -> Stage:

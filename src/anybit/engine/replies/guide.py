@@ -98,7 +98,7 @@ class Guide:
         """The token that ended the reasoning may have begun the answer too."""
         thinking = self._rules.expected.thinking
         begun = self._tail.rpartition(thinking.closing)[2] if thinking else ""
-        self._cut = []
+        begun, self._cut = self._reader.open_call or begun, []
         self._live = [found for each in self._rules.answers if (found := each.after(begun))]
         if self._rules.answers and not self._live:
             raise AnybitError("The model began its answer in a way that cannot be held. Try again.")

@@ -83,39 +83,53 @@ class ReplyReader:
             space = yield from cursor.spaces()
             self.is_reasoning = bool((yield from cursor.take(thinking.opening)))
         if thinking and self.is_reasoning:
-            yield from cursor.until((thinking.closing,), self._reasoning)
-            space, follows_marker, self.is_reasoning = "", True, False
+            yield from self._read_reasoning(thinking.closing)
+            space, follows_marker = "", True
         if expected.tools or thinking:
             space += yield from cursor.spaces()
+        if self.is_full:
+            return
         if expected.is_verbatim and thinking and not expected.has_begun_answer:
             self._text(space.lstrip("\n"))
         elif not follows_marker:
             self._text(space)
         yield from self._answer()
 
+    def _read_reasoning(self, closing: str) -> Reading[None]:
+        opener = self._syntax.ends_reasoning if self._expected.tools else ""
+        while self.is_reasoning:
+            found = yield from self._cursor.until((closing, opener or closing), self._reasoning)
+            self.is_reasoning = False
+            if opener and found == opener:
+                yield from self._read_calls(opener, self._syntax.openers[opener], self._reasoning)
+                self.is_reasoning = not self._transcript.calls  # it only spoke of the marker
+                if not self.is_reasoning:
+                    yield from self._cursor.spaces()
+                    yield from self._cursor.take(closing)
+
     def _answer(self) -> Reading[None]:
         cursor, syntax, expected = self._cursor, self._syntax, self._expected
         openers = tuple(syntax.openers) if expected.tools else ()
         bare = syntax.bare_openers if expected.tools and not expected.has_begun_answer else {}
         if opener := (yield from cursor.ahead(*bare)):
-            yield from self._read_calls("", bare[opener])
+            yield from self._read_calls("", bare[opener], self._text)
         opener = yield from cursor.take(*openers)
         while not self.is_full:
             if opener:
-                yield from self._read_calls(opener, syntax.openers[opener])
+                yield from self._read_calls(opener, syntax.openers[opener], self._text)
                 if self.is_full:
                     return
             is_text = expected.is_verbatim and not self._transcript.calls
             if not (opener := (yield from cursor.until(() if is_text else openers, self._text))):
                 return
 
-    def _read_calls(self, written: str, meant: str) -> Reading[None]:
+    def _read_calls(self, written: str, meant: str, otherwise: Prose) -> Reading[None]:
         self._cursor.mark(written)
         self._opener = (written, meant)
         try:
             yield from self._calls.read(meant, is_bare=not written)
         except MalformedError:  # nothing that the model wrote is lost
-            self._text(self._cursor.since_mark)
+            otherwise(self._cursor.since_mark)
         self._opener = None
 
     def _messages(self) -> Reading[None]:
@@ -129,7 +143,7 @@ class ReplyReader:
             if has_header and (yield from cursor.ahead(START, CHANNEL, MESSAGE, "to=")):
                 found = yield from cursor.until((MESSAGE, *openers), header.append)
                 if found in openers:
-                    yield from self._read_calls(found, openers[found])
+                    yield from self._read_calls(found, openers[found], self._text)
                     if self.is_full:
                         return
                 self.is_reasoning = found == MESSAGE and f"{CHANNEL}analysis" in "".join(header)

@@ -5,7 +5,7 @@ field may have no opening, and takes the text between the others.
 """
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -80,15 +80,19 @@ class ResponseTemplate:
             return Thinking(opening.strip(), closing.strip(), closing)
         return None
 
+    def reader(
+        self, expected: Expected, begun: str = "", end_tokens: Sequence[str] = ()
+    ) -> "_TemplateReader":
+        """`end_tokens` are never in the text, though a pattern may count on one."""
+        return _TemplateReader(self, expected, begun, end_tokens)
+
     def begun(self, prompt: str) -> str:
         """What the prompt has written of the reply."""
         anchors = list(self._anchor.whole.finditer(prompt)) if self._anchor else []
         return prompt[anchors[-1].end() :] if anchors else ""
 
 
-class TemplateReader:
-    """`end_tokens` are never in the text, though a pattern may count on one."""
-
+class _TemplateReader:
     def __init__(
         self, template: ResponseTemplate, expected: Expected, begun: str, end_tokens: Sequence[str]
     ) -> None:
@@ -141,13 +145,14 @@ class TemplateReader:
     def _step(self, is_last: bool) -> bool:
         """Passes the next delimiter, if there certainly is one."""
         buffer, certain, matches = self._buffer, len(self._buffer), []
+        is_in_region = self._field is not self._template.default
         for delimiter, opened in self._watched():
             if not is_last and (undecided := self._search(delimiter.undecided, partial=True)):
                 certain = min(certain, undecided.start())
             if match := self._search(delimiter.whole, partial=False):
                 if not is_last and buffer[match.end() : match.end() + 2] in ("", "\n"):  # as for $
                     certain = min(certain, match.start())
-                elif match[0] or (opened and match.start() < len(buffer)):
+                elif match[0] or (match.start() < len(buffer) if opened else is_in_region):
                     matches.append((match, opened))
         first = min(matches, key=lambda each: (each[0].start(), -each[0].end()), default=None)
         if first and first[0].start() < certain:
@@ -178,14 +183,11 @@ class TemplateReader:
         return found
 
     def _finish(self) -> None:
-        size, closing = len(self._buffer), self._field and self._field.closing
-        start = max(self._at, size - _SHORT)
-        ends = (closing.whole.search(self._buffer + each, start) for each in self._end_tokens)
-        match = (
-            next((each for each in ends if each and each.start() <= size), None)
-            if closing
-            else None
-        )
+        size, match = len(self._buffer), None
+        if self._field and (closing := self._field.closing):
+            start = max(self._at, size - _SHORT)
+            ends = (closing.whole.search(self._buffer + each, start) for each in self._end_tokens)
+            match = next((each for each in ends if each and each.start() <= size), None)
         self._pass(match.start() if match else size)
         self._close(match, is_last=True)
 
@@ -258,6 +260,6 @@ class TemplateReader:
         return name, literals.to_json(f"{{{', '.join(pairs)}}}")  # which refuses NaN
 
 
-def _captures(match: Any) -> Mapping[str, str] | Any:
+def _captures(match: Any) -> dict[str, str]:
     named = match.groupdict() if match else {}
     return {name: text for name, text in named.items() if text is not None}

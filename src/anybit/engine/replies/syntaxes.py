@@ -50,6 +50,7 @@ class Syntax:
     # What begins calls, and how much of `opening` and `before_name` it stands for.
     openers: Mapping[str, str] = field(hash=False)
     bare_openers: Mapping[str, str] = field(default_factory=dict, hash=False)  # at the start only
+    ends_reasoning: str = ""  # an opener with which its models call without closing their reasoning
     other_markers: str = ""
     end_tokens: tuple[str, ...] = ()  # after calls; a generation_config.json may lack them
 
@@ -103,6 +104,7 @@ _DEEPSEEK: dict[str, Any] = {
 _MISTRAL: dict[str, Any] = {
     "shape": "mistral",
     "openers": {"[TOOL_CALLS]": "[TOOL_CALLS]"},
+    "ends_reasoning": "[TOOL_CALLS]",
     "other_markers": "[ARGS][CALL_ID]",
 }
 _IN_A_LIST: dict[str, Any] = {
@@ -123,6 +125,7 @@ SYNTAXES: Mapping[str, Syntax] = MappingProxyType(
             separator="\n",
             tags=Tags("<parameter=", ">\n", "\n</parameter>"),
             openers={"<tool_call>": "<tool_call>", "<function=": "<tool_call>\n<function="},
+            ends_reasoning="<tool_call>",
         ),
         "glm": Syntax(
             sign=r"<tool_call>[\w-]+\s*<arg_key>",
@@ -151,6 +154,7 @@ SYNTAXES: Mapping[str, Syntax] = MappingProxyType(
             after_arguments="<tool_call|>",
             quote='<|"|>',
             openers={"<|tool_call>": "<|tool_call>"},
+            ends_reasoning="<|tool_call>",
             end_tokens=("<|tool_response>", "<turn|>"),
         ),
         "harmony": Syntax(
