@@ -10,10 +10,10 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 MEMORY = 6
-LOOKAHEAD = 16  # columns that a search sees beyond those that it settles
+LOOKAHEAD = 32  # columns that a search sees beyond those that it settles
 MAX_COLS = 256  # of one search
 _STATES = 2**MEMORY
-_OWN_MISSES = 16  # that each survivor feeds back for itself
+OWN_MISSES = 16  # that each survivor feeds back for itself
 
 
 class Feedback(NamedTuple):
@@ -83,10 +83,10 @@ class _Search:
     def _forward_with(self, feedback: Feedback) -> Tensor:
         """Each survivor aims at a value of its own, which makes up for its latest misses. Older
         ones are taken from the best survivor, as are the four levels to choose from."""
-        aims, shares, offered = self.aims, pad(feedback.shares, (_OWN_MISSES, 0)), []
-        misses = aims.new_zeros(*self.totals.shape, _OWN_MISSES)
+        aims, shares, offered = self.aims, pad(feedback.shares, (OWN_MISSES, 0)), []
+        misses = aims.new_zeros(*self.totals.shape, OWN_MISSES)
         for col in range(len(aims)):
-            own = aims[col] + misses @ shares[col, col : col + _OWN_MISSES]
+            own = aims[col] + misses @ shares[col, col : col + OWN_MISSES]
             best = self.totals.argmin(0, keepdim=True)
             aims[col + 1 :] += shares[col + 1 :, col, None] * misses[..., 0].gather(0, best)
             offered.append(self._nearest(own.gather(0, best)[0]))

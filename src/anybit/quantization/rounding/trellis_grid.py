@@ -12,16 +12,16 @@ from anybit.formats.codes import pack_codes
 from anybit.formats.rotation import rotate
 from anybit.formats.spec import MAX_TRELLIS_COLS
 from anybit.formats.trellis import column_scales, in_level_units, levels_of
-from anybit.formats.viterbi import LOOKAHEAD, MAX_COLS, MEMORY, Feedback
+from anybit.formats.viterbi import LOOKAHEAD, MAX_COLS, MEMORY, OWN_MISSES, Feedback
 from anybit.quantization.rounding.feedback import damping_shares, factor
 from anybit.quantization.rounding.format_grid import FormatGrid
 from anybit.quantization.rounding.grid import Objective, Shape
 
-_EVENNESS = 1.0  # of the column scales, for an ordinary column and not for an outlier
+_EVENNESS = 8  # so that only a column with many times the mean effect is scaled by its importance
 # A plain search is blind to its own errors, which costs more the more columns it settles. The
-# longest run is taken whose cost is within a share of its loss. Past a larger share, feedback
-# inside the search is worth ten times the time.
-_RUNS, _SHARE_FOR_LONGER, _SHARE_FOR_FEEDBACK = (MAX_COLS - LOOKAHEAD, 128, 64, 32), 0.012, 0.03
+# longest run is taken for which that adds little to the loss. If there is none, feedback inside
+# the search is worth ten times the time.
+_RUNS, _TOLERANCE = (MAX_COLS - LOOKAHEAD, 128, 64), 0.015
 _PANEL = 256  # columns whose errors are passed on together
 _CHUNK = 128  # rows of the Hessian that are rotated at once
 
@@ -96,12 +96,12 @@ def _plan_windows(feedback: Tensor, importance: Tensor) -> list[_Window]:
             (importance[here] @ block.square().sum(1) - importance[here].sum()) / len(block)
         )
 
-    end = len(importance) - LOOKAHEAD
+    end = len(importance) - OWN_MISSES  # for so few, the feedback inside a search is exact
     windows = [_window(feedback, importance, slice(end, len(importance)), is_blind=False)]
     while end:
-        run = next((each for each in _RUNS if blindness(each) < _SHARE_FOR_LONGER), _RUNS[-1])
-        places = slice(max(0, end - run), end + LOOKAHEAD)
-        windows.append(_window(feedback, importance, places, blindness(run) < _SHARE_FOR_FEEDBACK))
+        run = next((each for each in _RUNS if blindness(each) < _TOLERANCE), None)
+        places = slice(max(0, end - (run or _RUNS[-1])), end + LOOKAHEAD)
+        windows.append(_window(feedback, importance, places, is_blind=run is not None))
         end = places.start
     return windows[::-1]
 
