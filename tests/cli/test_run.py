@@ -1,10 +1,17 @@
 import io
 import json
 import os
+import re
 import subprocess
 import sys
 
+import pytest
+from tokenizers import Tokenizer
+
 from anybit.apps import chat
+from anybit.cli import main
+from anybit.cli.arguments import parse_arguments
+from anybit.engine.decoding.sampler import Sampler
 
 
 def test_the_main_job_answers_in_4_gb_and_then_starts_from_the_cache(hub):
@@ -40,6 +47,60 @@ def test_a_chat_remembers_earlier_turns(anybit, quantized_llama, monkeypatch):
     out = anybit("run", quantized_llama, "--max-tokens", 5, "--system", "Be brief.")
     assert [turn["content"] for turn in seen[1][:2]] == ["Be brief.", "one"] and len(seen) == 2
     assert out.startswith(seen[1][2]["content"] + "\n")
+
+
+@pytest.mark.parametrize(
+    ("typed", "prompt"),
+    [
+        ("why is it blue", "why is it blue"),
+        ("--seed 1 why is it", "why is it"),
+        ("what is --seed 1 -5 - 3", "what is -5 - 3"),
+        ("--seed 1 -", "-"),
+        ("--seed 1 explain -- ls -la", "explain ls -la"),
+        ("explain -- ls -la", "explain ls -la"),
+    ],
+)
+def test_a_prompt_needs_no_quotes(typed, prompt):
+    assert " ".join(parse_arguments(["run", "model", *typed.split()]).prompt) == prompt
+
+
+def test_a_mistyped_flag_is_no_part_of_the_prompt(capsys):
+    with pytest.raises(SystemExit):
+        parse_arguments(["run", "model", "why", "--sede", "1"])
+    assert "--sede" in capsys.readouterr().err
+
+
+def test_the_device_is_told_when_it_is_news_or_asked_for(quantized_llama, capsys, tmp_path):
+    def told(*flags):
+        assert main(["run", str(quantized_llama), "Hi", "you", "--max-tokens", "7", *flags]) == 0
+        return capsys.readouterr().err
+
+    (config := tmp_path / "config.json").write_text('{"device": "cpu"}')
+    assert "Running on" in told() and "Running on" not in (quiet := told())
+    assert "a second" not in quiet and "Running on" in (verbose := told("--verbose"))
+    assert re.search(r"prompt: 24 tokens, [\d,.]+ a second; answer: 7 tokens, [\d,.]+ a", verbose)
+    assert "The config asks for cpu" in told("--engine-config", str(config))
+
+
+def test_reasoning_goes_to_stderr_and_may_be_long(quantized_llama, monkeypatch, capsys):
+    template = quantized_llama / "chat_template.jinja"
+    template.write_text("{# <think></think> #}" + template.read_text())
+    monkeypatch.setattr(chat, "_MAX_TOKENS", 5)
+    script = []
+    monkeypatch.setattr(Sampler, "choose", lambda *_: script.pop(0))
+    tokenizer = Tokenizer.from_file(str(quantized_llama / "tokenizer.json"))
+    script += tokenizer.encode("<think>\nLet me see.\n</think>\n\nFour.<end>").ids
+    assert main(["run", str(quantized_llama), "2+2?"]) == 0
+    out, err = capsys.readouterr()
+    assert out == "Four.\n" and err.endswith("\nLet me see.\n\n")
+
+
+def test_a_model_without_a_template_continues_the_prompt(anybit, quantized_llama):
+    from anybit import Engine, SamplingParams
+
+    (quantized_llama / "chat_template.jinja").unlink()
+    (found,) = Engine.from_pretrained(quantized_llama).generate("Hi", SamplingParams(max_tokens=20))
+    assert anybit("run", quantized_llama, "Hi", "--max-tokens", 20) == found.text + "\n"
 
 
 def test_a_seed_repeats_a_sample(anybit, quantized_llama):

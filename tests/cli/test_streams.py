@@ -4,11 +4,14 @@ import os
 import subprocess
 import sys
 import threading
+from unittest.mock import Mock
 
 import pytest
 
 from anybit.apps.chat import Chat
 from anybit.cli import main, streams
+from anybit.cli.commands import run
+from anybit.engine.replies.events import Text
 
 
 @pytest.fixture
@@ -17,9 +20,7 @@ def ask(quantized_llama, monkeypatch, capsys):
 
     def ask(stdin, prompt="Why?"):
         messages = []
-        monkeypatch.setattr(
-            Chat, "reply", lambda self, text, show, _: messages.append(text) or True
-        )
+        monkeypatch.setattr(run, "show_reply", lambda chat, text, *_: messages.append(text))
         monkeypatch.setattr(sys, "stdin", stdin)
         with stdin:
             assert main(["run", str(quantized_llama), prompt]) == (not messages)
@@ -91,7 +92,7 @@ def test_a_slow_writer_is_waited_for(ask, monkeypatch, prompt, first):
 
 
 def test_what_an_encoding_lacks_is_escaped(quantized_llama, monkeypatch):
-    monkeypatch.setattr(Chat, "reply", lambda self, text, show, _: show("é → 天") or True)
+    monkeypatch.setattr(Chat, "reply", lambda self, text, show, _: show(Text("é → 天")) or Mock())
     with contextlib.redirect_stdout(io.TextIOWrapper(io.BytesIO(), "cp1252")) as out:
         assert main(["run", str(quantized_llama), "Hi"]) == 0
     assert out.buffer.getvalue().rstrip() == b"\xe9 \\u2192 \\u5929"

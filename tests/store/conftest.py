@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -110,3 +111,17 @@ def own_hub(tmp_path, monkeypatch):
 @pytest.fixture
 def go_offline(monkeypatch):
     return lambda: monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+
+
+@pytest.fixture
+def made(_quantized_llama, monkeypatch):
+    """The sources that were quantized. One fit serves for all, with each one's own template."""
+    sources, template = [], "chat_template.jinja"
+
+    def quantize(model, output, config):
+        sources.append(model)
+        shutil.copytree(_quantized_llama, output, dirs_exist_ok=True)
+        shutil.copyfile(Path(model, template), output / template)
+
+    monkeypatch.setattr("anybit.integrations.transformers.quantize.quantize_to_folder", quantize)
+    return sources

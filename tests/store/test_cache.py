@@ -1,4 +1,5 @@
 import contextlib
+import dataclasses
 import json
 import os
 import shutil
@@ -17,8 +18,9 @@ from anybit.apps.open_model import open_folder
 from anybit.cli import options
 from anybit.cli.arguments import parse_arguments
 from anybit.store import latest
-from anybit.store.cache import RECORD, Entry
+from anybit.store.cache import Entry
 from anybit.store.hub import HubModel
+from anybit.store.records import RECORD
 from anybit.store.resolve import resolve
 from anybit.store.root import cache_root
 
@@ -27,20 +29,6 @@ STORED = Path(__file__).parents[1] / "stored/version1/model"
 # What the release called its entries for NAME, and for NAME/a.gguf.
 RELEASED_COPY, RELEASED_GGUF = "model-any4-e52237f555bf64c7", "a.gguf-converted-1af5efc240db2a47"
 TEMPLATE = "chat_template.jinja"
-
-
-@pytest.fixture
-def made(_quantized_llama, monkeypatch):
-    """The sources that were quantized. One fit serves for all, with each one's own template."""
-    sources = []
-
-    def quantize(model, output, config):
-        sources.append(model)
-        shutil.copytree(_quantized_llama, output, dirs_exist_ok=True)
-        shutil.copyfile(Path(model, TEMPLATE), output / TEMPLATE)
-
-    monkeypatch.setattr("anybit.integrations.transformers.quantize.quantize_to_folder", quantize)
-    return sources
 
 
 def run(model=NAME):
@@ -245,6 +233,16 @@ def test_the_releases_entries_serve_after_the_formats_version_rises(
     assert json.loads((folder / RECORD).read_text())["model"] == NAME
     for path in STORED.iterdir():
         assert (folder / path.name).read_bytes() == path.read_bytes()
+
+
+def test_a_new_setting_changes_a_key_only_when_it_is_used(own_hub, tiny_llama, made):
+    @dataclasses.dataclass(frozen=True)
+    class Later(QuantConfig):
+        novelty: int = 0
+
+    own_hub.push(NAME, tiny_llama)
+    folder = released_entry()
+    assert open_folder(NAME, Later()) == folder != open_folder(NAME, Later(novelty=1))
 
 
 @pytest.mark.parametrize("fault", ["newer commit", "newer date", "truncated"])

@@ -14,7 +14,7 @@ from anybit import AnybitError
 from anybit.apps.open_model import open_folder, open_model
 from anybit.checkpoint.tensors import weight_files
 from anybit.cli.arguments import parse_arguments
-from anybit.cli.commands import COMMANDS
+from anybit.cli.commands import CACHE_COMMANDS, COMMANDS
 from anybit.store.resolve import resolve
 
 NAME = "owner/model"
@@ -134,7 +134,7 @@ def test_a_revision_is_a_branch_or_a_commit_of_a_hub_model(own_hub, tiny_llama):
             resolve(model)
 
 
-@pytest.mark.parametrize("command", COMMANDS)
+@pytest.mark.parametrize("command", [each for each in COMMANDS if each not in CACHE_COMMANDS])
 def test_every_command_takes_a_revision(command):
     needed = {
         "quantize": ["-o", "out"],

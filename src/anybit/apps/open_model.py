@@ -3,14 +3,17 @@
 import warnings
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from anybit.checkpoint.config import quantization_entry, stated_quantization
 from anybit.checkpoint.side_files import has_tokenizer
 from anybit.errors import CheckpointError, InputError
 from anybit.quantization.config import QuantConfig
-from anybit.store.cache import CONVERTED, Entry
+from anybit.store.cache import Entry
 from anybit.store.hub import HubModel
+from anybit.store.records import CONVERTED, FIRST_SETTINGS
 from anybit.store.resolve import Resolved, find_base, resolve
 from anybit.store.sentence_models import is_encoder
 
@@ -79,78 +82,62 @@ class _Opening:
         return source
 
     def _cached(self, source: Resolved) -> Entry | None:
-        """The entry that would answer this request, if there is one."""
-        for config in (self.quantize, self.quantize.for_encoder()) if self.quantize else ():
-            copy = Entry(source, config.to_dict())
-            if copy.folder.exists() and config == _suited(self.quantize or config, copy.folder):
-                return copy
-        if self.quantize and self._asks_for_a_size:
-            copy = _requantized(source, self.quantize)
-            return copy if copy.folder.exists() else None
+        """The entry that would answer this request, told from the cache alone."""
+        if copy := self._existing_copy(source):
+            return copy
         converted = Entry(source, CONVERTED)
-        if not converted.is_whole() or (self.quantize and not quantization_entry(converted.folder)):
+        if self._asks_for_a_size or not converted.is_whole():
+            return None
+        if self.quantize and not quantization_entry(converted.folder):
             return None
         self._check_settings(source.name, converted.folder)
         return converted
 
+    def _existing_copy(self, source: Resolved) -> Entry | None:
+        """A copy's own files show whether the model is an encoder, whose default differs."""
+        if not (given := self.quantize):
+            return None
+        for config in (given, given.for_encoder()):
+            copy = _copy_entry(source, config)
+            if copy.folder.exists() and config == _suited(given, copy.folder):
+                return copy
+        further = _copy_entry(source, given, is_further=True)
+        return further if self._asks_for_a_size and further.folder.exists() else None
+
     @property
     def _asks_for_a_size(self) -> bool:
         """Only that has another library's checkpoint quantized further."""
-        return bool({"format", "bits", "size"} & set(self.asked))
+        return bool(self.quantize and {"format", "bits", "size"} & set(self.asked))
 
     def _folder(self, source: Resolved) -> Path:
-        if (
-            self.quantize
-            and self._asks_for_a_size
-            and source.kind in ("foreign", "gguf")
-            and not Entry(source, self.quantize.to_dict()).folder.exists()  # of a GGUF of floats
-        ):
-            return self._quantized_further(source, self.quantize)
+        config, is_imported = self.quantize, source.kind in ("foreign", "gguf")
+        if config and is_imported and self._asks_for_a_size:
+            # A GGUF file of floats may have been quantized so without being asked.
+            copy = self._existing_copy(source) or _copy_entry(source, config, is_further=True)
+            return self._quantized(copy, config, lambda: source.name)
         if source.kind != "gguf":
             self._check_settings(source.name, source.path)
-        if source.kind in ("float", "anybit"):
-            if self.quantize and source.kind == "float":
-                return self._quantized(source, source.path, self.quantize)
-            return source.fetch()
-        from anybit.conversion.convert import converted_folder
+        if is_imported:
+            from anybit.conversion.convert import converted_folder
 
-        folder = converted_folder(source)
-        if self.quantize and not quantization_entry(folder):  # a GGUF file of floats
-            return self._quantized(source, folder, self.quantize)
-        self._check_settings(source.name, folder)
-        return folder
+            folder = converted_folder(source)
+            self._check_settings(source.name, folder)
+        else:
+            folder = source.path
+        if not config or source.kind == "anybit" or quantization_entry(folder):
+            return folder if is_imported else source.fetch()
+        config = _suited(config, folder)
+        floats = partial(_fetched_floats, source, folder)
+        return self._quantized(_copy_entry(source, config), config, floats)
 
-    def _quantized(self, source: Resolved, floats: Path, config: QuantConfig) -> Path:
-        config = _suited(config, floats)
-        entry = Entry(source, config.to_dict())
-
-        def make(output: Path) -> None:
-            from anybit.integrations.transformers.models import check_writes_text, load_config
-            from anybit.integrations.transformers.quantize import quantize_to_folder
-            from anybit.integrations.transformers.tokenizer import load_tokenizer
-
-            if not is_encoder(floats):
-                check_writes_text(floats)
-            if source.kind == "float":
-                source.fetch()
-            # Without its tokenizer the fit would be unweighted, and would be kept for good.
-            if has_tokenizer(floats) or (source.snapshot and not source.snapshot.is_online):
-                load_tokenizer(str(floats), load_config(floats))
-            if self.announce:
-                self.announce(entry.folder)
-            quantize_to_folder(str(floats), output, config)
-
-        return entry.get(make)
-
-    def _quantized_further(self, source: Resolved, config: QuantConfig) -> Path:
-        entry = _requantized(source, config)
-
+    def _quantized(self, entry: Entry, config: QuantConfig, get_model: Callable[[], str]) -> Path:
         def make(output: Path) -> None:
             from anybit.integrations.transformers.quantize import quantize_to_folder
 
+            model = get_model()
             if self.announce:
                 self.announce(entry.folder)
-            quantize_to_folder(source.name, output, config)
+            quantize_to_folder(model, output, config)
 
         return entry.get(make)
 
@@ -177,9 +164,30 @@ class _Opening:
                 )
 
 
-def _requantized(source: Resolved, config: QuantConfig) -> Entry:
-    """Its key differs from the default one, which a run without options would find."""
-    return Entry(source, config.to_dict() | {"requantized": True})
+def _copy_entry(source: Resolved, config: QuantConfig, is_further: bool = False) -> Entry:
+    """A model that is quantized further has a key which a run without options does not find."""
+    return Entry(source, _key_settings(config) | ({"requantized": True} if is_further else {}))
+
+
+def _key_settings(config: QuantConfig) -> dict[str, Any]:
+    given, defaults = config.to_dict(), type(config)().to_dict()
+    chosen = {name: value for name, value in given.items() if value != defaults[name]}
+    return {name: given[name] for name in FIRST_SETTINGS} | chosen
+
+
+def _fetched_floats(source: Resolved, folder: Path) -> str:
+    """Refuses, before the download where it can, what should not be quantized."""
+    from anybit.integrations.transformers.models import check_writes_text, load_config
+    from anybit.integrations.transformers.tokenizer import load_tokenizer
+
+    if not is_encoder(folder):
+        check_writes_text(folder)
+    if source.kind == "float":
+        source.fetch()
+    # Without its tokenizer the fit would be unweighted, and would be kept for good.
+    if has_tokenizer(folder) or (source.snapshot and not source.snapshot.is_online):
+        load_tokenizer(str(folder), load_config(folder))
+    return str(folder)
 
 
 def _suited(config: QuantConfig, folder: Path) -> QuantConfig:

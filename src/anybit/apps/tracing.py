@@ -15,7 +15,7 @@ from anybit.checkpoint.tensors import TensorFiles, has_weights, weight_files
 from anybit.errors import CheckpointError, UnsupportedModelError
 from anybit.models import Architecture, read_architecture
 from anybit.models.traced import Trace
-from anybit.store.root import cache_root
+from anybit.store.notes import trace_file
 
 
 def find_architecture(folder: Path, by_config: bool = False) -> Architecture | Trace:
@@ -29,7 +29,7 @@ def find_architecture(folder: Path, by_config: bool = False) -> Architecture | T
     keys = (
         None if by_config or not has_weights(folder) else sorted(TensorFiles(weight_files(folder)))
     )
-    path = cache_root() / "traces" / f"{_digest(settings, keys)}.json"
+    path = trace_file(_digest(settings, keys), folder if keys else folder / "config.json")
     found = _read(path) or _traced(folder, keys, path)
     if isinstance(found, str):
         raise UnsupportedModelError(found)

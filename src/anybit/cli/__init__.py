@@ -11,7 +11,7 @@ from typing import Any
 
 from anybit.cli import options, streams
 from anybit.cli.arguments import parse_arguments
-from anybit.cli.commands import COMMANDS
+from anybit.cli.commands import CACHE_COMMANDS, COMMANDS
 from anybit.errors import AnybitError, InputError, first_line
 from anybit.import_hook import import_after
 
@@ -48,6 +48,9 @@ def _dispatch(arguments: Namespace) -> int:
 
 
 def _execute(arguments: Namespace) -> None:
+    if arguments.command in CACHE_COMMANDS:
+        COMMANDS[arguments.command].execute(arguments)
+        return
     options.ask_hub_early(arguments)
     import torch
 

@@ -1,25 +1,26 @@
 """The command line's grammar."""
 
 import argparse
+import re
 from collections.abc import Sequence
 from importlib.metadata import version
 
 from anybit.cli import options
-from anybit.cli.commands import COMMANDS
+from anybit.cli.commands import CACHE_COMMANDS, COMMANDS
 from anybit.store.hub import split_revision, with_revision
+
+_FLAG = re.compile(r"--?[A-Za-z][\w-]*(=.*)?", re.DOTALL)
+_TRAILING_WORDS = {"run": "prompt", "serve": "others", "rm": "models"}
 
 
 def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = _parser()
     arguments, extra = parser.parse_known_args(argv)
-    # Python 3.11's argparse gives up on an optional positional at the first flag.
-    words = extra[1:] if extra[:1] == ["--"] else extra
-    if (
-        getattr(arguments, "prompt", "") is None
-        and len(words) == 1
-        and (words != extra or not words[0].startswith("-"))
-    ):
-        arguments.prompt = words[0]
+    # Python 3.11's argparse gives up on a list of positionals at the first flag.
+    end = extra.index("--") if "--" in extra else len(extra)
+    words = vars(arguments).get(key := _TRAILING_WORDS.get(arguments.command, ""))
+    if words is not None and not any(map(_FLAG.fullmatch, extra[:end])):
+        setattr(arguments, key, [*words, *extra[:end], *extra[end + 1 :]])
     elif extra:
         parser.error(f"unrecognized arguments: {' '.join(extra)}")
     _pin_revision(parser, arguments)
@@ -33,9 +34,10 @@ def _pin_revision(parser: argparse.ArgumentParser, arguments: argparse.Namespace
     key = "a" if arguments.command == "diff" else "model"
     if (model := getattr(arguments, key)) is None:
         parser.error("--revision needs a MODEL")
-    if split_revision(model)[1] is not None:
+    name, own = split_revision(model)
+    if own is not None:
         parser.error(f"{model} already names a revision; drop --revision")
-    setattr(arguments, key, with_revision(model, revision))
+    setattr(arguments, key, with_revision(name, revision))
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -53,6 +55,8 @@ def _parser() -> argparse.ArgumentParser:
 
     for name, module in COMMANDS.items():
         module.add_arguments(own := command(name, module.PURPOSE))
+        if name in CACHE_COMMANDS:
+            continue
         own.add_argument(
             "--revision",
             metavar="REV",

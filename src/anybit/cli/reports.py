@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from anybit.checkpoint.summary import Summary
+from anybit.cli.output import printable
 from anybit.conversion.convert import Conversion
 from anybit.measure.engine import ModelReport
 from anybit.measure.layers import LayerReport
@@ -50,7 +51,7 @@ def inspection(summary: "Inspection") -> str:
     for each in summary.tensors:
         rows.append(
             [
-                _printable(each.name),
+                printable(each.name),
                 "x".join(map(str, each.shape)),
                 each.format + "+offsets" * each.offsets + f"+rank{each.rank}" * bool(each.rank),
                 str(each.group_size or "row") if each.quantized else "",
@@ -109,7 +110,7 @@ def task_scores(result: "TaskScores") -> str:
     rows = [["task", "metric", "value", "standard error", "reference"]]
     for each in result.scores:
         numbers = each.value, each.standard_error, each.reference_value
-        rows.append([_printable(each.task), each.metric, *(_number(n, ".4f") for n in numbers)])
+        rows.append([printable(each.task), each.metric, *(_number(n, ".4f") for n in numbers)])
     has_reference = any(each.reference_value is not None for each in result.scores)
     return table([row[: 4 + has_reference] for row in rows])
 
@@ -136,12 +137,12 @@ def difference(result: "Difference") -> str:
         for each in parted:
             weights = "in shape" if each.weight_error is None else f"{each.weight_error:.3%}"
             rows.append(
-                [_printable(each.name), *each.formats, weights, _number(each.output_error, ".3%")]
+                [printable(each.name), *each.formats, weights, _number(each.output_error, ".3%")]
             )
         sections.append(table(rows))
     for side, names in (("A", result.only_in_a), ("B", result.only_in_b)):
         if names:
-            sections.append(f"Only in {side}: {', '.join(map(_printable, names))}")
+            sections.append(f"Only in {side}: {', '.join(map(printable, names))}")
     ranked = sorted(result.tokens, key=lambda each: (each.agree, -each.kl_divergence))
     if shown := [each for each in ranked[:_TOKENS_SHOWN] if each.kl_divergence or not each.agree]:
         rows = [["position", "after", "A expects", "B expects", "KL divergence"]]
@@ -150,7 +151,7 @@ def difference(result: "Difference") -> str:
             rows.append([str(token.position), *words, f"{token.kl_divergence:.4f}"])
         sections.append(f"The {len(shown)} positions that differ most:\n{table(rows)}")
     lines = [f"{len(parted)} of {len(result.layers)} layers differ"]
-    lines[0] += f", first {_printable(result.first_layer)}." if result.first_layer else "."
+    lines[0] += f", first {printable(result.first_layer)}." if result.first_layer else "."
     if tokens := result.tokens:
         first = "" if result.first_position is None else f", first at {result.first_position}"
         lines.append(
@@ -161,10 +162,6 @@ def difference(result: "Difference") -> str:
     else:
         lines.append("Only weights were compared: no text suits both models.")
     return "\n\n".join([*sections, "\n".join(lines)])
-
-
-def _printable(name: str) -> str:
-    return name if name.isprintable() else ascii(name)
 
 
 def _number(value: float | None, layout: str) -> str:

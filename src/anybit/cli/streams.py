@@ -74,8 +74,7 @@ def guarded_output() -> Iterator[None]:
 
 def read_lines() -> Iterator[str]:
     if isinstance(sys.stdin, io.TextIOWrapper):
-        encoding = None if sys.stdin.isatty() else "utf-8"
-        sys.stdin.reconfigure(encoding=encoding, errors="surrogateescape")  # refused later, by name
+        sys.stdin.reconfigure(encoding="utf-8", errors="surrogateescape")  # refused later, by name
     return map(without_bom, iter(sys.stdin.readline, ""))
 
 

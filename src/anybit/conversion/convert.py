@@ -20,7 +20,8 @@ from anybit.conversion.importers import open_source
 from anybit.conversion.matrices import Matrix
 from anybit.errors import InputError
 from anybit.progress import progress
-from anybit.store.cache import CONVERTED, Entry, locked, unfinished_folder
+from anybit.store.cache import Entry, locked, unfinished_folder
+from anybit.store.records import CONVERTED
 from anybit.store.resolve import Resolved, resolve
 
 # Rounding to fp16 stays well below this.

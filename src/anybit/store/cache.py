@@ -11,7 +11,7 @@ import shutil
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -23,46 +23,27 @@ from anybit.checkpoint.summary import summarize
 from anybit.checkpoint.tensors import TensorFiles, weight_files
 from anybit.errors import AnybitError, CheckpointError, first_line
 from anybit.store.download import commit_fetched_by, has_changed, has_changed_since
-from anybit.store.hub import HubModel, split_names
+from anybit.store.hub import HubModel
 from anybit.store.latest import latest_commit
+from anybit.store.records import RECORD, Record, entry_key, read_record
 from anybit.store.resolve import Resolved
 from anybit.store.root import cache_root
 from anybit.store.verified import check_once, verify_once
 
-RECORD = "anybit-cache.json"
-CONVERTED = {"format": "converted"}  # the settings of another library's model, once imported
-# Part of every key. It stays when the format's version rises, since older entries still load.
-_KEY_VERSION = 1
 # Raise it when the importer would write something better, and GGUF files are converted again.
 _GGUF_IMPORTER = 2
 
 
-@dataclass(frozen=True)
-class Record:
-    model: str  # its Hub name, with its owner, or its path
-    revision: str | None  # as it was asked for
-    commit: str | None  # that the entry was made from, or a later one with the same files
-    settings: dict[str, Any]
-    files: dict[str, str]  # the SHA-256 of each, but for the weights, which have checksums
-    gguf_importer: int | None  # None for any other source
-
-
 class Entry:
-    """Where a model belongs once it is quantized with these settings, or converted.
-
-    A Hub model is known by its name, so that a warm start needs no download. A local one is known
-    by its files' sizes and times, so that a changed model is quantized again.
-    """
+    """Where a model belongs once it is quantized with these settings, or converted."""
 
     def __init__(self, source: Resolved, settings: Mapping[str, Any]) -> None:
         self._source, self._settings = source, dict(settings)
         place = source.place
         self._hub = place if isinstance(place, HubModel) else None
-        identity = _local_identity(place) if isinstance(place, Path) else [str(place)]
         self._name = place.name if isinstance(place, HubModel) else str(place.resolve())
-        key = json.dumps([identity, self._settings, _KEY_VERSION]).encode()
         kind = "mixed" if settings.get("bits") or settings.get("size") else settings["format"]
-        name = f"{Path(self._name).name[:40]}-{kind}-{hashlib.sha256(key).hexdigest()[:16]}"
+        name = f"{Path(self._name).name[:40]}-{kind}-{entry_key(place, settings)}"
         self.folder = cache_root() / name
         # anybit 0.1 left the owner out of the folder's name, and wrote no record.
         if self._hub and "/" in self._name and not os.path.exists(self.folder):
@@ -103,7 +84,8 @@ class Entry:
         try:
             if not os.path.exists(self.folder / RECORD):
                 return self._adopt()
-            record = Record(**read_json(self.folder / RECORD))
+            if not (record := read_record(self.folder)):
+                return None
             verify_once(weight_files(self.folder))
             is_whole = all(
                 _has_digest(self.folder / name, sha) for name, sha in record.files.items()
@@ -189,22 +171,6 @@ def locked(folder: Path) -> Iterator[None]:
         yield
     finally:
         lock.release()
-
-
-def _local_identity(source: Path) -> list[Any]:
-    source = source.resolve()
-    if source.is_dir():
-        folder, files = source, {*source.glob("*"), *side_files(source)}
-    else:
-        folder, files = source.parent, {source.with_name(each) for each in split_names(source.name)}
-    states = {path: path.stat() for path in sorted(files) if path.is_file()}
-    return [
-        str(source),
-        *(
-            (path.relative_to(folder).as_posix(), status.st_size, status.st_mtime_ns)
-            for path, status in states.items()
-        ),
-    ]
 
 
 def _write_record(folder: Path, record: Record) -> None:

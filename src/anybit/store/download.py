@@ -1,5 +1,6 @@
 """Fetches a model's files from the Hub, through the Hub's own client and into its cache."""
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -14,6 +15,8 @@ from anybit.checkpoint.side_files import DOCUMENT_PATTERNS, USUAL_PATTERNS, side
 from anybit.checkpoint.tensors import INDEX_SUFFIX, has_weights, listed_shards, weight_names
 from anybit.errors import AnybitError, CheckpointError, first_line
 from anybit.store.hub import HubModel, split_names
+from anybit.store.root import hub_home
+from anybit.store.tags import has_tag
 
 _SETTINGS = ("config.json", SETTINGS_FILE, "modules.json", *OWN_FILES)
 
@@ -99,6 +102,30 @@ def open_snapshot(model: HubModel) -> Snapshot:
     raise not_a_model(model.name)
 
 
+def gguf_files(model: HubModel) -> list[str]:
+    """Of its repository, or without the Hub, those that earlier runs fetched."""
+    from huggingface_hub import HfApi, try_to_load_from_cache
+
+    repository, revision = model.repository, model.revision
+    try:
+        with _explained(model):
+            found = HfApi().list_repo_tree(repository, recursive=True, revision=revision)
+            return [each.path for each in found if each.path.endswith(".gguf")]
+    except CheckpointError:
+        home = hub_home(repository)
+        paths = home.glob("snapshots/*/**/*.gguf")
+        names = {"/".join(each.relative_to(home).parts[2:]) for each in paths}
+        fetched = [
+            name
+            for name in names
+            if has_tag(name, model.tag or "")
+            and isinstance(try_to_load_from_cache(repository, name, revision=revision), str)
+        ]
+        if not fetched:
+            raise
+        return fetched
+
+
 def has_changed(model: HubModel, old: str, new: str) -> bool | None:
     """Whether two commits differ in what anybit reads. None if the Hub cannot be asked."""
     from huggingface_hub import HfApi
@@ -122,9 +149,7 @@ def has_changed(model: HubModel, old: str, new: str) -> bool | None:
 
 def commit_fetched_by(model: HubModel, time: float) -> str | None:
     """The last that the Hub's cache had received by then."""
-    from huggingface_hub import constants
-
-    folder = Path(constants.HF_HUB_CACHE, "--".join(["models", *model.repository.split("/")]))
+    folder = hub_home(model.repository)
     files = folder.glob(f"snapshots/*/{escape(model.gguf or 'config.json')}")
     times = [(path.lstat().st_mtime, path.relative_to(folder).parts[1]) for path in files]
     return max((each for each in times if each[0] <= time), default=(0, None))[1]
@@ -144,7 +169,8 @@ def has_changed_since(model: HubModel, time: float) -> bool | None:
 def not_a_model(name: str) -> CheckpointError:
     return CheckpointError(
         f"{name} has no config.json, so it is not a Transformers model. "
-        f"For GGUF, name one file, as in {name.rstrip('/')}/NAME.gguf."
+        f"For GGUF, name one file, as in {name.rstrip('/')}/NAME.gguf"
+        + ("." if os.path.exists(name) else f", or its type, as in {name}:Q4_K_M.")
     )
 
 

@@ -16,6 +16,7 @@ from pathlib import Path
 from anybit.errors import AnybitError
 from anybit.store.hub import HubModel, locate
 from anybit.store.root import cache_root
+from anybit.store.tags import cached_file
 
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _PATIENCE_SECONDS = 1.0  # which torch's import hides
@@ -28,7 +29,9 @@ _asked_early: dict[HubModel, "_Question"] = {}
 def ask_early(model: str) -> None:
     """Starts what `latest_commit` will wait for, if the cache may hold this model."""
     with suppress(AnybitError):  # opening the model will report it
-        place = locate(model)
+        place: Path | HubModel | None = locate(model)
+        if isinstance(place, HubModel) and place.tag:
+            place = cached_file(place)
         if isinstance(place, HubModel) and any(
             cache_root().glob(f"*{escape(Path(place.name).name[:40])}-*")
         ):

@@ -11,8 +11,9 @@ from anybit.checkpoint.config import stated_quantization
 from anybit.checkpoint.staging import recover
 from anybit.checkpoint.tensors import has_weights
 from anybit.errors import AnybitError, CheckpointError, InputError
-from anybit.store.download import Snapshot, not_a_model, open_snapshot
+from anybit.store.download import Snapshot, gguf_files, not_a_model, open_snapshot
 from anybit.store.hub import HubModel, locate, not_a_name, with_revision
+from anybit.store.tags import cached_file, choose_file
 
 Kind = Literal["float", "anybit", "foreign", "gguf"]  # a foreign one is another library's
 
@@ -66,7 +67,7 @@ class Resolved:
 
 
 def resolve(model: str) -> Resolved:
-    """`model` is a folder, a GGUF file or a Hub name, which may end in @REVISION."""
+    """`model` is a folder, a GGUF file or a Hub name, with any :TAG and @REVISION."""
     resolved = find_base(model)
     if (
         isinstance(resolved.place, HubModel)
@@ -86,7 +87,7 @@ def resolve(model: str) -> Resolved:
 
 
 def find_base(model: str) -> Resolved:
-    """As much of `resolve` as needs no network: an adapter on the Hub is not yet known as one."""
+    """As much of `resolve` as needs no download: an adapter on the Hub is not yet known as one."""
     named = Resolved(model)
     folder = named.place
     if not isinstance(folder, Path) or not holds_adapter(folder):
@@ -137,7 +138,10 @@ def _locate(name: str) -> Path | HubModel:
     path = Path(os.path.expanduser(name))
     if not os.path.exists(path):
         recover(path.parent)  # a run that was replacing it may have been killed
-    return locate(name)
+    place = locate(name)
+    if isinstance(place, HubModel) and place.tag:
+        return cached_file(place) or choose_file(place, gguf_files(place))
+    return place
 
 
 def _is_gguf(path: Path) -> bool:

@@ -1,13 +1,10 @@
 """Remembers which files have passed a check, so that only a first load pays for it."""
 
-import hashlib
-import os
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from pathlib import Path
 
 from anybit.checkpoint.checksums import verify
-from anybit.store.root import cache_root
+from anybit.store.notes import Note
 
 
 def verify_once(paths: Iterable[Path]) -> None:
@@ -27,15 +24,9 @@ def check_once(path: Path, check: Callable[[Path], bool], expected: str = "") ->
         status = path.stat()
     except OSError:
         return check(path)  # which says so in its own words
-    state = f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {expected}".encode()
-    name = hashlib.sha256(os.fsencode(os.path.realpath(path))).hexdigest()[:24]
-    mark = cache_root() / "verified" / name
-    with suppress(OSError):
-        if mark.read_bytes() == state:
-            return True
-    if not check(path):
-        return False
-    with suppress(OSError):
-        mark.parent.mkdir(parents=True, exist_ok=True)
-        mark.write_bytes(state)
-    return True
+    state = f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {expected}"
+    if (note := Note("verified", path)).says(state):
+        return True
+    if passes := check(path):
+        note.write(state)
+    return passes

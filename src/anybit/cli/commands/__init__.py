@@ -13,15 +13,23 @@ from anybit.cli.commands import (
     eval,
     finetune,
     inspect,
+    list_models,
     merge,
+    pull,
     quantize,
+    rm,
     run,
     serve,
 )
 
+# These open no model, so they take no revision and do not wait for torch.
+CACHE_COMMANDS = ("list", "rm")
 COMMANDS = MappingProxyType(
     {
         "run": run,
+        "list": list_models,
+        "pull": pull,
+        "rm": rm,
         "quantize": quantize,
         "convert": convert,
         "finetune": finetune,

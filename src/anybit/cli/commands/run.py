@@ -5,7 +5,8 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from anybit.cli import options, streams, values
+from anybit.cli import options, output, streams, values
+from anybit.cli.chat_display import show_reply
 from anybit.errors import InputError
 
 if TYPE_CHECKING:
@@ -19,8 +20,8 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "prompt",
         metavar="PROMPT",
-        nargs="?",
-        help="piped text joins it, and - is all of stdin; without it, a chat begins",
+        nargs="*",
+        help="quoted or not; piped text joins it, and - is all of stdin; with none, a chat begins",
     )
     parser.add_argument(
         "--image",
@@ -33,9 +34,8 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--max-tokens",
         type=values.at_least(1),
-        default=512,
         metavar="N",
-        help="for each answer (default: 512)",
+        help="for each answer (default: 512, or 8192 for a model that reasons)",
     )
     parser.add_argument(
         "--temperature",
@@ -47,6 +47,9 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--seed", type=values.at_least(0), metavar="N", help="makes sampling repeatable"
     )
     parser.add_argument("--adapter", metavar="DIR", help="a LoRA adapter, as PEFT saves it")
+    parser.add_argument(
+        "--verbose", action="store_true", help="tell the device, and each answer's rates"
+    )
     options.add_engine(parser)
     options.add_quantization(parser)
 
@@ -56,7 +59,8 @@ def execute(arguments: Namespace) -> None:
     from anybit.apps.engine import any_engine, command_config
     from anybit.engine.params import SamplingParams
 
-    if arguments.prompt is not None and not arguments.prompt.strip():
+    prompt = " ".join(arguments.prompt) if arguments.prompt else None
+    if prompt is not None and not prompt.strip():
         raise InputError("The prompt is empty. Give one, or leave it out for a chat.")
     adapter = arguments.adapter
     config = command_config(
@@ -73,12 +77,12 @@ def execute(arguments: Namespace) -> None:
     if model.adapter and adapter is not None:
         raise InputError(f"{arguments.model} is an adapter already. Drop --adapter.")
     with any_engine(model, config) as engine:
-        print(engine.device_reason, file=sys.stderr)
+        output.tell_device(engine.device_reason, arguments.verbose)
         if images and engine.inputs(adapter).vision is None:
             raise InputError(f"{arguments.model} cannot see. Drop --image, or choose one that can.")
         if engine.is_follower:
             return engine.follow()
-        _converse(Chat(engine, params, arguments.system), arguments.prompt, images)
+        _converse(Chat(engine, params, arguments.system), prompt, images, arguments.verbose)
 
 
 def _read_images(files: list[str]) -> list[Any]:
@@ -89,18 +93,14 @@ def _read_images(files: list[str]) -> list[Any]:
     return read_images(files, opens_paths=True)
 
 
-def _converse(chat: "Chat", prompt: str | None, images: list[Any]) -> None:
-    interactive = prompt is None and sys.stdin.isatty()
-    for message in _messages(interactive) if prompt is None else [_with_stdin(prompt)]:
-        try:
-            if not chat.reply(message, lambda text: print(text, end="", flush=True), images):
-                print("\n[cut off at the limit on tokens]", end="", file=sys.stderr, flush=True)
-            images = []
-        except (KeyboardInterrupt, InputError) as error:
-            if not interactive:
-                raise
-            print(error, end="", file=sys.stderr, flush=True)
-        print(flush=True)
+def _converse(chat: "Chat", prompt: str | None, images: list[Any], verbose: bool) -> None:
+    if prompt is None and sys.stdin.isatty():
+        from anybit.cli.chat_terminal import converse
+
+        return converse(chat, images, verbose)
+    for message in _piped_messages() if prompt is None else [_with_stdin(prompt)]:
+        show_reply(chat, message, images, verbose)
+        images = []
 
 
 def _with_stdin(prompt: str) -> str:
@@ -111,14 +111,5 @@ def _with_stdin(prompt: str) -> str:
     return text
 
 
-def _messages(interactive: bool) -> Iterator[str]:
-    if interactive:
-        print("Ctrl-C stops an answer. Ctrl-D ends the chat.", file=sys.stderr)
-    lines = streams.read_lines()
-    while True:
-        if interactive:
-            print("\n> ", end="", file=sys.stderr, flush=True)
-        if not (line := next(lines, "")):
-            return
-        if message := line.strip():
-            yield message
+def _piped_messages() -> Iterator[str]:
+    return filter(None, map(str.strip, streams.read_lines()))
