@@ -143,3 +143,12 @@ def test_a_column_with_huge_inputs_does_not_spoil_a_trellis():
     hessian[9, 9] = 1e6
     errors = weight - rounded(Spec("trellis4", None, False, 64, 256), weight, hessian)
     assert errors.norm() < 0.1 * weight.norm() and errors[:, 9].norm() < 0.005 * weight[:, 9].norm()
+
+
+@pytest.mark.parametrize("format", ["trellis2", "trellis4"])
+def test_pruned_columns_do_not_make_a_trellis_feedback_run_away(format):
+    weight, hessian = torch.randn(32, 512) * (torch.rand(512) < 0.5), correlated_hessian(512, 700)
+    spec = Spec(format, None, False, 32, 512)
+    plain = stored_values(spec, fit(spec, weight, hessian.diagonal()))
+    found = rounded(spec, weight, hessian)
+    assert loss(weight, found, hessian) < 0.3 * loss(weight, plain, hessian)

@@ -22,6 +22,9 @@ _EVENNESS = 8  # so that only a column with many times the mean effect is scaled
 # longest run is taken for which that adds little to the loss. If there is none, feedback inside
 # the search is worth ten times the time.
 _RUNS, _TOLERANCE = (MAX_COLS - LOOKAHEAD, 128, 64), 0.015
+# Of a typical diagonal entry. Feedback drives errors into whatever costs nothing, such as pruned
+# columns, and would push its aims past the outermost levels.
+_FLOOR = 0.03
 _PANEL = 256  # columns whose errors are passed on together
 _CHUNK = 128  # rows of the Hessian that are rotated at once
 
@@ -92,9 +95,7 @@ def _plan_windows(feedback: Tensor, importance: Tensor) -> list[_Window]:
     def blindness(run: int) -> float:
         here = slice(max(0, end - run), end)
         block = feedback[here, here]
-        return float(
-            (importance[here] @ block.square().sum(1) - importance[here].sum()) / len(block)
-        )
+        return float(importance[here] @ (block.square().sum(1) - 1)) / len(block)
 
     end = len(importance) - OWN_MISSES  # for so few, the feedback inside a search is exact
     windows = [_window(feedback, importance, slice(end, len(importance)), is_blind=False)]
@@ -117,7 +118,8 @@ def _window(feedback: Tensor, importance: Tensor, places: slice, is_blind: bool)
 def _rotated(hessian: Tensor, unit: Tensor, damping: Tensor, scales: Tensor, width: int) -> Tensor:
     """`hessian / unit`, damped, for the scaled, padded and rotated columns. It takes one copy."""
     spare, result = width - len(hessian), hessian.new_empty(width, width)
-    added = damping * scales.square()
+    typical = (scales.abs() * (hessian.diagonal() / unit).sqrt()).mean().square()
+    added = damping * scales.square() + _FLOOR * typical
     added = pad(added, (0, spare), value=float(added.mean()))
     for here in (slice(start, start + _CHUNK) for start in range(0, width, _CHUNK)):
         rows = (hessian[here] / unit).mul_(scales).mul_(scales[here, None])
