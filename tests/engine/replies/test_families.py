@@ -122,6 +122,13 @@ HARD = closed(
     maybe={"anyOf": [{"$ref": "#/$defs/word"}, {"type": "null"}]},
     either={"anyOf": [WORD, {"type": "integer", "minimum": 500, "maximum": 599}]},
     some={"anyOf": [WORD, {"type": "array", "items": {"type": "boolean"}, "maxItems": 2}]},
+    untyped={
+        "minimum": 500,
+        "maximum": 599,
+        "maxLength": 1,
+        "maxItems": 0,
+        "additionalProperties": False,
+    },
     tree={"$ref": "#/$defs/tree"},
     **{"odd key": {"const": {"a": [1, "b"]}}},
 ) | {

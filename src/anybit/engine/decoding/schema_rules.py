@@ -103,12 +103,7 @@ class SchemaRules:
         schema = {} if schema is True else _keywords(schema)
         if (key := json.dumps(schema)) not in self._names:
             self._names[key] = name = self.lark.rule()
-            try:
-                self.lark.define(name, self.body(schema))
-            except UnenforceableError:
-                self.lark.define(name, NOTHING)
-                del self._names[key]
-                raise
+            self.lark.define(name, self.body(schema))
         return self._names[key]
 
     def body(self, schema: Schema) -> str:

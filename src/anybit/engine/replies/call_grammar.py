@@ -196,7 +196,7 @@ class _TaggedArguments(SchemaRules):
 
     def value(self, schema: Any) -> str:
         """A string must not pass for another type that the schema allows and has rules for."""
-        types = types_of(schema, self.root)
+        types = types_of(schema, self.root) or {"array", "object", "number"}
         limits = {*BOUNDS, "multipleOf", "enum", "const"}
         has_limits = any(each.keys() & limits for each in alternatives(schema, self.root))
         barred = r"\[" * ("array" in types) + r"\{" * ("object" in types)
