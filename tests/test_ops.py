@@ -8,7 +8,7 @@ ops = torch.ops.anybit
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
-@pytest.mark.parametrize("format", ["any4", "int8", "nf4"])
+@pytest.mark.parametrize("format", ["any4", "int8", "nf4", "trellis3"])
 def test_operators_pass_opcheck(format, dtype):
     q = anybit.quantize_tensor(torch.randn(20, 70), format)
     matrix = q._packed, q._spec_json
@@ -48,9 +48,10 @@ def test_gradient_is_as_exact_as_the_activations(activations, tolerance):
 
 def test_a_grouped_product_of_mixed_formats_matches_single_ones():
     weights = [
-        anybit.quantize_tensor(torch.randn(20, 70), each) for each in ("any4", "int8", "nf4")
+        anybit.quantize_tensor(torch.randn(20, 70), each)
+        for each in ("any4", "int8", "nf4", "trellis4")
     ]
-    x, counts = torch.randn(30, 70, requires_grad=True), [1, 0, 29]
+    x, counts = torch.randn(30, 70, requires_grad=True), [1, 0, 19, 10]
     specs = "\n".join(each._spec_json for each in weights)
     arguments = x, [each._packed for each in weights], specs, counts, False
     torch.library.opcheck(ops.linear_grouped, arguments)

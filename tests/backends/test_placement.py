@@ -1,12 +1,15 @@
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 import torch
+from encoder_models import TEXTS, embedder
 
 import anybit
-from anybit.backends import placement
+from anybit.backends import dispatch, placement
 from anybit.backends.placement import place
-from anybit.formats import FORMATS
+from anybit.formats import FORMATS, VERSION_1_FORMATS
+from anybit.integrations.transformers.quantize import quantize_to_folder
 
 
 @pytest.fixture
@@ -107,3 +110,39 @@ def test_a_model_that_does_not_fit_the_device_is_a_clear_error(quantized_llama, 
     monkeypatch.setattr("anybit.backends.dispatch.Dispatch.pack", exhausted)
     with pytest.raises(anybit.AnybitError, match=r"ANYBIT_ACCELERATOR=cpu.*2 GiB"):
         anybit.Engine.from_pretrained(quantized_llama)
+
+
+@pytest.fixture
+def kernels_without_trellises(use_backend, monkeypatch):
+    usable = dispatch._usable
+
+    def narrowed(device_type):
+        for status, backend in usable(device_type):
+            yield status, replace(backend, formats=VERSION_1_FORMATS) if backend.tuned else backend
+
+    monkeypatch.setattr(dispatch, "_usable", narrowed)
+    use_backend("cpu")
+
+
+def test_a_draft_runs_on_the_backend_of_its_own_formats(
+    kernels_without_trellises, tiny_llama, quantized_llama, tmp_path
+):
+    quantize_to_folder(str(tiny_llama), tmp_path / "draft", anybit.QuantConfig("trellis6"))
+    params = anybit.SamplingParams(max_tokens=8, temperature=0)
+    alone, drafted = (
+        anybit.Engine.from_pretrained(quantized_llama, config).generate("Hi", params)[0].token_ids
+        for config in (None, anybit.EngineConfig(draft_model=str(tmp_path / "draft")))
+    )
+    assert alone == drafted
+
+
+@pytest.mark.parametrize("has_kernels", [True, False])
+def test_an_encoder_runs_on_the_backend_of_its_own_formats(request, has_kernels, tmp_path):
+    if not has_kernels:
+        request.getfixturevalue("kernels_without_trellises")
+    model = embedder(tmp_path / "float")
+    quantize_to_folder(str(model), tmp_path / "trellis", anybit.QuantConfig("trellis6"))
+    wanted = anybit.Engine.from_pretrained(model, anybit.EngineConfig(activations="float"))
+    engine = anybit.Engine.from_pretrained(tmp_path / "trellis")
+    assert engine.route == "native"
+    assert (engine.embed(TEXTS) * wanted.embed(TEXTS)).sum(1).min() > 0.99

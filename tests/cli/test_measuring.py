@@ -76,6 +76,14 @@ def test_analyze_writes_one_page_that_needs_nothing_else(
     assert "--force" in anybit(*command, "--reference", tiny_llama, fails=True)
 
 
+def test_analyze_shows_a_trellises_own_levels(anybit, tiny_llama, tmp_path, monkeypatch):
+    monkeypatch.setattr("anybit.measure.analysis._CURVE_POINTS", 1)
+    options = "--format", "trellis2", "--max-windows", 1, "-o", tmp_path / "page.html", "--json"
+    layer = json.loads(anybit("analyze", tiny_llama, *options))["layers"][1]
+    assert layer["format"] == "trellis2" and 0.25 < layer["error"] < 0.4
+    assert [round(119 * each) for each in layer["tables"][0][4:]] == [11, 37, 67, 119]
+
+
 def test_diff_finds_the_layer_and_the_token_where_models_part(anybit, tiny_llama, tmp_path):
     changed = shutil.copytree(tiny_llama, tmp_path / "changed")
     tensors = load_file(changed / "model.safetensors")

@@ -31,7 +31,7 @@ def whole_groups(monkeypatch):
 @pytest.mark.parametrize("name", ["llama", "gpt2", "mixtral", "qwen3-moe"])
 def test_a_float_export_in_shards_has_the_same_logits(tmp_path, monkeypatch, name):
     monkeypatch.setattr(shards, "SHARD_BYTES", 100_000)
-    model = quantized(tmp_path / "ours", name)
+    model = quantized(tmp_path / "ours", name, overrides={"*.0.*": "trellis4"})
     report = convert(str(tmp_path / "ours"), tmp_path / "float", to="float")
     assert {(each.target, each.error) for each in report.changes} == {("float32", 0)}
     assert len(list((tmp_path / "float").glob("model-*.safetensors"))) > 2
@@ -108,6 +108,7 @@ def test_compressed_tensors_itself_loads_the_int4_export(tmp_path, whole_groups,
     ("name", "settings", "cause"),
     [
         ("llama", {}, "which is any4"),
+        ("llama", {"format": "trellis4"}, "which is trellis4.*--to float"),
         ("llama", {"format": "int4", "offsets": True}, "not whole zero points"),
         ("llama", {"format": "int4", "group_size": 128}, "not groups of 128"),
         ("gpt2", {"format": "int4"}, "Conv1D"),

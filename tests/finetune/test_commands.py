@@ -200,6 +200,7 @@ def test_mistakes_are_named_before_any_work(anybit, tiny_llama, sums, tmp_path):
 def test_two_ranks_match_one(anybit, tiny_llama, sums, tmp_path, mode):
     """The last batch of an epoch has one sequence, so one rank has nothing to do."""
     options = "--steps", 5, "--batch-size", 19, "--learning-rate", 5e-3, "--activations", "float"
+    options += ("--embedding-format", "trellis6")
     command = "finetune", tiny_llama, "--data", sums, *options, "--json", "-o"
     alone = json.loads(anybit(*command, tmp_path / "one"))
     words = [*launching.torchrun(2), sys.executable, "-m", "anybit", *command, tmp_path / "two"]

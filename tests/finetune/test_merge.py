@@ -76,7 +76,7 @@ def encoded(folder, text):
     return tf.AutoTokenizer.from_pretrained(folder)(text, return_tensors="pt").input_ids
 
 
-@pytest.mark.parametrize("source", ["float", "balanced", "import", "bfloat16 --float"])
+@pytest.mark.parametrize("source", ["float", "balanced", "trellis", "import", "bfloat16 --float"])
 def test_a_light_tuning_keeps_its_gain(
     anybit, merge, tiny_llama, quantized_llama, tmp_path, little_calibration, source
 ):
@@ -85,6 +85,9 @@ def test_a_light_tuning_keeps_its_gain(
         named = base = tmp_path / "base"
         config = QuantConfig(effort="balanced")
         quantize_to_folder(str(tiny_llama), base, config, calibration=[TEXT * 25])
+    elif source == "trellis":
+        quantize_to_folder(str(tiny_llama), named := tmp_path / "base", QuantConfig("trellis4"))
+        base = named
     elif source == "import":
         gptq_model(tiny_llama, named := tmp_path / "gptq")
         base = open_folder(str(named))

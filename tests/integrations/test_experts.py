@@ -51,18 +51,20 @@ def output_and_gradient(model):
     return y, torch.autograd.grad(y.square().sum(), x)[0]
 
 
-@pytest.mark.parametrize("kind", KINDS)
-def test_experts_are_quantized_at_load_and_match_the_fused_model(kind, tmp_path, caplog):
-    original = mixture(kind)
+@pytest.mark.parametrize(
+    ("kind", "format"), [*((each, "any4") for each in KINDS), ("qwen3_moe", "trellis4")]
+)
+def test_experts_are_quantized_at_load_and_match_the_fused_model(kind, format, tmp_path, caplog):
+    original, config = mixture(kind), QuantConfig(format, activations="float")
     original.save_pretrained(tmp_path / "float")
     model, report = tf.AutoModelForCausalLM.from_pretrained(
-        tmp_path / "float", quantization_config=EXACT, output_loading_info=True
+        tmp_path / "float", quantization_config=config, output_loading_info=True
     )
     assert not any(report.values())
     weights = [each for name, each in model.named_parameters() if name.endswith("_proj.weight")]
     assert all(isinstance(each, QuantizedTensor) for each in weights)
     assert all(each.dim() < 3 for each in model.parameters())
-    in_place = anybit.quantize(copy.deepcopy(original), EXACT)
+    in_place = anybit.quantize(copy.deepcopy(original), config)
     assert in_place(TOKENS).logits.equal(model(TOKENS).logits)
     for ours, theirs in zip(
         output_and_gradient(model),
@@ -78,7 +80,7 @@ def test_experts_are_quantized_at_load_and_match_the_fused_model(kind, tmp_path,
         )
         assert not any(report.values())
         assert again(TOKENS).logits.equal(model(TOKENS).logits)
-    quantize_to_folder(str(tmp_path / "float"), tmp_path / "written", EXACT)
+    quantize_to_folder(str(tmp_path / "float"), tmp_path / "written", config)
     written = tf.AutoModelForCausalLM.from_pretrained(tmp_path / "written")
     assert written(TOKENS).logits.equal(model(TOKENS).logits)
     if kind in ("mixtral", "qwen3_moe"):

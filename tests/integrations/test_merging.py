@@ -24,6 +24,9 @@ MIXTURES = {
     "qwen3_moe": BASE | MOE,
     "gpt_oss": BASE | {"num_local_experts": 4, "num_experts_per_tok": 2, "head_dim": 16},
 }
+both_families = pytest.mark.parametrize(
+    "config", [EXACT, QuantConfig("trellis4", activations="float")], ids=lambda each: each.format
+)
 
 
 def stirred(model, size):
@@ -90,8 +93,9 @@ def test_a_layer_left_in_bfloat16_keeps_a_light_update():
     assert ((moved * update).sum() / update.square().sum()).item() == pytest.approx(1, abs=0.05)
 
 
-def test_a_merged_model_is_tuned_and_merged_again(tmp_path):
-    model = anybit.quantize(random_model("llama"), EXACT)
+@both_families
+def test_a_merged_model_is_tuned_and_merged_again(config, tmp_path):
+    model = anybit.quantize(random_model("llama"), config)
     for turn in ("first", "second"):
         start = logits(model)
         settings = LoraConfig(target_modules="all-linear", r=4, use_dora=turn == "second")
@@ -103,11 +107,17 @@ def test_a_merged_model_is_tuned_and_merged_again(tmp_path):
             gradients.append(each.get_decoder().layers[0].mlp.up_proj.lora_A.default.weight.grad)
         assert (gradients[0] - gradients[1]).norm() < 1e-3 * gradients[1].norm()
         model = reloaded(tuned.merge_and_unload(), tmp_path / turn)
-        assert_keeps(model, logits(reference), start)
+        if settings.use_dora and config.format == "trellis4":  # whose row scales are rounded
+            moved, update = logits(model) - start, logits(reference) - start
+            assert (moved * update).sum() / update.square().sum() == pytest.approx(1, abs=0.05)
+            assert (moved - update).norm() < 0.003 * start.norm()
+        else:
+            assert_keeps(model, logits(reference), start)
 
 
-def test_new_tokens_are_trained_and_merged(tmp_path):
-    model = anybit.quantize(random_model("llama"), EXACT)
+@both_families
+def test_new_tokens_are_trained_and_merged(config, tmp_path):
+    model = anybit.quantize(random_model("llama"), config)
     start = logits(model)
     model.resize_token_embeddings(104)
     torch.testing.assert_close(logits(model)[..., :101], start)

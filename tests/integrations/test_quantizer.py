@@ -17,7 +17,7 @@ IDS = torch.arange(1, 25).view(2, 12)
 load = AutoModelForCausalLM.from_pretrained
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", [*FORMATS, "trellis4"])
 def test_reload_gives_identical_logits(tiny_llama, tmp_path, format):
     model = load(tiny_llama, quantization_config=QuantConfig(format, skip=["0.mlp"]))
     model.save_pretrained(tmp_path, max_shard_size="40KB")

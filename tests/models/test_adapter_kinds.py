@@ -180,9 +180,10 @@ def test_other_ways_to_save_lora_on_experts(spelling, saved, tmp_path):
 
 
 @pytest.mark.parametrize("settings", [BOTH | SAVED, tokens(IDS[:3]), tokens([106]) | GROWN])
-def test_tables_are_edited_from_their_quantized_values(settings, tmp_path):
+@pytest.mark.parametrize("format", ["int3", "trellis3"])
+def test_tables_are_edited_from_their_quantized_values(format, settings, tmp_path):
     model, plain = random_model(TIED, 1), random_model(TIED, 1)
-    config = anybit.QuantConfig(format="int3", embedding_format="int3")
+    config = anybit.QuantConfig(format, embedding_format=format)
     anybit.quantize(model, config).save_pretrained(tmp_path)
     for ours, theirs in zip(model.parameters(), plain.parameters(), strict=True):
         theirs.data = ours.data + 0

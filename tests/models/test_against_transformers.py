@@ -24,11 +24,20 @@ def test_float_and_quantized_checkpoints_match_transformers(name, tmp_path):
     assert error_of(tmp_path / "any4", model) < 0.005
 
 
+@pytest.mark.parametrize("name", ["llama-biases", "phi3", "gpt2"])
+def test_trellis_checkpoints_match_transformers(name, tmp_path):
+    config = anybit.QuantConfig("trellis4", activations="float")
+    (model := anybit.quantize(random_model(name, 1), config)).save_pretrained(tmp_path)
+    assert error_of(tmp_path, model) < 0.005
+    assert error_of(tmp_path, model, activations="int8") < 0.1
+
+
 @pytest.mark.parametrize("name", ["llama", "gemma2", "gpt2", "mixtral"])
 @pytest.mark.parametrize("settings", [{}, {"activations": "float"}, {"kv_cache_dtype": "int8"}])
 def test_logits_are_the_same_bits_however_the_tokens_are_cut(name, settings, tmp_path):
     config = anybit.QuantConfig(
-        overrides={"*.0.*": "int5", "*.1.*": "nf4"}, embedding_format="int8"
+        overrides={"*.0.*": "int5", "*.1.mlp.*": "trellis3", "*.1.*": "nf4"},
+        embedding_format="trellis6" if name == "gpt2" else "int8",
     )
     anybit.quantize(random_model(name), config).save_pretrained(tmp_path)
     engine = Engine.from_pretrained(tmp_path, EngineConfig(**settings))
@@ -156,6 +165,14 @@ def test_quantized_experts(tmp_path):
 def test_tensors_that_the_config_leaves_out_are_named(name, changes, named, tmp_path):
     with pytest.warns(UserWarning, match=named):
         Engine.from_pretrained(edited(tmp_path, name, changes))
+
+
+def test_a_trellis_that_is_left_out_counts_as_one_tensor(tmp_path):
+    model = anybit.quantize(random_model("llama", 2), anybit.QuantConfig("trellis2"))
+    model.config.num_hidden_layers = 1
+    model.save_pretrained(tmp_path)
+    with pytest.warns(UserWarning, match="9 of its tensors"):
+        Engine.from_pretrained(tmp_path)
 
 
 @pytest.mark.filterwarnings("error:.*does not call for")

@@ -75,7 +75,10 @@ def test_copies_are_equal_tied_and_independent(duplicate):
 
 
 @pytest.mark.parametrize("assign", [False, True])
-@pytest.mark.parametrize("settings", [{}, {"format": "nf4"}, {"offsets": True, "group_size": None}])
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"format": "nf4"}, {"format": "trellis3"}, {"offsets": True, "group_size": None}],
+)
 def test_strict_state_dict_round_trip(assign, settings):
     source, target = tied(**settings), tied()
     state = source.state_dict()

@@ -3,7 +3,7 @@
 `model` is a Llama with a different format in each layer. `imported` holds a matrix for each option
 that only imports set. `expected` has their values by docs/format.md, and Transformers' logits for
 those values. `pickled_*.pt` are whole models, with their config, experts or an adapter, and
-`pickled_logits` has what each gave when it was saved.
+`pickled_logits` has what each gave when it was saved. `version2` has the like for the trellises.
 """
 
 from pathlib import Path
@@ -11,27 +11,37 @@ from pathlib import Path
 import pytest
 import torch
 import transformers as tf
-from oracle import FORMATS, engine_logits, relative_error
+from oracle import FORMATS, TRELLISES, engine_logits, relative_error
 from safetensors.torch import load_file
 
 import anybit
 
 FOLDER = Path(__file__).with_name("version1")
 EXPECTED = load_file(FOLDER / "expected.safetensors")
+VERSION_2 = FOLDER.with_name("version2")
 
 
-def test_every_format_opens_in_transformers():
-    model = tf.AutoModelForCausalLM.from_pretrained(FOLDER / "model")
-    formats = {each.format for each in model.parameters() if hasattr(each, "format")}
-    assert formats >= set(FORMATS)
-    assert relative_error(model(EXPECTED["ids"][None]).logits[0], EXPECTED["logits"]) < 1e-5
+@pytest.mark.parametrize(("folder", "formats"), [(FOLDER, FORMATS), (VERSION_2, TRELLISES)])
+def test_every_format_opens_in_transformers(folder, formats):
+    model = tf.AutoModelForCausalLM.from_pretrained(folder / "model")
+    expected = load_file(folder / "expected.safetensors")
+    assert {each.format for each in model.parameters() if hasattr(each, "format")} >= set(formats)
+    assert relative_error(model(expected["ids"][None]).logits[0], expected["logits"]) < 1e-5
 
 
-def test_every_format_opens_on_the_engine():
-    logits = engine_logits(
-        anybit.Engine.from_pretrained(FOLDER / "model"), EXPECTED["ids"].tolist(), [5]
-    )
-    assert relative_error(logits, EXPECTED["logits"]) < 5e-3
+@pytest.mark.parametrize("folder", [FOLDER, VERSION_2])
+def test_every_format_opens_on_the_engine(folder):
+    engine = anybit.Engine.from_pretrained(folder / "model")
+    expected = load_file(folder / "expected.safetensors")
+    logits = engine_logits(engine, expected["ids"].tolist(), [5])
+    assert relative_error(logits, expected["logits"]) < 5e-3
+
+
+def test_a_pickled_trellis_opens():
+    assert anybit.QuantizedTensor  # which registers what unpickles it
+    stored = torch.load(VERSION_2 / "pickled.pt", weights_only=True)
+    expected = load_file(VERSION_2 / "expected.safetensors")["pickled"]
+    torch.testing.assert_close(stored.dequantize(), expected)
 
 
 @pytest.mark.parametrize("name", ["float16_scales", "zero_points", "permuted"])

@@ -201,7 +201,7 @@ def _graph(
     """Stages form a ring, so that the head is with the embedding, which it may be tied to, and
     with the rank that samples."""
     if isinstance(architecture, Trace):
-        return architecture.write(Graph(), w)
+        return architecture.write(Graph(), w, after_layer)
     g, partition, hidden = Graph(peers=ranks), w.partition, architecture.hidden
     if ranks and partition.stage:
         x = g.exchange(ranks.receive, Value(hidden))

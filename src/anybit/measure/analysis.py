@@ -17,10 +17,10 @@ from anybit.checkpoint.summary import summarize
 from anybit.data.examples import Example
 from anybit.engine.text.tokenizer import Tokenizer
 from anybit.errors import InputError
-from anybit.integrations.transformers.eager import sample_batch
 from anybit.integrations.transformers.models import load_model
 from anybit.integrations.transformers.quantize import load_unfitted
 from anybit.integrations.transformers.quantizer import module_writer
+from anybit.integrations.transformers.sampling import SAMPLERS
 from anybit.integrations.transformers.tokenizer import load_tokenizer
 from anybit.measure.accuracy import logits_of, score, scored_windows
 from anybit.progress import progress
@@ -185,8 +185,9 @@ def _layer(target: Target, weight: QuantizedTensor, sensitivity: Sensitivity) ->
 
 
 def _tables(weight: QuantizedTensor) -> list[list[float]]:
-    half = 2 ** (weight._spec.kind.bits - 1)
-    tables = torch.atleast_2d(weight._parts().get("table", torch.arange(-half, half))).double()
+    kind = weight._spec.kind
+    unstored = kind.entries or range(-(2 ** (kind.bits - 1)), 2 ** (kind.bits - 1))
+    tables = torch.atleast_2d(weight._parts().get("table", torch.tensor(unstored))).double()
     shown = tables[:: max(1, len(tables) // _TABLES_SHOWN)][:_TABLES_SHOWN]
     scaled: Tensor = shown / shown.abs().amax(1, keepdim=True).clamp(min=1e-30)
     return scaled.round(decimals=3).tolist()
@@ -212,7 +213,7 @@ def _sampled_windows(
         )
         proxy = ProxyModel(targets, workspace)
         prompts = [each for each in prompts if each]
-        return sample_windows(model, proxy, prompts, length * count, sample_batch)[:count]
+        return sample_windows(model, proxy, prompts, length * count, SAMPLERS)[:count]
 
 
 def _logits(run: Float32Run, ids: Tensor) -> Tensor:

@@ -28,12 +28,13 @@ MODELS = ("llama-biases", "gemma3", "phi3", "gpt2", "mixtral", "float", "text", 
 def folder(tmp_path_factory, tiny_llama, _quantized_llama):
     torch.manual_seed(0)
     folder = tmp_path_factory.mktemp("split")
-    formats = {"*.0.*": "nf4", "*.1.mlp.*": "int5"}
+    formats = {"*.0.mlp.*": "trellis3", "*.0.*": "nf4", "*.1.mlp.*": "int5"}
     for name in MODELS[:4]:
         model = random_model(name, layers=2)
         targets = ["c_attn", "c_proj", "lm_head"] if name == "gpt2" else "all-linear"
         random_adapter(model, folder / name / "lora", use_dora=True, target_modules=targets)
-        anybit.quantize(model, anybit.QuantConfig(overrides=formats)).save_pretrained(folder / name)
+        config = anybit.QuantConfig("trellis4" if name == "phi3" else "any4", overrides=formats)
+        anybit.quantize(model, config).save_pretrained(folder / name)
     shutil.move(
         with_quantized_experts("mixtral", folder / "experts", layers=2)[0], folder / "mixtral"
     )

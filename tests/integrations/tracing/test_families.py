@@ -172,7 +172,7 @@ def test_adapters_match_peft(kind, settings, tmp_path):
     "kind", ["gpt_oss", *slow("qwen3_5", "glm4_moe_lite", "granitemoehybrid", *CUT)]
 )
 def test_quantized_checkpoints_match_transformers(kind, tmp_path):
-    config = anybit.QuantConfig("int4", activations="float")
+    config = anybit.QuantConfig("int4", activations="float", overrides={"*.0.*": "trellis4"})
     anybit.quantize(small_model(kind), config).save_pretrained(tmp_path)
     assert error_of(Engine.from_pretrained(tmp_path, NATIVE), load_model(tmp_path)) < 0.01
 

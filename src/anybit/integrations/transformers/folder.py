@@ -21,7 +21,7 @@ from anybit.integrations.transformers.config import ConfigEntry
 from anybit.integrations.transformers.quantizer import as_saved, keep_reversible_conversions
 from anybit.quantization.config import QuantConfig
 from anybit.quantization.plan import Target, weight_key
-from anybit.quantization.rounding.table_grid import spec_of
+from anybit.quantization.rounding.format_grid import spec_of
 from anybit.quantization.writer import CheckpointWriter
 
 

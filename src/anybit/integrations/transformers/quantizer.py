@@ -113,12 +113,12 @@ class AnybitQuantizer(HfQuantizer):
     def fit(
         self, model: Any, calibration: Calibration, workspace: Workspace, writer: Writer
     ) -> None:
-        from anybit.integrations.transformers.eager import sample_batch  # circular at registration
+        from anybit.integrations.transformers.sampling import SAMPLERS  # circular at registration
 
         targets, self.targets = self.targets, []
         tokenizer = self._tokenizer(model, warn=calibration is None)
         applied = quantize_targets(
-            model, targets, self._settings, tokenizer, calibration, workspace, writer, sample_batch
+            model, targets, self._settings, tokenizer, calibration, workspace, writer, SAMPLERS
         )
         vars(self.quantization_config).update(applied.to_dict())
 
