@@ -13,8 +13,10 @@ import pytest
 from encoder_models import TEXTS, WINDOW, embedder, reranker
 from transformers import AutoTokenizer
 
-from anybit import AnybitError, Engine, EngineConfig
+from anybit import AnybitError, Engine, EngineConfig, QuantConfig
 from anybit.serve.models import pool
+from anybit.store.cache import Entry
+from anybit.store.resolve import Resolved
 
 HELLO = [{"role": "user", "content": "Hello"}]
 
@@ -116,6 +118,31 @@ def test_a_request_never_names_a_model_into_being(server, tiny_llama, monkeypatc
     monkeypatch.setattr("anybit.store.resolve.Resolved.__init__", None)
     for name in ("owner/model", str(tiny_llama), "../tiny"):
         assert server.post("/v1/completions", model=name, prompt="a")[0] == 404
+
+
+def test_with_no_name_it_serves_the_cache_as_it_changes(serving, tiny_llama, tiny, tmp_path):
+    with pytest.raises(AnybitError, match="anybit pull"):
+        serving()
+    source = shutil.copytree(tiny_llama, tmp_path / "mine")
+
+    def cache(**settings):
+        entry = Entry(Resolved(str(source)), QuantConfig(**settings).to_dict())
+        return entry.get(lambda folder: shutil.copytree(tiny, folder, dirs_exist_ok=True))
+
+    other, usual = cache(format="int8"), cache()
+    server = serving()
+    folders = {name: each.model.folder for name, each in server.pool.catalog.listings.items()}
+    assert folders == {"mine": usual, "mine:int8": other} and not loaded(server)
+    cache(format="int6")
+    assert complete(server, "mine:int6").choices[0].text
+    shutil.rmtree(other)
+    assert [each.id for each in server.client.models.list()] == ["mine", "mine:int6"]
+    assert str(tmp_path).encode() not in server.fetch("GET", "/v1/models")[1]
+
+
+def test_a_hub_name_may_be_spelled_as_on_the_command_line(serving, tiny):
+    server = serving(tiny, "--name", "owner/model:Q4_K_M")
+    assert complete(server, "hf.co/owner/model:q4_k_m").model == "owner/model:Q4_K_M"
 
 
 def test_embeddings_are_the_engines_in_every_encoding(server, folders):

@@ -7,6 +7,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from anybit.cli import options, values
+from anybit.cli.output import tell_device
 from anybit.engine.replies.syntaxes import SYNTAXES
 from anybit.errors import AnybitError, InputError
 from anybit.serve.settings import Settings
@@ -19,7 +20,12 @@ PURPOSE = "Serve models to OpenAI's and Anthropic's clients, and in a chat page.
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help=options.CACHED_HELP)
+    parser.add_argument(
+        "model",
+        nargs="?",
+        metavar="MODEL",
+        help=f"{options.CACHED_HELP} (default: all that the cache holds)",
+    )
     parser.add_argument("others", nargs="*", metavar="MODEL", help="each loads on its first use")
     parser.add_argument(
         "--host", default=Settings.host, help="(default: %(default)s, this machine alone)"
@@ -81,6 +87,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         help="a LoRA adapter, which requests name as their model; may be repeated",
     )
     parser.add_argument("--no-quantize", action="store_true", help="serve a float model as it is")
+    parser.add_argument("--verbose", action="store_true", help="tell the device of each model")
     options.add_engine(parser)
     options.add_quantization(parser)
 
@@ -90,7 +97,7 @@ def execute(arguments: Namespace) -> None:
     from anybit.engine.engine import Engine
 
     try:
-        from anybit.serve.models.catalog import Catalog, named_catalog
+        from anybit.serve.models.catalog import CacheCatalog, Catalog, named_catalog
         from anybit.serve.server import serve
     except ModuleNotFoundError as error:
         raise AnybitError(
@@ -110,17 +117,24 @@ def execute(arguments: Namespace) -> None:
     config = _engine_config(arguments)
     if arguments.no_quantize and options.given_settings(arguments):
         raise InputError("--no-quantize rules out the options for quantizing. Drop one or other.")
+    names = [each for each in (arguments.model, *arguments.others) if each is not None]
+    if not names and (arguments.name or arguments.no_quantize or options.given_settings(arguments)):
+        raise InputError("--name and the options about quantizing need a MODEL. Name one.")
 
     def open_catalog() -> Catalog:
-        names = [arguments.model, *arguments.others]
+        if not names:
+            return CacheCatalog(config, settings)
         return named_catalog(names, partial(_open, arguments), config, settings, arguments.name)
 
     def on_load(name: str, engine: Engine) -> None:
-        print(f"Loaded {name}. {engine.device_reason}", file=sys.stderr)
+        print(f"Loaded {name}.", file=sys.stderr)
+        tell_device(engine.device_reason, arguments.verbose)
 
     def on_ready(catalog: Catalog, url: str) -> None:
-        names = dict.fromkeys(each.name for each in catalog.listings.values())
-        print(f"Serving {', '.join(names)} at {url}", flush=True)
+        served = {each.name: each.kind for each in catalog.listings.values()}
+        print(f"Serving {', '.join(served)} at {url}", flush=True)
+        if "chat" in served.values():
+            print(f"Chat in a browser at {url.removesuffix('v1')}", file=sys.stderr)
 
     serve(open_catalog, settings, on_load, on_ready)
 

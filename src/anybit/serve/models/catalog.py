@@ -1,9 +1,11 @@
 """The models that requests may name, and what their configs say of them. All are on this machine
 already, so no request starts a download or a quantization."""
 
+import asyncio
 import os
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Literal, get_args
 
 from anybit.apps.open_model import OpenedModel, open_folder
@@ -13,10 +15,12 @@ from anybit.checkpoint.tensors import weight_files
 from anybit.engine.config import EngineConfig
 from anybit.engine.encoders.recipe import read_recipe
 from anybit.engine.text.files import read_templates
-from anybit.errors import InputError, suggestion
-from anybit.serve.errors import ApiError
+from anybit.errors import AnybitError, InputError, first_line, suggestion
+from anybit.quantization.config import QuantConfig
+from anybit.serve.errors import ApiError, log
 from anybit.serve.settings import Settings
-from anybit.store.hub import split_revision
+from anybit.store.hub import split_hub_name, split_revision, with_revision
+from anybit.store.listing import CachedModel, cached_models
 from anybit.store.sentence_models import is_encoder
 
 Kind = Literal["chat", "completion", "embedding", "rerank"]
@@ -70,6 +74,9 @@ class Catalog:
     async def choose(self, asked: str | None, kinds: Collection[Kind]) -> str:
         if asked not in self.listings:
             await self.refresh()
+        if asked and asked not in self.listings:  # as with hf.co/ before it
+            usual = with_revision(*split_hub_name(asked[:1000]))
+            asked = usual if usual in self.listings else asked
         suited = [name for name, each in self.listings.items() if each.kind in kinds]
         if asked and (listing := self.listing(asked)).kind in kinds:
             return asked
@@ -80,6 +87,49 @@ class Catalog:
         if not suited:
             advice = f"This server has none that {_PURPOSES[next(iter(kinds))]}."
         raise ApiError(400, f"{problem} {advice}", "model")
+
+
+class CacheCatalog(Catalog):
+    """All that the cache holds, which may change while the server runs."""
+
+    def __init__(self, config: EngineConfig, settings: Settings) -> None:
+        _refuse_what_needs_one_writer(config)
+        self._config, self._settings = config, settings
+        self._known: dict[tuple[str, Path, float], Listing | None] = {}
+        self.only, self.listings = None, self._scan()
+        if not self.listings:
+            raise InputError("The cache holds no model. Name one, or get one with `anybit pull`.")
+
+    async def refresh(self) -> None:
+        self.listings = await asyncio.to_thread(self._scan)
+
+    def _scan(self) -> Mapping[str, Listing]:
+        keys = [(name, each.folder, each.made_at) for name, each in _named_entries()]
+        known = self._known
+        self._known = found = {
+            key: known[key] if key in known else self._read(*key[:2]) for key in keys
+        }
+        return _by_name([each for each in found.values() if each])
+
+    def _read(self, name: str, folder: Path) -> Listing | None:
+        try:
+            return _listing(name, OpenedModel(folder), self._config, self._settings, is_alone=False)
+        except (AnybitError, OSError, ValueError) as error:
+            log.warning("%s is not served: %s", name, first_line(error))
+            return None
+
+
+def _named_entries() -> Iterator[tuple[str, CachedModel]]:
+    """Of one model's entries, the plain name goes to the one that `anybit run` would use, or else
+    to the oldest, so that a later one does not take it."""
+    usual = QuantConfig().to_dict(), QuantConfig().for_encoder().to_dict()
+    ready = [each for each in cached_models() if each.state == "ready"]
+    taken = set()
+    for entry in sorted(ready, key=lambda each: (each.settings not in usual, each.made_at)):
+        plain = entry.source.name if isinstance(entry.source, Path) else entry.name
+        names = plain, f"{plain}:{entry.format}", f"{plain}:{entry.format}-{entry.id}"
+        taken.add(name := next((each for each in names if each not in taken), names[-1]))
+        yield name, entry
 
 
 def named_catalog(
