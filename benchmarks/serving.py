@@ -123,7 +123,10 @@ def some_request(draw: random.Random, writers: list[str]) -> tuple[str, dict[str
                 "/v1/completions",
                 model | limited | {"prompt": question, "logprobs": 2, "echo": draw.random() < 0.5},
             ),
-            ("/v1/responses", model | how | {"input": question, "max_output_tokens": 16}),
+            (
+                "/v1/responses",
+                model | how | {"input": question, "max_output_tokens": 16, "store": False},
+            ),
             ("/v1/messages", chat | limited),
             (
                 "/v1/messages/count_tokens",

@@ -207,7 +207,7 @@ def test_a_strict_tool_leaves_text_free_and_needs_a_schema_that_can_be_held(serv
 
 
 def test_a_long_prompt_has_openais_code(server):
-    with pytest.raises(openai.BadRequestError) as caught:
+    with pytest.raises(openai.BadRequestError, match="maximum context length") as caught:
         chat(server, [{"role": "user", "content": "a" * 600}])
     assert caught.value.code == "context_length_exceeded"
 

@@ -203,6 +203,65 @@ def test_reranking_is_the_engines(server, folders):
     assert server.post("/v1/rerank", query="a", documents=[])[1]["results"] == []
 
 
+def with_junk(value):
+    """Every way to put junk in the place of one value."""
+    yield from (None, -1, 2**70, 0.5, "x", True, [], [[3]], {"type": "x"})
+    if isinstance(value, dict):
+        yield from (value | {key: junk} for key, own in value.items() for junk in with_junk(own))
+    elif isinstance(value, list):
+        yield from ([*value[:-1], junk] for junk in with_junk(value[-1]))
+
+
+CALL = {"id": "a", "function": {"name": "f", "arguments": "{}"}}
+TOOL = {"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}
+PARTS = [{"role": "assistant", "content": [{"type": "text", "text": "a"}]}]
+CHAT = "/v1/chat/completions"
+
+
+@pytest.mark.parametrize(
+    ("path", "fields"),
+    [
+        (
+            CHAT,
+            {"messages": PARTS, "continue_final_message": True, "chat_template_kwargs": {"a": 1}},
+        ),
+        (CHAT, {"messages": [*HELLO, {"role": "assistant", "tool_calls": [CALL]}]}),
+        (
+            CHAT,
+            {
+                "messages": [
+                    {
+                        "role": "user",
+                        "content": [{"type": "image_url", "image_url": {"url": "data:,"}}],
+                    }
+                ]
+            },
+        ),
+        (
+            CHAT,
+            {"messages": HELLO, "tools": [TOOL], "tool_choice": TOOL, "reasoning_effort": "low"},
+        ),
+        (
+            "/v1/completions",
+            {"prompt": [[1]], "echo": True, "logprobs": 1, "stop": ["a"], "seed": 1},
+        ),
+        (
+            "/v1/embeddings",
+            {"model": "embedder", "input": [[1]], "dimensions": 2, "prompt_name": None},
+        ),
+        ("/v1/rerank", {"model": "ranker", "query": "a", "documents": [{"text": "b"}], "top_n": 1}),
+        ("/tokenize", {"messages": PARTS, "prompt": None}),
+        ("/detokenize", {"tokens": [1]}),
+    ],
+    ids=lambda each: each if isinstance(each, str) else "",
+)
+def test_junk_in_any_field_is_the_clients_error(server, path, fields):
+    for junk in with_junk(fields):
+        if isinstance(junk, dict):
+            status, body = server.post(path, **{"model": "tiny", "max_tokens": 1} | junk)
+            assert status in (200, 400, 404), (junk, body)
+
+
 def test_models_share_the_cores_one_step_at_a_time(server, monkeypatch):
     from anybit.backends.cpu.program import NativeProgram
 

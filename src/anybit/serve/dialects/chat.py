@@ -9,7 +9,7 @@ from starlette.responses import Response
 from anybit.engine.replies.events import Arguments, CallStart, Reasoning, Text
 from anybit.engine.replies.options import MAX_TOOLS, ChatOptions, Tool
 from anybit.serve.bodies import Count, Items, Strict, at_most
-from anybit.serve.dialects.openai import ChoicesWriter, SamplingBody, TopCount
+from anybit.serve.dialects.openai import ChoicesWriter, SamplingBody, TopCount, choices_error
 from anybit.serve.errors import ApiError
 from anybit.serve.exchange import Endpoint, Exchange
 from anybit.serve.generation import Chat, Generation, Token, Update
@@ -168,4 +168,4 @@ async def _chat(exchange: Exchange) -> Response:
 
 
 def endpoints() -> list[Endpoint]:
-    return [Endpoint("POST", "/v1/chat/completions", _chat, takes_images=True)]
+    return [Endpoint("POST", "/v1/chat/completions", _chat, choices_error, takes_images=True)]

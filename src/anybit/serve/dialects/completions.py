@@ -10,7 +10,7 @@ from starlette.responses import Response
 
 from anybit.engine.replies.events import Text
 from anybit.serve.bodies import Items
-from anybit.serve.dialects.openai import ChoicesWriter, SamplingBody, TopCount
+from anybit.serve.dialects.openai import ChoicesWriter, SamplingBody, TopCount, choices_error
 from anybit.serve.errors import ApiError
 from anybit.serve.exchange import Endpoint, Exchange
 from anybit.serve.generation import Echo, Generation, Prompts, Token, Update
@@ -107,4 +107,4 @@ async def _complete(exchange: Exchange) -> Response:
 
 
 def endpoints() -> list[Endpoint]:
-    return [Endpoint("POST", "/v1/completions", _complete)]
+    return [Endpoint("POST", "/v1/completions", _complete, choices_error)]

@@ -148,5 +148,13 @@ class ChoicesWriter(Writer):
         return self._head | {"object": kind, "choices": choices, "usage": counts}
 
 
+def choices_error(error: ApiError) -> dict[str, Any]:
+    """Agents know by OpenAI's words that they must shorten their history."""
+    if error.code == "context_length_exceeded":
+        message = f"This is past the model's maximum context length. {error}"
+        error = ApiError(error.status, message, error.param, error.code)
+    return openai_error(error)
+
+
 def _place(update: Update) -> dict[str, Any]:
     return {"index": update.choice, "finish_reason": update.end and update.end.reason}
