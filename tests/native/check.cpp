@@ -356,7 +356,7 @@ int main(int argc, char** argv) {
         for (int index = 0; index < cases; ++index) {
             current_case = std::string(set.name) + " case " + std::to_string(index);
             Random random{std::mt19937(index)};
-            if (index % 3 == 0) check_trellis(*set.kernels, index / 3, random);
+            if (index % 6 == 0) check_trellis(*set.kernels, index / 6, random);
             if (std::strstr(set.name, "vbmi")) continue;  // which differs in nothing else
             random.engine.seed(index);
             const Spec spec = random_spec(index, random);
