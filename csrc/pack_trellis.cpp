@@ -144,6 +144,29 @@ ANYBIT_INLINE Codes decode_block(const uint8_t* block, const uint8_t* path) {
     return codes;
 }
 
+// Within each 32-bit element, byte j of the i-th becomes byte i of the j-th.
+ANYBIT_INLINE void transpose_bytes(Bytes& a, Bytes& b, Bytes& c, Bytes& d) {
+    const auto swap = [](Bytes& low, Bytes& high, int distance, uint32_t mask) ANYBIT_LAMBDA {
+        const Bytes difference = (low >> distance ^ high) & mask;
+        low ^= difference << distance, high ^= difference;
+    };
+    swap(a, b, 8, 0x00ff00ff), swap(c, d, 8, 0x00ff00ff);
+    swap(a, c, 16, 0xffff), swap(b, d, 16, 0xffff);
+}
+
+// Where no code straddles two bytes, compilers vectorize one loop over the whole row.
+template <int Bits>
+void read_row(const uint8_t* __restrict stream, int64_t blocks, uint8_t* __restrict codes) {
+    if constexpr (8 % Bits == 0) {
+        for (int64_t i = 0; i < blocks * 4 * Bits; ++i)
+            for (int k = 0; k < 8 / Bits; ++k)
+                codes[i * (8 / Bits) + k] = stream[i] >> k * Bits & ((1 << Bits) - 1);
+    } else {
+        for (int64_t t = 0; t < blocks; ++t)
+            read_codes<Bits>(stream + t * 4 * Bits, codes + t * kBlockCols);
+    }
+}
+
 // One row on its way, as a byte for each code. It has a run of zeros at each end.
 class Row {
   public:
@@ -156,12 +179,7 @@ class Row {
     template <int Bits>
     void pack(const uint8_t* stream, uint8_t* words) {
         const int64_t blocks = blocks_;
-        for (uint8_t *at = codes(0), *end = codes(4); at < end;
-             at += kBlockCols, stream += 4 * Bits) {
-            uint8_t own[kBlockCols];
-            read_codes<Bits>(stream, own);
-            std::memcpy(at, own, sizeof own);
-        }
+        read_row<Bits>(stream, blocks, codes(0));
         gather_paths();
         for (int64_t first = 0; first < blocks; first += kRun) {
             Bytes lines[4][Bits] = {};
@@ -170,14 +188,13 @@ class Row {
                 own.read(codes(byte) + first, blocks);
                 encode_block<Bits>(own, path(byte) + first, lines[byte]);
             }
-            uint8_t joined[Bits][kRun][4];
-            for (int line = 0; line < Bits; ++line)
-                for (int t = 0; t < kRun; ++t)
-                    for (int byte = 0; byte < 4; ++byte)
-                        joined[line][t][byte] = reinterpret_cast<uint8_t*>(&lines[byte][line])[t];
+            unroll<Bits>([&](int i) ANYBIT_LAMBDA {
+                transpose_bytes(lines[0][i], lines[1][i], lines[2][i], lines[3][i]);
+            });
             for (int t = 0; t < std::min<int64_t>(kRun, blocks - first); ++t)
                 for (int line = 0; line < Bits; ++line, words += kLineBytes)
-                    std::memcpy(words, joined[line][t], 4);
+                    std::memcpy(words, reinterpret_cast<uint8_t*>(&lines[t % 4][line]) + t / 4 * 4,
+                                4);
         }
     }
 
