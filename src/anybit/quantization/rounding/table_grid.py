@@ -6,7 +6,6 @@ from torch import Tensor
 
 from anybit.quantization.rounding.feedback import GroupGrid
 from anybit.quantization.rounding.format_grid import FormatGrid
-from anybit.quantization.rounding.format_grid import spec_of as spec_of
 from anybit.quantization.rounding.table_rounding import TableRounding
 
 

@@ -1,5 +1,6 @@
 """The trellis formats as grids, and their error feedback."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -70,7 +71,8 @@ class TrellisObjective(Objective):
         values, row_scales = in_level_units(spec, weights, self._col_scales)
         levels = values.new_tensor(spec.kind.entries)
         codes = values.new_zeros(len(values), MEMORY + values.shape[1], dtype=torch.uint8)
-        errors, pulls, passed = torch.empty_like(values), torch.zeros_like(values), 0
+        errors, pulls = (_spaced(values, values.shape).zero_() for _ in range(2))
+        passed = 0
         for window in self._windows:
             here, start = window.places, window.places.start
             if start - passed >= _PANEL:
@@ -115,9 +117,14 @@ def _window(feedback: Tensor, importance: Tensor, places: slice, is_blind: bool)
     return _Window(places, inverse, within)
 
 
+def _spaced(like: Tensor, shape: Sequence[int]) -> Tensor:
+    """Empty. Rows a power of two apart would evict each other, and halve a product's rate."""
+    return like.new_empty(shape[0], shape[1] + 16)[:, : shape[1]]
+
+
 def _rotated(hessian: Tensor, unit: Tensor, damping: Tensor, scales: Tensor, width: int) -> Tensor:
     """`hessian / unit`, damped, for the scaled, padded and rotated columns. It takes one copy."""
-    spare, result = width - len(hessian), hessian.new_empty(width, width)
+    spare, result = width - len(hessian), _spaced(hessian, (width, width))
     typical = (scales.abs() * (hessian.diagonal() / unit).sqrt()).mean().square()
     added = damping * scales.square() + _FLOOR * typical
     added = pad(added, (0, spare), value=float(added.mean()))
