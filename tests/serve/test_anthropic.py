@@ -165,7 +165,8 @@ def test_claude_codes_second_turn_reuses_the_prefix(client, script):
 
 def test_a_model_thinks_only_when_asked_and_within_its_budget(ask, script):
     script("Yes.")
-    for fields in ({}, {"thinking": {"type": "disabled"}, "output_config": {"effort": "max"}}):
+    off = {"thinking": {"type": "disabled"}, "output_config": {"effort": "max"}}
+    for fields in ({}, off, {"thinking": {"type": "between_tools"}}):
         assert ask(**fields).content[0].text == "Yes." and script.prompt.endswith("</think>")
     script("<think>" + "a" * 60 + "</think>Yes.")
     thought = ask(thinking=THINKS | {"budget_tokens": 20}).content[0].thinking
@@ -309,6 +310,12 @@ def test_what_cannot_work_is_refused(server, fields, problem):
     status, body = server.post("/v1/messages?beta=true", **ASKED | fields)
     assert (status, body["type"], body["error"]["type"]) == (400, "error", "invalid_request_error")
     assert problem in body["error"]["message"]
+
+
+@pytest.mark.parametrize(("path", "key"), [("messages", "messages"), ("responses", "input")])
+def test_countless_parts_are_refused_before_they_are_validated(server, path, key):
+    status, body = server.post(f"/v1/{path}", **{key: [user(*[{"type": 0}] * 70_000)]})
+    assert status == 400 and "65,536 parts" in body["error"]["message"]
 
 
 def test_errors_have_anthropics_shape(server, client, script):

@@ -168,6 +168,20 @@ def test_a_round_as_codex_sends_it(ask, script):
     assert script.prompt.endswith("you cannot see.]<end>user: Later.<end>assistant: ")
 
 
+def test_a_sub_agent_gets_its_task_and_the_tools_that_it_searches_for(ask, script):
+    parts = [{"type": "input_text", "text": "Task:"}]
+    parts += [{"type": "encrypted_content", "encrypted_content": "Go."}]
+    tools = [{"type": "tool_search", "execution": "client", "parameters": CITY}]
+    script(call("tool_search", city="Oslo"), call("maps__weather", city="Oslo"))
+    first = ask(input=[{"type": "agent_message", "content": parts}], tools=tools)
+    (search,) = first.output
+    assert (search.type, search.arguments) == ("tool_search_call", {"city": "Oslo"})
+    found = {"type": "tool_search_output", "call_id": search.call_id, "tools": [MAPS]}
+    second = ask(input=[found], tools=tools, previous_response_id=first.id)
+    assert second.output[0].namespace == "maps" and "user: Task:\nGo.<end>" in script.prompt
+    assert script.prompt.endswith("</tool_call><end>tool: Found: maps__weather.<end>assistant: ")
+
+
 def test_tool_choice(ask, script):
     script(call("weather", city="Oslo") + call("patch", input="12"))
     digits = PATCH | {"format": {"type": "grammar", "syntax": "regex", "definition": "[7-9]{3}"}}

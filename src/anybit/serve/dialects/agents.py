@@ -4,8 +4,9 @@ import base64
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
+from anybit.serve.bodies import Body
 from anybit.serve.errors import ApiError
 from anybit.serve.exchange import Exchange
 
@@ -14,6 +15,17 @@ _MAKERS_MODELS = re.compile(r"claude-|codex-|gpt-[5-9]")
 # Tools that the maker's server would run, and that agents offer unasked.
 _EXTRA_TOOLS = ("web_search", "web_fetch", "image_generation", "tool_search", "advisor")
 _PACKED = "anybit:"
+_MOST_PARTS = 2**16
+
+
+class AgentBody(Body):
+    @classmethod
+    def parse(cls, data: bytes | bytearray) -> Self:
+        """Each part is validated alone, which is slow, so they are counted first."""
+        if data.count(b'"type"') > _MOST_PARTS:
+            message = f"The body has over {_MOST_PARTS:,} parts and schemas. Shorten it."
+            raise ApiError(400, message, code="context_length_exceeded")
+        return super().parse(data)
 
 
 async def choose_model(exchange: Exchange, asked: str | None) -> tuple[str, bool]:

@@ -10,8 +10,16 @@ from pydantic import Field
 from anybit.engine.decoding.schema import read_output
 from anybit.engine.params import SamplingParams
 from anybit.engine.replies.options import MAX_TOOLS, ChatOptions, Tool
-from anybit.serve.bodies import Body, Count, Items, Strict, at_most
-from anybit.serve.dialects.agents import File, History, Image, Part, check_built_in_tools, unpacked
+from anybit.serve.bodies import Count, Items, Strict, at_most
+from anybit.serve.dialects.agents import (
+    AgentBody,
+    File,
+    History,
+    Image,
+    Part,
+    check_built_in_tools,
+    unpacked,
+)
 from anybit.serve.errors import ApiError
 from anybit.serve.generation import Chat
 from anybit.serve.settings import MAX_MESSAGES
@@ -182,7 +190,7 @@ class _ToolChoice(Strict):
 
 
 class _ThinkingConfig(Strict):
-    type: Literal["enabled", "adaptive", "disabled"]
+    type: Literal["enabled", "adaptive", "disabled", "between_tools"]
     budget_tokens: Count | None = None
     display: str = "summarized"
 
@@ -205,7 +213,7 @@ class _ContextManagement(Strict):
     edits: Items[_Edit] = Field(default=[])
 
 
-class PromptBody(Body):
+class PromptBody(AgentBody):
     UNSUPPORTED: ClassVar[dict[str, Any]] = dict.fromkeys(
         ("container", "mcp_servers", "compaction", "thread", "resumption", "response_format")
     )
@@ -227,7 +235,7 @@ class PromptBody(Body):
         asked = next((each.effort for each in reversed(configs) if each.effort), None)
         if self.thinking is None:
             return asked or "none"
-        return "none" if self.thinking.type == "disabled" else asked or "high"
+        return (asked or "high") if self.thinking.type in ("enabled", "adaptive") else "none"
 
     def chat(self, sees: bool) -> Chat:
         tools = [each.tool() for each in self.tools if each.type == "custom"]

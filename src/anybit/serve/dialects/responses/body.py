@@ -8,10 +8,17 @@ from pydantic import Field
 from anybit.engine.decoding.schema import read_output
 from anybit.engine.replies.options import ChatOptions
 from anybit.serve.bodies import Count, Items, Strict, at_most
-from anybit.serve.dialects.agents import History
+from anybit.serve.dialects.agents import AgentBody, History
 from anybit.serve.dialects.openai import SamplingBody
-from anybit.serve.dialects.responses.items import InputItems, Item, Message, MoreTools, Reference
-from anybit.serve.dialects.responses.tools import Toolbox, ToolChoice, ToolEntries, offered
+from anybit.serve.dialects.responses.items import (
+    FoundTools,
+    InputItems,
+    Item,
+    Message,
+    MoreTools,
+    Reference,
+)
+from anybit.serve.dialects.responses.tools import Toolbox, ToolChoice, ToolEntries
 from anybit.serve.errors import unsupported
 from anybit.serve.generation import Chat
 from anybit.serve.settings import MAX_MESSAGES
@@ -34,7 +41,7 @@ class _TextConfig(Strict):
     verbosity: Literal["low", "medium", "high"] = "medium"
 
 
-class ResponsesBody(SamplingBody):
+class ResponsesBody(SamplingBody, AgentBody):
     UNSUPPORTED: ClassVar[dict[str, Any]] = SamplingBody.UNSUPPORTED | {
         "n": 1,
         "skip_special_tokens": True,
@@ -64,7 +71,12 @@ class ResponsesBody(SamplingBody):
         return self.input
 
     def toolbox(self, items: Sequence[Item]) -> Toolbox:
-        more = [tool for each in items if isinstance(each, MoreTools) for tool in each.tools]
+        more = [
+            tool
+            for each in items
+            if isinstance(each, MoreTools | FoundTools)
+            for tool in each.tools
+        ]
         return Toolbox([*self.tools, *more])
 
     def chat(self, items: Sequence[Item], tools: Toolbox, sees: bool) -> Chat:
@@ -88,7 +100,9 @@ class ResponsesBody(SamplingBody):
         """What a response repeats of its request."""
         choice = self.tool_choice
         return self.model_dump(include=_ECHOED) | {
-            "tools": [each.model_dump(exclude_unset=True) for each in offered(self.tools)],
+            "tools": [
+                each.model_dump(exclude_unset=True) for each in self.tools if each.is_clients
+            ],
             "tool_choice": choice
             if isinstance(choice, str)
             else choice.model_dump(exclude_unset=True),

@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field
 
 from anybit.serve.bodies import Items, Strict
 from anybit.serve.dialects.agents import File, History, Image, Part, unpacked
-from anybit.serve.dialects.responses.tools import ToolEntries, function_name
+from anybit.serve.dialects.responses.tools import SEARCH, ToolEntries, function_name
 
 
 class _Text(Strict):
@@ -90,6 +90,44 @@ class _Output(Strict):
         history.result(self.call_id, list(_parts(self.output)))
 
 
+class _Task(Strict):
+    type: Literal["encrypted_content"]
+    encrypted_content: str  # as the model wrote it, since this server encrypts nothing
+
+
+class _AgentMessage(Strict):
+    """From one of Codex's agents to another."""
+
+    type: Literal["agent_message"]
+    content: Items[Annotated[_Part | _Task, Field(discriminator="type")]]
+
+    def add_to(self, history: History) -> None:
+        for part in self.content:
+            history.say(
+                "user", _parts(part.encrypted_content if isinstance(part, _Task) else [part])
+            )
+
+
+class _SearchCall(Strict):
+    type: Literal["tool_search_call"]
+    call_id: str
+    arguments: Any = None
+
+    def add_to(self, history: History) -> None:
+        history.call(self.call_id, SEARCH, self.arguments)
+
+
+class FoundTools(Strict):
+    type: Literal["tool_search_output"]
+    call_id: str
+    tools: ToolEntries
+
+    def add_to(self, history: History) -> None:
+        names = [each.name for each in self.tools if each.tools is None]
+        names += [function_name(x.name, each.name) for each in self.tools for x in each.tools or ()]
+        history.result(self.call_id, [f"Found: {', '.join(names) or 'none'}."])
+
+
 class MoreTools(Strict):
     type: Literal["additional_tools"]
     tools: ToolEntries
@@ -109,5 +147,6 @@ def _with_type(item: Any) -> Any:
     return item | {"type": "item_reference" if item.keys() <= {"id", "type"} else "message"}
 
 
-Item = Message | _Reasoning | _FunctionCall | _CustomCall | _Output | MoreTools | Reference
+_Call = _FunctionCall | _CustomCall | _SearchCall
+Item = Message | _AgentMessage | _Reasoning | _Call | _Output | FoundTools | MoreTools | Reference
 InputItems = Items[Annotated[Item, Field(discriminator="type"), BeforeValidator(_with_type)]]

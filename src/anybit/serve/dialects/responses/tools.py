@@ -1,4 +1,4 @@
-"""A model knows only functions, so custom tools and namespaces are turned into those."""
+"""A model knows only functions, so the client's other tools are turned into those."""
 
 import json
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from anybit.serve.bodies import Items, Strict, at_most
 from anybit.serve.dialects.agents import check_built_in_tools
 from anybit.serve.errors import ApiError
 
-_OWN_TYPES = ("function", "custom", "namespace")
+SEARCH = "tool_search"  # with which a client finds more of its own tools
 
 
 class _InputFormat(Strict):
@@ -28,6 +28,13 @@ class ToolEntry(Strict):
     strict: bool | None = None
     format: _InputFormat | None = None
     tools: Annotated[Items["ToolEntry"], at_most(MAX_TOOLS)] | None = None  # of a namespace
+    execution: str | None = None
+
+    @property
+    def is_clients(self) -> bool:
+        """As opposed to one that a server would run."""
+        is_search = (self.type, self.execution) == (SEARCH, "client")
+        return is_search or self.type in ("function", "custom", "namespace")
 
     def as_function(self, name: str, introduction: str | None) -> Tool:
         notes, parameters, is_strict = (
@@ -70,7 +77,7 @@ class Origin(NamedTuple):
 
     name: str
     namespace: str | None
-    is_custom: bool
+    kind: str  # its tool's type
 
 
 def function_name(name: str, namespace: str | None) -> str:
@@ -84,10 +91,6 @@ def custom_input(arguments: dict[str, Any]) -> str:
     return texts[0] if is_text else json.dumps(arguments, ensure_ascii=False)
 
 
-def offered(entries: Sequence[ToolEntry]) -> list[ToolEntry]:
-    return [each for each in entries if each.type in _OWN_TYPES]
-
-
 class Toolbox:
     """Of two tools with one name, the later holds."""
 
@@ -99,7 +102,7 @@ class Toolbox:
             is_group = entry.type == "namespace"
             namespace, introduction = (entry.name, entry.description) if is_group else (None, None)
             for member in (entry.tools or ()) if is_group else (entry,):
-                if member.type in ("function", "custom"):
+                if member.is_clients and member.type != "namespace":
                     self._add(member, namespace, introduction)
                     introduction = None
                 else:
@@ -118,9 +121,9 @@ class Toolbox:
         return options | forced | {"parallel_calls": False}
 
     def _add(self, entry: ToolEntry, namespace: str | None, introduction: str | None) -> None:
-        name = function_name(entry.name, namespace)
-        origin = Origin(entry.name, namespace, entry.type == "custom")
-        if not entry.name:
+        origin = Origin(SEARCH if entry.type == SEARCH else entry.name, namespace, entry.type)
+        name = function_name(origin.name, namespace)
+        if not origin.name:
             message = "A tool has no name. Here it goes beside its type, not under 'function'."
             raise ApiError(400, message, "tools")
         if self.origins.setdefault(name, origin) != origin:

@@ -11,11 +11,12 @@ from anybit.serve.dialects.agents import packed
 from anybit.serve.dialects.blocks import Block, BlockWriter
 from anybit.serve.dialects.responses.body import ResponsesBody
 from anybit.serve.dialects.responses.store import item_id
-from anybit.serve.dialects.responses.tools import Origin, Toolbox, custom_input
+from anybit.serve.dialects.responses.tools import SEARCH, Origin, Toolbox, custom_input
 from anybit.serve.errors import ApiError, openai_error
 from anybit.serve.generation import Update, Usage
 
 _PARAMS = {"messages": "input", "response_format": "text.format", "reasoning_effort": "reasoning"}
+_CALL_PREFIXES = {"function": "fc", "custom": "ctc", SEARCH: "tsc"}
 _OVERFLOW = "context_length_exceeded"
 
 
@@ -67,24 +68,24 @@ class ResponseWriter(BlockWriter):
         return self._event("in_progress", response=self._response("in_progress"))
 
     def opened(self, block: Block) -> Iterator[bytes]:
-        if not self._is_custom(block):  # whose raw text is known only from the whole call
+        if not self._is_held(block):
             yield from self._added(block)
 
     def grown(self, block: Block, piece: str) -> Iterator[bytes]:
-        if not self._is_custom(block):
+        if not self._is_held(block):
             yield self._text_event(block, "delta", delta=piece)
 
     def closed(self, block: Block) -> Iterator[bytes]:
-        if self._is_custom(block) and block.is_broken:
+        if self._is_held(block) and block.is_broken:
             return
         item = self._item(block, self._status(block))
-        if self._is_custom(block):
-            yield from self._added(block)
+        yield from self._added(block) if self._is_held(block) else ()
+        if "input" in item:
             yield self._text_event(block, "delta", delta=item["input"])
             yield self._text_event(block, "done", input=item["input"])
-        elif block.call:
+        elif item["type"] == "function_call":
             yield self._text_event(block, "done", name=item["name"], arguments=block.text)
-        else:
+        elif not block.call:
             yield self._text_event(block, "done", text=block.text)
             yield self._part_event(block, "done")
         yield self._event("output_item.done", output_index=len(self._output), item=item)
@@ -139,9 +140,13 @@ class ResponseWriter(BlockWriter):
         item: dict[str, Any] = {"id": self._item_id(block), "status": status}
         if block.call:
             origin = self._origin(block)
-            item |= {"call_id": f"call_{block.call.id}", "name": origin.name}
+            item["call_id"] = f"call_{block.call.id}"
+            if origin.kind == SEARCH:
+                search = {"type": "tool_search_call", "execution": "client"}
+                return item | search | {"arguments": block.arguments}
+            item["name"] = origin.name
             item |= {"namespace": origin.namespace} if origin.namespace else {}
-            if not origin.is_custom:
+            if origin.kind == "function":
                 return item | {"type": "function_call", "arguments": block.text}
             text = "" if is_new else custom_input(block.arguments or {})
             return item | {"type": "custom_tool_call", "input": text}
@@ -155,7 +160,7 @@ class ResponseWriter(BlockWriter):
     def _item_id(self, block: Block) -> str:
         prefix = "rs" if block.is_reasoning else "msg"
         if block.call:
-            prefix = "ctc" if self._is_custom(block) else "fc"
+            prefix = _CALL_PREFIXES[self._origin(block).kind]
         return item_id(prefix, self._id, len(self._output))
 
     def _part(self, block: Block) -> dict[str, Any]:
@@ -166,10 +171,11 @@ class ResponseWriter(BlockWriter):
 
     def _origin(self, block: Block) -> Origin:
         name = block.call.name if block.call else ""
-        return self._origins.get(name) or Origin(name, None, is_custom=False)
+        return self._origins.get(name) or Origin(name, None, "function")
 
-    def _is_custom(self, block: Block) -> bool:
-        return self._origin(block).is_custom
+    def _is_held(self, block: Block) -> bool:
+        """Only a function's arguments are sent as the model writes them. Others must be parsed."""
+        return self._origin(block).kind != "function"
 
     def _added(self, block: Block) -> Iterator[bytes]:
         self._is_open = True
@@ -185,7 +191,7 @@ class ResponseWriter(BlockWriter):
 
     def _text_event(self, block: Block, stage: str, **fields: Any) -> bytes:
         if block.call:
-            kind = "custom_tool_call_input" if self._is_custom(block) else "function_call_arguments"
+            kind = "custom_tool_call_input" if self._is_held(block) else "function_call_arguments"
         elif block.is_reasoning:
             kind = "reasoning_summary_text" if self._summarizes else "reasoning_text"
         else:
