@@ -22,7 +22,6 @@ EXTRAS = (
     "gguf",
     "triton",
     "lm_eval",
-    "starlette",
     "prometheus_client",
     "pydantic",
     "starlette",
@@ -34,6 +33,8 @@ def check_files() -> None:
     """A second OpenMP runtime beside torch's aborts on macOS, and wastes cores elsewhere."""
     assert not Path(anybit.__file__).is_relative_to(ROOT / "src"), "this is the checkout"
     files = importlib.metadata.files("anybit") or []
+    page = {each.name for each in (ROOT / "src/anybit/serve/page").iterdir()}
+    assert page == {each.name for each in files if each.parent.name == "page"}
     binaries = [each for each in files if {".so", ".pyd", ".dll", ".dylib"} & set(each.suffixes)]
     [extension] = [each for each in binaries if not each.name.startswith(("msvcp", "vcruntime"))]
     linked = re.findall(rb"lib[gi]?omp|vcomp\d|libtorch|torch_cpu", extension.read_binary())

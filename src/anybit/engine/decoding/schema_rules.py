@@ -64,7 +64,8 @@ class Lark:
 
     def marked(self, text: str) -> str:
         """This text, in which a special token is that token."""
-        parts, plain = [], ""
+        parts: list[str] = []
+        plain = ""
         for piece in MARKER.split(text):
             if (token := self.special_id(piece)) is None:
                 plain += piece
@@ -329,7 +330,7 @@ def _narrowed(schema: Schema) -> Schema:
     """With no number that a double would round."""
     schema = dict(schema)
     for key in BOUNDS:
-        if _is_large(bound := schema.get(key)) and (bound > 0) == ("aximum" in key):
+        if _is_large(bound := schema.get(key, 0)) and (bound > 0) == ("aximum" in key):
             schema[key] = _EXACT if bound > 0 else -_EXACT
     if _has_large_constant(schema) or any(map(_is_large, map(schema.get, BOUNDS))):
         raise UnenforceableError("a number past 2^53 is not supported among these keywords.")
