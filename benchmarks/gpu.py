@@ -19,6 +19,7 @@ import anybit
 from anybit import ops
 from anybit.backends.dispatch import backend_for
 from anybit.cli.reports import table
+from anybit.formats import FORMATS, viterbi
 from anybit.measure.engine import decode_rate, prefill_rate, random_prompt
 
 CONTEXT, NEW_TOKENS, PROMPT = 128, 64, 512
@@ -90,8 +91,27 @@ def time_layers(accelerator, arguments):
     print(table(lines))
 
 
-def random_models(name, device):
-    """In bf16, and in any4. Their layers are copies of one, so that only one is fitted."""
+def time_search(accelerator, rows, cols):
+    """Viterbi's search of one window, which is most of the time that fitting a trellis takes."""
+    from anybit.backends.triton.viterbi import search_path
+
+    with accelerator.device:
+        aims, levels = torch.randn(rows, cols) * 42, torch.tensor(FORMATS["trellis4"].entries)
+        before = torch.zeros(rows, viterbi.MEMORY, dtype=torch.uint8)
+        feedback = viterbi.Feedback(torch.randn(cols, cols).tril(-1) / 20, torch.ones(cols))
+    lines = [["search", "M weights/s", "plain torch's", "speed"]]
+    for label, within in (("plain", None), ("with feedback", feedback)):
+        given = aims, levels.float(), before, within
+        runs = [partial(each, *given) for each in (search_path, viterbi.search_path)]
+        if (runs[0]() == runs[1]()).all(1).float().mean() < 0.9:  # two paths can all but tie
+            sys.exit("The search's paths are wrong, so it was not timed. Run `pytest -m gpu`.")
+        ours, theirs = (aims.numel() / accelerator.time(each) / 1e6 for each in runs)
+        lines.append([label, f"{ours:,.1f}", f"{theirs:,.1f}", f"{ours / theirs:,.2f}x"])
+    print(table(lines))
+
+
+def random_models(name, format, device):
+    """In bf16, and quantized. Their layers are copies of one, so that only one is fitted."""
     from transformers import AutoModelForCausalLM, LlamaConfig
 
     layers, width, inner, heads, kv_heads, vocabulary, tied = MODELS[name]
@@ -102,7 +122,7 @@ def random_models(name, device):
     with device:
         plain = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
     with warnings.catch_warnings(action="ignore"):  # that there is no tokenizer to calibrate with
-        quantized = anybit.quantize(copy.deepcopy(plain))
+        quantized = anybit.quantize(copy.deepcopy(plain), anybit.QuantConfig(format))
     for model in (plain, quantized):
         for index in range(1, layers):
             layer = copy.deepcopy(model.model.layers[0], {id(model.config): model.config})
@@ -140,7 +160,7 @@ def transformers_rates(model, streams):
 
 
 def time_model(accelerator, arguments):
-    plain, quantized = random_models(arguments.model, accelerator.device)
+    plain, quantized = random_models(arguments.model, arguments.model_format, accelerator.device)
     with tempfile.TemporaryDirectory() as folder:
         quantized.save_pretrained(folder)
         config = anybit.EngineConfig(max_seq_len=2 * PROMPT, max_batch_size=max(arguments.streams))
@@ -150,7 +170,9 @@ def time_model(accelerator, arguments):
         rate(engine, *settings)  # compiles, tunes and captures
         return statistics.median(rate(engine, *settings) for _ in range(arguments.rounds))
 
-    lines = [["tokens/s", "engine, any4", "Transformers, bf16", "its captured step"]]
+    lines = [
+        ["tokens/s", f"engine, {arguments.model_format}", "Transformers, bf16", "its captured step"]
+    ]
     for streams in arguments.streams:
         contexts = [random_prompt(engine, CONTEXT) for _ in range(streams)]
         ours = median(decode_rate, NEW_TOKENS, contexts)
@@ -165,6 +187,7 @@ def time_model(accelerator, arguments):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     formats = ["any4", "any3", "any2", "int4", "int6", "int8", "nf4"]
+    formats += ["trellis4", "trellis3", "trellis2", "trellis6"]
     parser.add_argument("--formats", nargs="*", default=formats)
     parser.add_argument(
         "--shape", nargs=2, type=int, default=[8192, 8192], metavar=("ROWS", "COLS")
@@ -175,6 +198,10 @@ def main():
         "--transposed", nargs="*", type=int, default=[], help="tokens, for the input's gradient"
     )
     parser.add_argument("--model", choices=MODELS, help="also time a random Llama of this size")
+    parser.add_argument("--model-format", default="any4")
+    parser.add_argument(
+        "--search", nargs=2, type=int, metavar=("ROWS", "COLS"), help="also time Viterbi's search"
+    )
     parser.add_argument("--streams", nargs="+", type=int, default=[1, 8, 32])
     parser.add_argument("--rotation-bytes", type=int, default=2**30)
     parser.add_argument("--rounds", type=int, default=7)
@@ -187,6 +214,8 @@ def main():
     accelerator.manual_seed(0)
     if arguments.formats:
         time_layers(accelerator, arguments)
+    if arguments.search:
+        time_search(accelerator, *arguments.search)
     if arguments.model:
         time_model(accelerator, arguments)
 

@@ -94,7 +94,7 @@ _BUILT_IN: Mapping[str, _Entry] = MappingProxyType(
             Backend(
                 kernels="anybit.backends.triton.kernels",
                 devices={"cuda", "xpu", "cpu"} if _INTERPRETED else {"cuda", "xpu"},
-                formats=VERSION_1_FORMATS,
+                formats=FORMATS,
                 dtypes=DTYPES[:2] if _INTERPRETED else DTYPES,
                 tuned=True,
             ),

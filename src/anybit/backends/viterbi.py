@@ -3,6 +3,7 @@
 import torch
 
 from anybit.backends import registry
+from anybit.backends.dispatch import backend_for
 from anybit.formats import viterbi
 
 
@@ -11,4 +12,8 @@ def search_for(device: torch.device) -> viterbi.Search:
         from anybit.backends.cpu.viterbi import search_path
 
         return search_path
+    if backend_for(device).names["trellis4"] == "triton":
+        from anybit.backends.triton import viterbi as on_gpu
+
+        return on_gpu.search_path
     return viterbi.search_path

@@ -184,6 +184,31 @@ def experts(spec):
     kernels.linear_grouped([spec] * 2, [packed] * 2, torch.empty(5, spec.cols), [2, 3], False)
 
 
+def searches(bits):
+    import torch
+
+    from anybit.backends.triton import viterbi
+    from anybit.formats.viterbi import MEMORY, Feedback
+
+    pretend.case, aims = f"the search at {bits} bits", torch.empty(64, 64)
+    before = torch.empty(64, MEMORY, dtype=torch.uint8)
+    for feedback in (None, Feedback(aims, aims[0])):
+        viterbi.search_path(aims, torch.empty(2 << bits), before, feedback)
+
+
+def fused_trellises(spec):
+    """As the engine's projections, of which one may be a table."""
+    import torch
+
+    from anybit.backends.triton import kernels
+    from anybit.backends.triton.matmul.products import forward
+
+    pretend.case, x = f"fused, {spec.json}", torch.empty(1, spec.cols)
+    specs = spec, replace(spec, format="any4", group_size=32), replace(spec, format="trellis2")
+    matrices = [torch.empty(kernels.packed_bytes(each), dtype=torch.uint8) for each in specs]
+    forward([kernels.layer(*each, x, None) for each in zip(specs, matrices, strict=True)], x, False)
+
+
 def optimizer():
     import torch
 
@@ -227,7 +252,7 @@ def hopper(everything):
         attend(3, 3, 64, torch.int8, None)
         dtypes = torch.bfloat16, torch.float16, torch.float32
         for index, format in enumerate(FORMATS.values()):
-            spec = Spec(format.name, 64, format.table != "fixed", 4100, 5000)
+            spec = Spec(format.name, 64, format.takes_offsets, 4100, 5000)
             every_tiling(spec, dtypes[index % 3])
 
 
@@ -254,7 +279,7 @@ def main(name, everything):
         if everything or index % len(TARGETS) == turn:
             for dtype in dtypes if everything else [dtypes[(index + index // 6 + 1) % 3]]:
                 # Sides that no tile divides, and offsets, cost the most registers.
-                spec = Spec(format.name, 64, format.table != "fixed", 4100, 5000)
+                spec = Spec(format.name, 64, format.takes_offsets, 4100, 5000)
                 products(spec, dtype, (1, 32, 512), others=everything or index < len(TARGETS))
                 if name.startswith("sm_"):
                     products(replace(spec, cols=4960), dtype, (8,), others=False, exact=False)
@@ -270,6 +295,11 @@ def main(name, everything):
     for case in share([(96, 192), (256, 64), (128, 80), (128, 128), (128, 128)]):
         recurrences(*case)
     experts(Spec("any4", 32, False, 768, 2048))
+    experts(Spec("trellis3", None, False, 2048, 768))
+    for cols in share([4096, 576, 11008, 14336, 3584, 13696]):
+        fused_trellises(Spec("trellis3", None, False, 4096, cols))
+    for bits in share([4, 2, 3, 6, 5]):
+        searches(bits)
     optimizer()
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from oracle import FORMATS, decode, relative_error
+from oracle import FORMATS, TRELLISES, decode, relative_error
 
 import anybit
 from anybit.backends import conformance, registry
@@ -20,13 +20,13 @@ on_hardware = pytest.mark.skipif(launch.INTERPRETED, reason="too large for the i
 def conforms(format, device):
     """The shipped suite. The interpreter has time for one dtype of each format."""
     backend = registry.load("triton").backend
-    dtype = ("float16", "float32")[FORMATS.index(format) % 2]
+    dtype = ("float16", "float32")[(FORMATS + TRELLISES).index(format) % 2]
     for label, test in conformance._tests(replace(backend, formats=[format]), kernels, device):
         if not launch.INTERPRETED or "float" not in label or dtype in label:
             test()
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", FORMATS + TRELLISES)
 def test_every_format_conforms(format, quick):
     conforms(format, quick)
 
@@ -85,7 +85,7 @@ def test_bytes_of_another_matrix_never_reach_a_kernel(device):
 
 
 @on_hardware
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", FORMATS + TRELLISES)
 def test_quantizing_on_the_gpu_is_as_accurate_as_on_the_cpu(format, device):
     weight, importance = torch.randn(256, 2048), torch.randn(2048).exp()
     ours, native = (
@@ -108,7 +108,9 @@ def test_a_large_layer_is_right_after_tuning(tokens, dtype, device):
 
 def test_the_benchmark_runs(quick, monkeypatch, capsys):
     options = "--formats int4 --shape 16 64 --tokens 1 2 --rotation-bytes 1000 --rounds 1"
-    options += " --transposed 3"
+    options += " --transposed 3 --search 4 8"
     monkeypatch.setattr(sys, "argv", ["gpu.py", *options.split()])
     runpy.run_path(str(Path(__file__).parents[3] / "benchmarks/gpu.py"), run_name="__main__")
-    assert re.search(r"^int4 +2 .* \d+\.\d\dx$", capsys.readouterr().out, re.MULTILINE)
+    printed = capsys.readouterr().out
+    for row in ("int4 +2", "with feedback"):
+        assert re.search(rf"^{row} .* [\d,]+\.\d\dx$", printed, re.MULTILINE)

@@ -27,8 +27,9 @@ def logits(model):
 @pytest.mark.parametrize(
     "settings",
     # In so small a model, headers and padding take several of the bits.
-    [{"effort": "fast"}, {"effort": "balanced"}, {"effort": "best"}, {"bits": 9}],
-    ids=lambda settings: str(*settings.values()),
+    [{"effort": "fast"}, {"effort": "balanced"}, {"effort": "best"}, {"bits": 9}]
+    + [{"format": "trellis4", "effort": effort} for effort in ("fast", "balanced")],
+    ids=lambda settings: "-".join(map(str, settings.values())),
 )
 def test_a_model_is_quantized_where_it_is(settings, hardware, tiny_llama, tmp_path):
     model = load(tiny_llama, hardware)

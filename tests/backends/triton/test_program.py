@@ -56,6 +56,21 @@ def test_a_quantized_model_with_either_activations_and_cache(quick, tmp_path, us
     assert error_of(tmp_path, cut, IDS[:66], [], **rounded) < 0.06
 
 
+def test_trellises_and_tables_share_a_captured_step(quick, tmp_path, use_backend):
+    use_backend("reference")
+    overrides = {"k_proj": "any4", "v_proj": "trellis5", "embed_tokens": "trellis6"}
+    config = anybit.QuantConfig("trellis3", effort="fast", activations="float", overrides=overrides)
+    model = anybit.quantize(random_model("llama", 1), config)
+    model.save_pretrained(tmp_path)
+    expected = model(torch.tensor([IDS[:2]])).logits[0]
+    use_backend("triton")
+    program = Model(tmp_path).capture(EngineConfig(), Capacity(8, 8, 16, 1))
+    for position, wanted in enumerate(expected):
+        ours = program.run([([IDS[position]], position, [0], 1)])
+        assert relative_error(torch.tensor(ours)[0], wanted) < 0.03
+    assert type(program) is TritonProgram and set(program._replays) == {1}
+
+
 def test_quantized_experts(quick, tmp_path):
     folder, model = with_quantized_experts("qwen3-moe", tmp_path)
     steps = {"ids": IDS[:10], "steps": (9,)} if launch.INTERPRETED else {}

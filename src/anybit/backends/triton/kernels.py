@@ -12,7 +12,7 @@ from anybit.backends.triton.layout import Layout, layout_of
 from anybit.backends.triton.layout import pack as pack
 from anybit.backends.triton.layout import packed_bytes as packed_bytes
 from anybit.backends.triton.layout import unpack as unpack
-from anybit.backends.triton.matmul import grouped, products, tiles
+from anybit.backends.triton.matmul import grouped, products, rotation, tiles
 from anybit.errors import InputError
 from anybit.formats.spec import Spec
 
@@ -56,11 +56,13 @@ def _layout(spec: Spec, packed: Tensor, *others: Tensor | None) -> Layout:
 
 def dequantize(spec: Spec, packed: Tensor, rows: Tensor) -> Tensor:
     layout, count = _layout(spec, packed, rows), len(rows)
-    out = packed.new_empty(count, spec.cols, dtype=torch.float32)
+    out = packed.new_empty(count, layout.cols, dtype=torch.float32)
     if count:
         grid = (-(-count // 8) * -(-spec.blocks // 16),)
         arguments = rows.contiguous(), packed, out, count, layout
         launch.launch(tiles.look_up_rows, grid, *arguments, R=8, B=16, enable_fp_fusion=False)
+    if layout.table == "trellis":
+        return rotation.back(layout, packed, out, spec.cols, out.dtype)
     return out
 
 
@@ -94,4 +96,4 @@ def linear_grouped(
 def linear_transposed(spec: Spec, packed: Tensor, y: Tensor, exact: bool) -> Tensor:
     if y.dtype is torch.float32 and not exact and not launch.INTERPRETED:
         return linear_transposed(spec, packed, y.to(products.ROUNDED), exact).float()
-    return products.transposed(_layout(spec, packed, y), packed, y.contiguous())
+    return products.transposed(_layout(spec, packed, y), packed, y.contiguous(), spec.cols)

@@ -55,7 +55,7 @@ def launch(
     `early` is for kernels that call `overlap.wait`.
     """
     settings.setdefault("enable_fp_fusion", True)  # whose default differs between releases
-    device = args[0].device
+    device = (args[0][0] if isinstance(args[0], tuple) else args[0]).device
     if early and nvidia_architecture(device) >= 90:
         settings["launch_pdl"] = True
     if not may_pipeline(device):

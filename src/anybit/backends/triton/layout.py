@@ -7,11 +7,15 @@ n: of word w in a plane of 4 bits, and else in a field of a word that several w 
 
 A learned table holds its entries plus 64. Their top bit is then clear, which `decode` relies on.
 The other parts are as on disk.
+
+A trellis's words each hold one bit of a block's codes, from the lowest: first the path, and last
+the sign. The bits between count from zero outwards. To the products it is a matrix of levels, whose
+`cols` are the rotated ones. `col_unit` moves its size from the columns' scales to the rows'.
 """
 
 import math
-from dataclasses import dataclass
-from functools import lru_cache
+from dataclasses import dataclass, fields
+from functools import lru_cache, reduce
 
 import torch
 from torch import Tensor
@@ -45,12 +49,15 @@ class Layout:
     permute: str  # the byte shuffle that looks up a table: NVIDIA's "prmt" or AMD's "perm"
     native: bool  # whether the GPU has that instruction, or it is spelled out in shifts
     bias: float  # what `decode.entry` adds to each entry
+    magnitudes: tuple[int, ...]  # of a trellis's levels, halved and rounded down
     at_high: int
     at_scales: int
     at_row_scales: int
     at_table: int
     at_offsets: int
     at_row_offsets: int
+    at_col_scales: int
+    at_col_unit: int
     at_unit: int
 
 
@@ -61,6 +68,7 @@ def _sections(spec: Spec) -> dict[str, tuple[slice, tuple[int, ...], torch.dtype
         "low": ((spec.rows, spec.blocks, 4 * low), torch.uint8),
         "high": ((spec.rows, spec.blocks, 4 * high), torch.uint8),
         **{name: part for name, part in spec.parts.items() if name != "codes"},
+        **({"col_unit": ((1,), torch.float32)} if spec.kind.table == "trellis" else {}),
         "unit": ((1,), torch.float32),
     }
     sections, start = {}, 0
@@ -78,9 +86,11 @@ def layout_of(spec: Spec, vendor: str) -> Layout:
     biases = {"learned": _TABLE_BIAS + 128, "even": 0}
     if permute == "perm":
         biases = {"learned": _TABLE_BIAS, "even": 2 ** (kind.bits - 1)}
-    names = ("high", "scales", "row_scales", "table", "offsets", "row_offsets", "unit")
+    names = [each.name[3:] for each in fields(Layout) if each.name.startswith("at_")]
+    is_trellis = kind.table == "trellis"
     return Layout(
-        *spec.shape,
+        spec.rows,
+        spec.blocks * BLOCK if is_trellis else spec.cols,
         spec.blocks,
         spec.groups,
         spec.group_cols // BLOCK,
@@ -93,6 +103,7 @@ def layout_of(spec: Spec, vendor: str) -> Layout:
         permute,
         vendor in ("cuda", "hip") and not launch.INTERPRETED,
         float(biases.get(kind.table, 0)),
+        tuple(int(each) // 2 for each in kind.entries if is_trellis and each > 0),
         *(sections[name][0].start if name in sections else 0 for name in names),
     )
 
@@ -121,12 +132,13 @@ def pack(spec: Spec, parts: Parts) -> Tensor:
         views[name].copy_(parts[name])
     if spec.kind.table == "learned":
         views["table"] += _TABLE_BIAS
+    if spec.kind.table == "trellis":
+        views["col_unit"].copy_(_col_unit(parts["col_scales"]))
     views["unit"].copy_(_unit(spec, parts))
     for some in spec.row_chunks(2**24):
-        codes = unpack_codes(parts["codes"][some], spec.kind.bits)
+        codes = _folded(spec, unpack_codes(parts["codes"][some], spec.kind.bits))
         for name, bits, shift in _planes(spec):
-            fields = (codes >> shift & 2**bits - 1).unflatten(1, (-1, 4 // bits, 8))
-            views[name][some] = pack_codes(fields.transpose(2, 3).flatten(1), bits)
+            views[name][some] = _to_plane(spec, codes >> shift & 2**bits - 1, bits)
     return packed
 
 
@@ -139,10 +151,40 @@ def unpack(spec: Spec, packed: Tensor) -> dict[str, Tensor]:
     for some in spec.row_chunks(2**24):
         codes = packed.new_zeros(some.stop - some.start, spec.blocks * BLOCK)
         for name, bits, shift in _planes(spec):
-            fields = unpack_codes(views[name][some], bits).unflatten(1, (-1, 8, 4 // bits))
-            codes |= fields.transpose(2, 3).flatten(1) << shift
-        parts["codes"][some] = pack_codes(codes, spec.kind.bits)
+            codes |= _from_plane(spec, views[name][some], bits) << shift
+        parts["codes"][some] = pack_codes(_folded(spec, codes), spec.kind.bits)
     return parts
+
+
+def _folded(spec: Spec, codes: Tensor) -> Tensor:
+    """Inverts the middle bits of a trellis's negative codes, and so is its own inverse."""
+    half: int = 2 ** (spec.kind.bits - 1)
+    return codes.where(codes >= half, codes ^ half - 2) if spec.kind.table == "trellis" else codes
+
+
+def _to_plane(spec: Spec, values: Tensor, bits: int) -> Tensor:
+    """[rows, blocks * 32] to [rows, blocks, 4 * bits]."""
+    if spec.kind.table == "trellis":
+        return torch.cat([pack_codes(values >> bit & 1, 1) for bit in range(bits)], 2)
+    return pack_codes(values.unflatten(1, (-1, 4 // bits, 8)).transpose(2, 3).flatten(1), bits)
+
+
+def _from_plane(spec: Spec, plane: Tensor, bits: int) -> Tensor:
+    if spec.kind.table == "trellis":
+        words = enumerate(plane.split(4, 2))
+        return reduce(torch.bitwise_or, (unpack_codes(each, 1) << bit for bit, each in words))
+    return unpack_codes(plane, bits).unflatten(1, (-1, 8, 4 // bits)).transpose(2, 3).flatten(1)
+
+
+def _power_of_two(size: Tensor, doublings: int) -> Tensor:
+    """The one at or below `size`, doubled so often. Its inverse is a normal number too."""
+    return (((size.view(torch.int32) >> 23) + doublings).clamp(1, 253) << 23).view(torch.float32)
+
+
+def _col_unit(col_scales: Tensor) -> Tensor:
+    """In which their root mean square is 1/8 to 1/4, so that rotated inputs fit fp16."""
+    largest = _power_of_two(col_scales.abs().max().float(), 0)
+    return _power_of_two((col_scales.float() / largest).square().mean().sqrt() * largest, 3)
 
 
 def _unit(spec: Spec, parts: Parts) -> Tensor:
@@ -154,6 +196,9 @@ def _unit(spec: Spec, parts: Parts) -> Tensor:
         least, most = values.amin(1).float(), values.amax(1).float()
         return (torch.maximum(-least, most) * parts[f"row_{name}"].abs()).max()
 
+    if spec.kind.table == "trellis":
+        bound = parts["row_scales"].abs().max().float() * _col_unit(parts["col_scales"])
+        return _power_of_two(bound * spec.kind.entries[-1], -14)
     if spec.kind.scale == "exponent":
         bound = (parts["scales"].max().int() << 23).view(torch.float32)
     else:
@@ -162,4 +207,4 @@ def _unit(spec: Spec, parts: Parts) -> Tensor:
     bound = bound * (2 ** (spec.kind.bits - 1) if even else parts["table"].float().abs().max())
     if spec.offsets:
         bound = bound + largest("offsets")
-    return (((bound.view(torch.int32) >> 23) - 14).clamp(1, 253) << 23).view(torch.float32)
+    return _power_of_two(bound, -14)

@@ -115,6 +115,20 @@ def transposed(layout: Layout, wide: bool) -> list[Tiling]:
     )
 
 
+class RotationTiling(NamedTuple):
+    results: int  # runs of columns for each program
+    terms: int  # runs that it reads at a time
+    warps: int
+
+
+def rotation(runs: int, length: int, on_matrix_cores: bool) -> RotationTiling:
+    """Each program reads its whole token, so short runs take more of them."""
+    padded = max(16, power_of_two(runs))
+    results = min(padded, max(16, 2048 // length))
+    terms = min(padded, 32) if on_matrix_cores else 16
+    return RotationTiling(results, terms, 8 if length == 256 else 4)
+
+
 class AttentionTiling(NamedTuple):
     queries: int
     positions: int

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from anybit.backends.triton import launch, tilings
 from anybit.backends.triton.layout import layout_of
-from anybit.backends.triton.matmul import one_token
+from anybit.backends.triton.matmul import one_token, rotation
 from anybit.ir.values import Matrix
 
 
@@ -35,13 +35,16 @@ class Bank:
         """A row for each choice. Each row of x serves an equal run of the choices."""
         first, count = self._matrices[0], choices.numel()
         y = x.new_empty(count, first.rows)
-        arguments = x.contiguous(), self._addresses, choices.contiguous(), y, count // len(x)
-        if first.spec is None:
+        x, choices = x.contiguous(), choices.contiguous()
+        layout = first.spec and layout_of(first.spec, launch.vendor())
+        if layout and layout.table == "trellis":
+            x = rotation.inputs_of_chosen(layout, self._addresses, choices, x, x.dtype)
+        arguments = x, self._addresses, choices, y, count // len(x)
+        if layout is None:
             dtype = getattr(tl, str(first.data.dtype).removeprefix("torch."))
             grid, shape = (-(-first.rows // 8), count), (first.rows, first.cols)
             launch.launch(one_token.chosen_dense, grid, *arguments, dtype, *shape, 8, 512)
         else:
-            layout = layout_of(first.spec, launch.vendor())
             t = tilings.one_token(layout)[0]
             grid, sizes = (-(-first.rows // t.rows), count), (layout, t.rows, t.blocks)
             launch.launch(one_token.chosen_quantized, grid, *arguments, *sizes, num_warps=t.warps)

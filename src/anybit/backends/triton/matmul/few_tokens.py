@@ -152,7 +152,7 @@ def _if_within(
 
 @triton.jit(do_not_specialize=["count"])
 def few_tokens(
-    x,
+    xs,
     matrices,
     biases,
     ys,
@@ -167,13 +167,15 @@ def few_tokens(
     W: tl.constexpr,
     AHEAD: tl.constexpr,
 ):
-    """Several matrices may share x and the launch. A program takes R rows of one, B blocks at a
-    time, with W warps."""
+    """Several matrices may share the launch. A program takes R rows of one, B blocks at a time,
+    with W warps."""
     first = tl.program_id(0) * R
-    first = _if_within(x, matrices[0], biases[0], ys[0], count, first, L0, HALF, R, B, T, W, AHEAD)
+    first = _if_within(
+        xs[0], matrices[0], biases[0], ys[0], count, first, L0, HALF, R, B, T, W, AHEAD
+    )
     if L1 is not None:
         first = _if_within(
-            x, matrices[1], biases[1], ys[1], count, first, L1, HALF, R, B, T, W, AHEAD
+            xs[1], matrices[1], biases[1], ys[1], count, first, L1, HALF, R, B, T, W, AHEAD
         )
     if L2 is not None:
-        _if_within(x, matrices[2], biases[2], ys[2], count, first, L2, HALF, R, B, T, W, AHEAD)
+        _if_within(xs[2], matrices[2], biases[2], ys[2], count, first, L2, HALF, R, B, T, W, AHEAD)

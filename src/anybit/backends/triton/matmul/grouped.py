@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from anybit.backends.triton import launch, tilings
-from anybit.backends.triton.matmul import tiles
+from anybit.backends.triton.matmul import rotation, tiles
 from anybit.backends.triton.matmul.products import ROUNDED, Layer, precision
 
 
@@ -38,15 +38,20 @@ def multiply(layers: Sequence[Layer], x: Tensor, counts: Sequence[int], exact: b
     layout, wide = layers[0].layout, exact and x.dtype is torch.float32
     y, most = x.new_empty(len(x), layout.rows), max(counts)
     if most:
-        x = x if wide or x.itemsize == 2 else x.to(ROUNDED)
+        dtype = x.dtype if wide or x.itemsize == 2 else ROUNDED
         columns = [each.packed.data_ptr() for each in layers], [0, *accumulate(counts[:-1])], counts
         # XPU's addresses use all 64 bits.
         table = torch.tensor(columns, dtype=torch.uint64, device="cpu").view(torch.int64)
+        table = table.to(x.device)
+        if layout.table == "trellis":
+            choices = torch.repeat_interleave(table[2], output_size=len(x))
+            x = rotation.inputs_of_chosen(layout, table[0], choices, x, dtype)
+        x = x.to(dtype)
         t = tilings.large_batch(layout, 16 if most <= 32 else 64, wide)[0]
         launch.launch(
             grouped_product,
             (-(-layout.rows // t.rows) * -(-most // t.tokens), 1, len(layers)),
-            *(x, table.to(x.device), y, len(layers), layout, precision(x)),
+            *(x, table, y, len(layers), layout, precision(x)),
             *(t.rows, t.blocks, t.tokens),
             num_warps=t.warps,
             num_stages=t.stages,

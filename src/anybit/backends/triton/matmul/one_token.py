@@ -22,21 +22,12 @@ def _eight(x, first, COLS: tl.constexpr, EVEN: tl.constexpr):
         run = tl.load(x + cols) if EVEN else tl.load(x + cols, cols < COLS, 0.0)
         run = run.to(tl.float32)
         if RUN == 4:
-            values += _columns(run)
+            values += decode.apart(run)
         else:
             even, odd = run.reshape(1, first.shape[1], 4, 2).split()
-            e, o = _columns(even), _columns(odd)
+            e, o = decode.apart(even), decode.apart(odd)
             values += (e[0], o[0], e[1], o[1], e[2], o[2], e[3], o[3])
     return values
-
-
-@triton.jit
-def _columns(four):
-    """[R, B, 4] to four of [R, B], within each thread."""
-    even, odd = four.reshape(four.shape[0], four.shape[1], 2, 2).split()
-    c0, c2 = even.split()
-    c1, c3 = odd.split()
-    return c0, c1, c2, c3
 
 
 @triton.jit
@@ -44,18 +35,18 @@ def _row_sums(x, packed, first_row, L: tl.constexpr, R: tl.constexpr, B: tl.cons
     rows = decode.row_indices(first_row, R, L)
     table, row_scale, row_offset = decode.row_terms(packed, rows, L)
     blocks = decode.block_indices(0, B, L)
-    low, high = decode.planes(packed, rows, blocks, L)
+    codes = decode.planes(packed, rows, blocks, L)
     next_scale, next_offset = decode.group_terms(packed, rows, blocks, L)
     if L.permute == "prmt":
         table = decode.in_each_thread(packed, table, B, L)
     sums = tl.zeros([R, B, 1], tl.float32)
     shifts = tl.zeros([R, B, 1], tl.float32)
     for first in tl.range(0, L.blocks, B, num_stages=1):
-        a, b = decode.entry_bytes(low, high, table, L)
+        a, b = decode.entry_bytes(codes, table, L)
         scale, offset = next_scale, next_offset
         if L.blocks > B:  # the next pass's loads travel while this one computes
             blocks = decode.block_indices(first + B, B, L)
-            low, high = decode.planes(packed, rows, blocks, L)
+            codes = decode.planes(packed, rows, blocks, L)
             next_scale, next_offset = decode.group_terms(packed, rows, blocks, L)
         cols = (first + tl.arange(0, B)[None, :, None]) * 32
         words = ()  # type: tuple[tl.tensor, ...]

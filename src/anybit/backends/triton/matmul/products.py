@@ -11,7 +11,14 @@ from torch import Tensor
 
 from anybit.backends.triton import launch, tilings
 from anybit.backends.triton.layout import Layout
-from anybit.backends.triton.matmul import expansion, few_tokens, many_tokens, one_token, tiles
+from anybit.backends.triton.matmul import (
+    expansion,
+    few_tokens,
+    many_tokens,
+    one_token,
+    rotation,
+    tiles,
+)
 from anybit.backends.triton.tuning import Tiling, choose
 
 # What fp32 inputs are rounded to for the matrix cores. The interpreter computes bf16 wrongly.
@@ -29,39 +36,65 @@ class Layer(NamedTuple):
 def forward(layers: Sequence[Layer], x: Tensor, exact: bool) -> list[Tensor]:
     """x times each layer."""
     ys = [x.new_empty(*x.shape[:-1], each.layout.rows) for each in layers]
-    cols = x.shape[-1]
-    count, half = x.numel() // cols, ROUNDED if x.dtype is torch.float32 else x.dtype
-    wide = exact and x.dtype is torch.float32
-    nvidia = launch.vendor() == "cuda" and not wide
-    in_blocks = cols % 32 == 0 and x.data_ptr() % 16 == 0  # so that a block is whole loads
+    count, half = x.numel() // x.shape[-1], ROUNDED if x.dtype is torch.float32 else x.dtype
     if not count:
         return ys
-    if nvidia and in_blocks and count <= tilings.FEW_TOKENS:
+    dtype = x.dtype if exact else half
+    xs, is_nvidia = _inputs(layers, x, dtype), launch.vendor() == "cuda"
+    if is_nvidia and dtype is half and count <= tilings.FEW_TOKENS and all(map(_in_blocks, xs)):
         for first in range(0, len(layers), _MOST_SHARED):
             some = slice(first, first + _MOST_SHARED)
-            _few_tokens(layers[some], x, half, ys[some], count)
-    elif count == 1:
-        for layer, y in zip(layers, ys, strict=True):
-            _one_token(layer, x, y)
-    elif count >= tilings.EXPANDED_FORWARD and not wide:
-        x = x.to(half).view(count, cols)
-        for layer, y in zip(layers, ys, strict=True):
-            expansion.product(*layer, x, y.view(count, -1))
-    elif nvidia and launch.nvidia_architecture(x.device) == 90:
-        reorders = count > tilings.GATHERED or x.dtype is not half or not in_blocks
-        x = _reordered(x, half, count) if reorders else x
-        for layer, y in zip(layers, ys, strict=True):
-            _many_tokens(layer, x, reorders, y, count)
-    else:
-        x = x if wide else x.to(half)
-        for layer, y in zip(layers, ys, strict=True):
-            _tiles(layer, x, y, count)
+            _few_tokens(layers[some], xs[some], half, ys[some], count)
+        return ys
+    for given in dict.fromkeys(xs):
+        own = [index for index, each in enumerate(xs) if each is given]
+        _one_by_one([layers[n] for n in own], given, dtype, [ys[n] for n in own], count)
     return ys
 
 
-def transposed(layout: Layout, packed: Tensor, y: Tensor) -> Tensor:
-    count, wide = len(y), y.dtype is torch.float32
-    x = y.new_empty(count, layout.cols)
+def _inputs(layers: Sequence[Layer], x: Tensor, dtype: torch.dtype) -> list[Tensor]:
+    """What each layer's kernel reads: x itself, or for a trellis its rotation, in `dtype`."""
+    trellises = [each for each in layers if each.layout.table == "trellis"]
+    if not trellises:
+        return [x] * len(layers)
+    layouts, matrices, _ = zip(*trellises, strict=True)
+    rotated = iter(rotation.inputs(layouts, matrices, x, dtype))
+    return [next(rotated) if each.layout.table == "trellis" else x for each in layers]
+
+
+def _in_blocks(x: Tensor) -> bool:
+    """Whether a block is whole loads."""
+    return x.shape[-1] % 32 == 0 and x.data_ptr() % 16 == 0
+
+
+def _one_by_one(
+    layers: Sequence[Layer], x: Tensor, dtype: torch.dtype, ys: Sequence[Tensor], count: int
+) -> None:
+    """They share the rounding of x to `dtype`."""
+    wide = dtype is torch.float32
+    if count == 1:
+        for layer, y in zip(layers, ys, strict=True):
+            _one_token(layer, x, y)
+    elif count >= tilings.EXPANDED_FORWARD and not wide:
+        x = x.to(dtype).view(count, -1)
+        for layer, y in zip(layers, ys, strict=True):
+            expansion.product(*layer, x, y.view(count, -1))
+    elif not wide and launch.vendor() == "cuda" and launch.nvidia_architecture(x.device) == 90:
+        reorders = count > tilings.GATHERED or x.dtype is not dtype or not _in_blocks(x)
+        x = _reordered(x, dtype, count) if reorders else x
+        for layer, y in zip(layers, ys, strict=True):
+            _many_tokens(layer, x, reorders, y, count)
+    else:
+        x = x.to(dtype)
+        for layer, y in zip(layers, ys, strict=True):
+            _tiles(layer, x, y, count)
+
+
+def transposed(layout: Layout, packed: Tensor, y: Tensor, cols: int) -> Tensor:
+    count, wide, is_trellis = len(y), y.dtype is torch.float32, layout.table == "trellis"
+    # Rotated sums are several times the size of the result, which may be near the end of fp16.
+    dtype = torch.float32 if is_trellis and y.dtype is torch.float16 else y.dtype
+    x = y.new_empty(count, layout.cols, dtype=dtype)
 
     def run(t: Tiling) -> Sequence[Tensor]:
         launch.launch(
@@ -78,7 +111,7 @@ def transposed(layout: Layout, packed: Tensor, y: Tensor) -> Tensor:
     elif count:
         key = "transposed", layout, y.dtype
         run(choose(key, y.device, lambda: tilings.transposed(layout, wide), run))
-    return x
+    return rotation.back(layout, packed, x, cols, y.dtype) if is_trellis else x
 
 
 def _one_token(layer: Layer, x: Tensor, y: Tensor) -> None:
@@ -96,7 +129,11 @@ def _one_token(layer: Layer, x: Tensor, y: Tensor) -> None:
 
 
 def _few_tokens(
-    layers: Sequence[Layer], x: Tensor, half: torch.dtype, ys: Sequence[Tensor], count: int
+    layers: Sequence[Layer],
+    xs: Sequence[Tensor],
+    half: torch.dtype,
+    ys: Sequence[Tensor],
+    count: int,
 ) -> None:
     layouts, matrices, biases = zip(*layers, strict=True)
 
@@ -104,7 +141,14 @@ def _few_tokens(
         launch.launch(
             few_tokens.few_tokens,
             (sum(-(-each.rows // t.rows) for each in layouts),),
-            *(x, matrices, biases, tuple(ys), count, *(*layouts, None, None)[:_MOST_SHARED]),
+            *(
+                tuple(xs),
+                matrices,
+                biases,
+                tuple(ys),
+                count,
+                *(*layouts, None, None)[:_MOST_SHARED],
+            ),
             *(_HALVES[half], t.rows, t.blocks, t.tokens, t.warps, tilings.AHEAD),
             num_warps=t.warps,
             early=True,
@@ -112,8 +156,9 @@ def _few_tokens(
         return ys
 
     size = 1 if count == 1 else max(8, launch.power_of_two(count))
-    key = "few tokens", layouts, x.dtype, size
-    run(choose(key, x.device, partial(tilings.few_tokens, layouts, size, x.dtype is not half), run))
+    wide = any(each.dtype is not half for each in xs)
+    key = "few tokens", layouts, torch.float32 if wide else half, size
+    run(choose(key, ys[0].device, partial(tilings.few_tokens, layouts, size, wide), run))
 
 
 def _reordered(x: Tensor, half: torch.dtype, count: int) -> Tensor:

@@ -7,7 +7,8 @@ blocks: one load of 16 bytes, one scale, and its rows' tables in registers.
 import triton
 import triton.language as tl
 
-from anybit.backends.triton.unpacking.permute import perm, prmt
+from anybit.backends.triton.unpacking import trellis
+from anybit.backends.triton.unpacking.permute import look_up, prmt
 
 
 @triton.jit
@@ -52,7 +53,10 @@ def row_terms(packed, rows, L: tl.constexpr):
             t2, t3 = tl.load(table + 2), tl.load(table + 3)
     row_scale = tl.full(rows.shape, 1, tl.float32)
     row_offset = tl.zeros(rows.shape, tl.float32)
-    if L.scale != "exponent":
+    if L.table == "trellis":
+        row_scale = tl.load(_section(packed, L.at_row_scales, tl.float16) + rows).to(tl.float32)
+        row_scale *= tl.load(_section(packed, L.at_col_unit, tl.float32))
+    elif L.scale != "exponent":
         row_scale = tl.load(_section(packed, L.at_row_scales, tl.float32) + rows)
     if L.offsets:
         row_offset = tl.load(_section(packed, L.at_row_offsets, tl.float32) + rows)
@@ -78,7 +82,9 @@ def _load(packed, AT: tl.constexpr, DTYPE: tl.constexpr, rows, STRIDE: tl.conste
 def stored_terms(packed, rows, blocks, L: tl.constexpr):
     """Each block's scale and offset. Converting them would wait for the loads."""
     groups = blocks // L.group_blocks
-    if L.scale == "int8":
+    if L.table == "trellis":
+        scale = tl.full((rows + groups).shape, 1, tl.int8)
+    elif L.scale == "int8":
         scale = _load(packed, L.at_scales, tl.int8, rows, L.groups, groups)
     elif L.scale == "float16":
         scale = _load(packed, L.at_scales, tl.float16, rows, L.groups, groups)
@@ -114,10 +120,17 @@ def _plane(packed, AT: tl.constexpr, BITS: tl.constexpr, rows, blocks, L: tl.con
 
 
 @triton.jit
+def path_before(packed, rows, blocks, L: tl.constexpr):
+    """A trellis's levels depend on the last six columns of the block before."""
+    starts = _section(packed, 0, tl.uint32) + rows * (L.blocks * L.low_bits)
+    return tl.load(starts + (blocks - 1) * L.low_bits, blocks > 0, 0)
+
+
+@triton.jit
 def planes(packed, rows, blocks, L: tl.constexpr):
     low = _plane(packed, 0, L.low_bits, rows, blocks, L)
     high = _plane(packed, L.at_high, L.high_bits, rows, blocks, L) if L.high_bits != 0 else 0
-    return low, high
+    return low, high, path_before(packed, rows, blocks, L) if L.table == "trellis" else 0
 
 
 @triton.jit
@@ -131,12 +144,48 @@ def _nibbles(words, BITS: tl.constexpr):
 
 
 @triton.jit
-def entry_bytes(low, high, table, L: tl.constexpr):
-    """Each word's eight columns as eight bytes, in two words: entries of a learned table, or else
-    the codes. `entry` knows their order."""
-    if L.high_bits != 0:
-        high = _nibbles(high, L.high_bits)
-    return nibble_bytes(_nibbles(low, L.low_bits), high, table, L)
+def apart(words):
+    """[R, B, n] to n of [R, B], within each thread. n is 1, 2 or 4."""
+    if words.shape[2] == 1:
+        result = (words.reshape(words.shape[0], words.shape[1]),)  # type: tuple[tl.tensor, ...]
+    elif words.shape[2] == 2:
+        first, second = words.split()
+        result = first, second
+    else:
+        even, odd = words.reshape(words.shape[0], words.shape[1], 2, 2).split()
+        first, third = even.split()
+        second, fourth = odd.split()
+        result = first, second, third, fourth
+    return result
+
+
+@triton.jit
+def _level_bytes(low, high, before, L: tl.constexpr):
+    """(level + 255) / 2."""
+    words = apart(low) + apart(high) if L.high_bits != 0 else apart(low)
+    found = trellis.level_bytes(words, apart(before)[0], 0x7F, 0x80, L)
+    result = ()  # type: tuple[tl.tensor, ...]
+    for half in tl.static_range(2):
+        w = ()  # type: tuple[tl.tensor, ...]
+        for word in tl.static_range(4):
+            w += (found[word][0][half] ^ found[word][1][half],)
+        joined = tl.join(tl.join(w[0], w[2]), tl.join(w[1], w[3]))
+        result += (joined.reshape(low.shape[0], low.shape[1], 4),)
+    return result
+
+
+@triton.jit
+def entry_bytes(words, table, L: tl.constexpr):
+    """Each word's eight columns as eight bytes, in two words: entries of a learned table, levels,
+    or else the codes. `entry` knows their order."""
+    low, high, before = words
+    if L.table == "trellis":
+        a, b = _level_bytes(low, high, before, L)
+    else:
+        if L.high_bits != 0:
+            high = _nibbles(high, L.high_bits)
+        a, b = nibble_bytes(_nibbles(low, L.low_bits), high, table, L)
+    return a, b
 
 
 @triton.jit
@@ -148,33 +197,15 @@ def nibble_bytes(codes, high, table, L: tl.constexpr):
         a, b = codes & 0x0F0F0F0F, (codes >> 4) & 0x0F0F0F0F
         if L.bits > 4:
             a, b = a | (high & 0x0F0F0F0F) << 4, b | ((high >> 4) & 0x0F0F0F0F) << 4
-    elif L.permute == "prmt":
-        a = prmt(table[0], table[1], codes, L.native)
-        b = prmt(table[0], table[1], codes >> 16, L.native)
-        if L.bits == 4:
-            # A code past 7 copied its byte's top bit, which is 0. So the halves need no select.
-            flipped = codes ^ 0x88888888
-            a += prmt(table[2], table[3], flipped, L.native)
-            b += prmt(table[2], table[3], flipped >> 16, L.native)
     else:
-        a, b = _look_up(table, codes, L), _look_up(table, codes >> 4, L)
+        a, b = look_up(table, codes, L.bits, L)
     return a, b
-
-
-@triton.jit
-def _look_up(table, codes, L: tl.constexpr):
-    """The entries of the codes in each byte's low nibble."""
-    entries = perm(table[0], table[1], codes & 0x07070707, L.native)
-    if L.bits == 4:
-        upper = perm(table[2], table[3], codes & 0x07070707, L.native)
-        entries = perm(entries, upper, (codes >> 1) & 0x04040404 | 0x03020100, L.native)
-    return entries
 
 
 @triton.jit
 def entry(packed, a, b, table, N: tl.constexpr, L: tl.constexpr):
     """Column N of each word's eight, in fp32, plus `L.bias`."""
-    IN_ORDER: tl.constexpr = L.table == "learned" and L.permute == "prmt"
+    IN_ORDER: tl.constexpr = L.table != "even" and L.table != "fixed" and L.permute == "prmt"
     BYTE: tl.constexpr = N % 4 if IN_ORDER else N // 2
     word = b if (N // 4 if IN_ORDER else N % 2) else a
     if L.table == "fixed":
@@ -183,6 +214,11 @@ def entry(packed, a, b, table, N: tl.constexpr, L: tl.constexpr):
         value = tl.load(_section(packed, L.at_table, tl.float32) + code.to(tl.int32))
     elif L.permute == "perm":
         value = ((word >> 8 * BYTE) & 0xFF).to(tl.float32)  # one instruction, on AMD
+        if L.table == "trellis":
+            value = tl.fma(value, 2.0, -255.0)
+    elif L.table == "trellis":  # in the mantissa of 2^15, which leaves room to subtract a half
+        value = _byte_into(table[4] | 0x47000000, word, BYTE, 1, L).to(tl.float32, bitcast=True)
+        value = tl.fma(value, 2.0, -(2.0**16 + 255))
     elif IN_ORDER:
         # NVIDIA converts integers at a quarter of the rate of `prmt`, which can place the byte in
         # the mantissa of 128 or of 2^23 instead.
@@ -209,8 +245,7 @@ def _byte_into(top, word, BYTE: tl.constexpr, PLACE: tl.constexpr, L: tl.constex
 def weights(packed, rows, blocks, terms, factor, L: tl.constexpr, EXACT: tl.constexpr):
     """[R, B * 32] in fp32, times `factor`. EXACT rounds each step as docs/format.md says."""
     table, row_scale, row_offset = terms
-    low, high = planes(packed, rows, blocks, L)
-    a, b = entry_bytes(low, high, table, L)
+    a, b = entry_bytes(planes(packed, rows, blocks, L), table, L)
     scale, offset = group_terms(packed, rows, blocks, L)
     scale, offset = scale * (row_scale * factor), offset * (row_offset * factor)
     shift = offset - L.bias * scale

@@ -8,14 +8,15 @@ import triton
 import triton.language as tl
 
 from anybit.backends.triton import overlap
-from anybit.backends.triton.unpacking import decode, warp
+from anybit.backends.triton.unpacking import decode, trellis, warp
 from anybit.backends.triton.unpacking.permute import prmt
 
 
 @triton.constexpr_function
 def _is_direct(layout):
     """Byte scales are exact as halves, and so are their products with the bias."""
-    return layout.scale == "int8" and layout.table != "fixed" and not layout.offsets
+    is_exact = layout.scale == "int8" or layout.table == "trellis"
+    return is_exact and layout.table != "fixed" and not layout.offsets
 
 
 @triton.constexpr_function
@@ -46,7 +47,8 @@ def prefetch(
         overlap.prefetch(packed + at, wanted, COUNT * 4 * L.high_bits)
     SCALES: tl.constexpr = L.groups * (2 if L.scale == "float16" else 1)
     start = tl.maximum(tl.minimum(rows, L.rows - R), 0)
-    overlap.prefetch(packed + L.at_scales + start * SCALES, index == 0, min(R, L.rows) * SCALES)
+    AT: tl.constexpr = L.at_row_scales if L.table == "trellis" else L.at_scales
+    overlap.prefetch(packed + AT + start * SCALES, index == 0, min(R, L.rows) * SCALES)
     if L.table == "learned":
         at = L.at_table + start * 2**L.bits
         overlap.prefetch(packed + at, index == 0, min(R, L.rows) * 2**L.bits)
@@ -91,7 +93,8 @@ def _shuffle(a, b, SELECTORS: tl.constexpr, L: tl.constexpr):
 @triton.jit
 def _plane(packed, AT: tl.constexpr, BITS: tl.constexpr, rows, blocks, L: tl.constexpr):
     words = (packed + AT).to(tl.pointer_type(tl.uint32)) + rows * (L.blocks * BITS)
-    return warp.load(words + blocks * BITS, BITS, True)
+    # A trellis's path is read again for the next block, so it stays in L1.
+    return warp.load(words + blocks * BITS, BITS, L.table != "trellis" or AT != 0)
 
 
 @triton.jit
@@ -102,7 +105,11 @@ def fetch(packed, row, blocks, L: tl.constexpr):
     high = low
     if L.high_bits != 0:
         high = _plane(packed, L.at_high, L.high_bits, row[0], blocks, L)
-    return low, high, decode.stored_terms(packed, row[0], blocks, L)
+    if L.table == "trellis":
+        others = (decode.path_before(packed, row[0], blocks, L),)
+    else:
+        others = decode.stored_terms(packed, row[0], blocks, L)
+    return low, high, others
 
 
 @triton.jit
@@ -150,8 +157,24 @@ def _entries(codes, high, table, L: tl.constexpr):
 
 
 @triton.jit
-def block_pairs(fetched, row, present, L: tl.constexpr, HALF: tl.constexpr):
-    """Zeros, unless `present`."""
+def _level_pairs(fetched, present, L: tl.constexpr, HALF: tl.constexpr):
+    """A level's magnitude and its sign are the two bytes of a half."""
+    low, high, before = fetched
+    words = trellis.level_bytes(low + high if L.high_bits != 0 else low, before[0], 0x80, 0, L)
+    zeros, result = tl.zeros_like(before[0]), ()
+    gain = tl.where(present, tl.full(zeros.shape, _gain(L, HALF)[0], tl.float32), 0.0)
+    gain = warp.pair(gain, gain, HALF)
+    for word in tl.static_range(4):
+        halved, signs = words[word]
+        for n in tl.static_range(4):
+            magnitudes = 2 * halved[n // 2] + 0x01010101
+            value = _shuffle(magnitudes, signs[n // 2], 0x5140 + n % 2 * 0x2222, L)
+            result += (warp.fma(value, gain, zeros, HALF),)
+    return result
+
+
+@triton.jit
+def _scaled_pairs(fetched, row, present, L: tl.constexpr, HALF: tl.constexpr):
     low, high, stored = fetched
     scale, offset = decode.float_terms(stored, L)
     scale, offset = tl.where(present, scale, 0.0), tl.where(present, offset, 0.0)
@@ -173,4 +196,14 @@ def block_pairs(fetched, row, present, L: tl.constexpr, HALF: tl.constexpr):
             if not _is_direct(L):
                 value = warp.fma(value, scale, offset, HALF)
             result += (value,)
+    return result
+
+
+@triton.jit
+def block_pairs(fetched, row, present, L: tl.constexpr, HALF: tl.constexpr):
+    """Zeros, unless `present`."""
+    if L.table == "trellis":
+        result = _level_pairs(fetched, present, L, HALF)
+    else:
+        result = _scaled_pairs(fetched, row, present, L, HALF)
     return result
