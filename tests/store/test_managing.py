@@ -61,6 +61,7 @@ def test_rm_takes_a_models_copies_and_leaves_its_download(
     anybit("pull", NAME, "--format", "int8")
     anybit("rm", next(each.id for each in cached_models() if each.format == "int8"))
     anybit("rm", f"{NAME}@v2")
+    assert "has no" in anybit("rm", f"{NAME}@v2", fails=True)
     assert names() == ["other/model", NAME, f"{NAME}@v1"]
     assert "Did you mean 'owner/model'" in anybit("rm", "other/model", "owner/modle", fails=True)
     before, downloads = size(cache_root()), contents(tmp_path / "hub")
@@ -149,6 +150,7 @@ def test_the_releases_entries_are_listed_and_removed(anybit, own_hub):
     released("a.gguf-converted-1af5efc240db2a47")
     released("model-any4-0123456789abcdef")  # another owner's
     assert names() == ["a.gguf", "model", "model"]
+    assert "has no" in anybit("rm", f"{NAME}@v2", fails=True)
     anybit("rm", NAME)
     released("model-any4-e52237f555bf64c7")
     own_hub.push(NAME, files={"a.gguf": b"GGUF"})

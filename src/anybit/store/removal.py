@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from anybit.errors import InputError, first_line, suggestion
-from anybit.store.hub import HubModel, hub_model, split_hub_name, split_names
+from anybit.store.hub import HubModel, hub_model, split_hub_name, split_names, with_revision
 from anybit.store.listing import CachedModel, cached_models, folder_bytes
 from anybit.store.notes import unused_files
 from anybit.store.root import cache_root, hub_home
@@ -60,11 +60,12 @@ def _named(name: str, models: list[CachedModel]) -> list[CachedModel]:
 
     def is_of_hub_name(model: CachedModel) -> bool:
         if not asked or not isinstance(source := model.source, HubModel):
-            return bool(asked and not model.source and model.was_made_from(asked))
+            is_main = revision in (None, "main")  # anybit 0.1 knew no other
+            return bool(asked and is_main and not model.source and model.was_made_from(asked))
         return _covers(asked, source) and revision in (None, source.revision or "main")
 
     def is_listed_so(model: CachedModel) -> bool:
-        return model.name == plain
+        return model.name == with_revision(plain, revision)
 
     for matches in (is_entry, is_of_path, is_of_hub_name, is_listed_so) if name else ():
         if found := list(filter(matches, models)):
