@@ -191,3 +191,11 @@ def test_a_bad_option_is_named(options, option):
     with pytest.raises(OptionError) as raised:
         scripted(turn_of(CHATML, **options), "a")
     assert raised.value.option == option
+
+
+def test_a_later_system_message_survives_a_template_that_takes_only_leading_ones():
+    template = NO_TOOLS.replace(
+        "{{ m.content }}", "{{ m.content if m.role != 'system' or loop.index < 3 else '' }}"
+    )
+    later = [{"role": "assistant", "content": "Done."}, {"role": "system", "content": "Be brief."}]
+    assert "Be brief." in prompt_of(turn_of(template, QUESTION + later + QUESTION))

@@ -136,8 +136,11 @@ class Habits:
 
     @cached_property
     def _shows_later_system(self) -> bool:
-        systems = [{"role": "system", "content": each} for each in ("anybit", "anybit")]
-        return self._tried([*systems, _QUESTION], ()).count("anybit") > 1
+        """Both beside the first and in the middle, since a template may take only leading ones."""
+        first, second, third = ({"role": "system", "content": f"anybit-{at}"} for at in range(3))
+        answer = {"role": "assistant", "content": "!"}
+        text = self._tried([first, second, _QUESTION, answer, third, _QUESTION], ())
+        return all(each["content"] in text for each in (first, second, third))
 
     @cached_property
     def efforts(self) -> list[str]:
