@@ -6,7 +6,8 @@ import json
 import pytest
 
 BODY = json.dumps({"model": "tiny", "prompt": "a", "max_tokens": 1})
-ALLOWED = "--allow-origin", "https://chat.example.com", "--allow-origin", "https://*.lab.test"
+ORIGINS = "https://chat.example.com", "https://*.lab.test", "http://198.51.100.*"
+ALLOWED = [word for each in ORIGINS for word in ("--allow-origin", each)]
 BROWSER = {"User-Agent": "Mozilla/5.0 (X11) AppleWebKit/537.36 (KHTML, like Gecko) Chrome/140.0"}
 
 
@@ -31,7 +32,7 @@ def ask(server, headers, method="POST", path="/v1/completions"):
     "origin",
     [
         *("http://localhost:5173", "http://127.0.0.1:3000", "http://[::1]", "tauri://localhost"),
-        *("https://chat.example.com", "https://a.lab.test"),
+        *("https://chat.example.com", "https://a.lab.test", "http://198.51.100.7:3000"),
     ],
 )
 def test_loopback_and_named_origins_may_read_the_answer(keyless, origin):
@@ -44,7 +45,7 @@ def test_loopback_and_named_origins_may_read_the_answer(keyless, origin):
     [
         *("https://other.test", "null", "http://localhost.other.test", "http://chat.example.com"),
         *("https://chat.example.com.other.test", "http://127.0.0.1.other.test", "http://[", ""),
-        "http://192.0.2.7",
+        *("http://192.0.2.7", "http://198.51.100.other.test"),
     ],
 )
 def test_without_a_key_no_other_page_starts_a_generation(keyless, origin):
@@ -62,6 +63,20 @@ def test_the_servers_own_page_works_by_address_but_not_by_a_strangers_name(keyle
     assert ask(keyless, {"Host": host, "Origin": f"http://{host}"})[0] == status
     assert ask(keyless, {"Host": host} | BROWSER, "GET", "/v1/models")[0] == status
     assert ask(keyless, {"Host": host})[0] == 200  # a program, as from another container
+
+
+@pytest.mark.parametrize(
+    ("site", "mode", "status"),
+    [
+        *(("cross-site", mode, 403) for mode in ("no-cors", "navigate")),
+        ("none", "navigate", 200),  # typed
+        ("cross-site", "cors", 200),  # a desktop app, since a browser would add the origin
+    ],
+)
+def test_another_sites_image_or_link_loads_no_model(keyless, site, mode, status):
+    headers = BROWSER | {"Sec-Fetch-Site": site, "Sec-Fetch-Mode": mode}
+    assert ask(keyless, headers, "GET", "/tokenizer_info")[0] == status
+    assert ask(keyless, headers, "GET", "/")[0] == 200
 
 
 def test_behind_a_proxy_the_page_needs_the_flag_or_a_key(keyless, keyed):

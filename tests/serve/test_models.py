@@ -135,9 +135,14 @@ def test_with_no_name_it_serves_the_cache_as_it_changes(serving, tiny_llama, tin
     assert folders == {"mine": usual, "mine:int8": other} and not loaded(server)
     cache(format="int6")
     assert complete(server, "mine:int6").choices[0].text
+    complete(server, "mine:int8")
     shutil.rmtree(other)
+    assert server.post("/v1/completions", model="mine:int8", prompt="a")[0] == 404
+    server.wait_for("anybit_models_loaded", 1)
     assert [each.id for each in server.client.models.list()] == ["mine", "mine:int6"]
     assert str(tmp_path).encode() not in server.fetch("GET", "/v1/models")[1]
+    shutil.rmtree(usual)
+    assert complete(server, "mine").choices[0].text  # from the copy that is left
 
 
 def test_a_hub_name_may_be_spelled_as_on_the_command_line(serving, tiny):
@@ -215,6 +220,8 @@ def with_junk(value):
 CALL = {"id": "a", "function": {"name": "f", "arguments": "{}"}}
 TOOL = {"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}
 PARTS = [{"role": "assistant", "content": [{"type": "text", "text": "a"}]}]
+USE = {"type": "tool_use", "id": "a", "name": "f", "input": {}}
+RESULT = {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "a", "content": "b"}]}
 CHAT = "/v1/chat/completions"
 
 
@@ -252,6 +259,25 @@ CHAT = "/v1/chat/completions"
         ("/v1/rerank", {"model": "ranker", "query": "a", "documents": [{"text": "b"}], "top_n": 1}),
         ("/tokenize", {"messages": PARTS, "prompt": None}),
         ("/detokenize", {"tokens": [1]}),
+        (
+            "/v1/messages",
+            {
+                "messages": [*HELLO, {"role": "assistant", "content": [USE]}, RESULT],
+                "tools": [{"name": "f", "input_schema": {"type": "object"}}],
+                "tool_choice": {"type": "tool", "name": "f"},
+                "thinking": {"type": "enabled", "budget_tokens": 1},
+            },
+        ),
+        (
+            "/v1/responses",
+            {
+                "max_tokens": None,
+                "max_output_tokens": 1,
+                "input": [*HELLO, {"type": "function_call_output", "call_id": "a", "output": "b"}],
+                "tools": [{"type": "custom", "name": "f", "format": {"type": "text"}}],
+                "text": {"format": {"type": "json_schema", "schema": {"type": "object"}}},
+            },
+        ),
     ],
     ids=lambda each: each if isinstance(each, str) else "",
 )
@@ -314,6 +340,24 @@ def test_tokens_are_the_tokenizers_both_ways(server, folders):
         ("/detokenize", {"tokens": [-1]}),
     ]:
         assert server.post(path, model="tiny", **fields)[0] == 400
+
+
+@pytest.mark.parametrize(
+    ("path", "field", "count"),
+    [
+        ("/tokenize", "messages", "count"),
+        ("/v1/messages/count_tokens", "messages", "input_tokens"),
+        ("/v1/responses/input_tokens", "input", "input_tokens"),
+    ],
+)
+def test_a_chat_past_the_context_is_counted(server, path, field, count):
+    def ask(letters):
+        chat = [{"role": "user", "content": "a" * letters}]
+        return server.post(path, model="tiny", **{field: chat})
+
+    assert ask(20_001)[1][count] == ask(1)[1][count] + 20_000
+    status, body = ask(300_000)
+    assert status == 400 and "too many to count" in body["error"]["message"]
 
 
 def test_a_template_and_a_length_can_be_given(serving, folders, tmp_path):

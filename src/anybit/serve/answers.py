@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from anybit.engine.inputs import InputProcessor
+from anybit.engine.inputs import InputProcessor, PromptTooLongError
 from anybit.engine.params import SamplingParams
 from anybit.engine.replies.chats import Chats, Turn
 from anybit.engine.replies.events import Event, Reply, Text
@@ -28,6 +28,9 @@ class Answers:
             raise InputError("This model has no tokenizer, so it cannot be served. Add its own.")
         self.inputs = inputs
         self._chats = Chats(inputs, settings.tool_format, settings.chat_template)
+        most = limits.MAX_COUNTED_TOKENS
+        roomy = replace(inputs, config=replace(inputs.config, max_seq_len=most, max_input_len=most))
+        self._long_chats = Chats(roomy, settings.tool_format, settings.chat_template)
         self._vocabulary = inputs.grammars.vocabulary
 
     def prepare(self, generation: Generation) -> "Answer":
@@ -42,6 +45,16 @@ class Answers:
     def turn(self, chat: Chat) -> Turn:
         self.inputs.check_message_count(len(chat.messages))
         return self._chats.prepare(chat.messages, chat.options)
+
+    def long_prompt_ids(self, chat: Chat) -> list[int]:
+        """Of a chat that is past the context."""
+        try:
+            return self._long_chats.prepare(chat.messages, chat.options).ids
+        except PromptTooLongError as error:
+            raise PromptTooLongError(
+                f"The chat is past the context and has over {limits.MAX_COUNTED_TOKENS:,} tokens, "
+                "which are too many to count. Shorten it."
+            ) from error
 
     def token(self, id: int, logprob: float | None = None) -> Token:
         logprob = logprob and max(logprob, _LEAST_LOGPROB)

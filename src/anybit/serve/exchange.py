@@ -11,6 +11,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from anybit.engine.encoders.inputs import Tokens
+from anybit.engine.inputs import PromptTooLongError
 from anybit.errors import UnsupportedModelError
 from anybit.serve import settings as limits
 from anybit.serve.answers import Answers
@@ -96,9 +97,15 @@ class Exchange:
         return Stream(job, writer) if stream else await whole_answer(job, writer)
 
     async def prompt_ids(self, model: str, chat: Chat) -> list[int]:
-        """What `generate` would give the model."""
+        """What `generate` would give the model. Clients count to learn how much they must cut, so
+        it may be past the context."""
         name = await self.model_name(model)
-        return (await self._prepared(name, chat, lambda answers: answers.turn(chat).ids))[1]
+        with suppress(PromptTooLongError):
+            return (await self._prepared(name, chat, lambda answers: answers.turn(chat).ids))[1]
+        _, ids = await self._prepared(
+            name, chat, lambda answers: answers.long_prompt_ids(chat), is_heavy=True
+        )
+        return ids
 
     async def encode(
         self, model: LoadedModel, inputs: Sequence[Tokens], run: Callable[[list[Tokens]], Any]
@@ -132,12 +139,16 @@ class Exchange:
         return await asyncio.shield(future)
 
     async def _prepared(
-        self, name: str, source: Chat | Prompts, prepare: Callable[[Answers], Result]
+        self,
+        name: str,
+        source: Chat | Prompts,
+        prepare: Callable[[Answers], Result],
+        is_heavy: bool = False,
     ) -> tuple[LoadedModel, Result]:
         images = await asyncio.to_thread(source.checked_images) if isinstance(source, Chat) else []
         model = await self.model(name)
         listing = model.listing
-        run: Any = self.run_heavy if images and listing.sees else asyncio.to_thread
+        run: Any = self.run_heavy if is_heavy or (images and listing.sees) else asyncio.to_thread
         try:
             return model, await run(lambda: prepare(model.answers[listing.adapter(name)]))
         except UnsupportedModelError:

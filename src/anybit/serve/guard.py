@@ -2,6 +2,7 @@
 
 import hmac
 import ipaddress
+import re
 import socket
 from fnmatch import fnmatchcase
 from urllib.parse import urlsplit
@@ -36,9 +37,10 @@ class Guard:
 
     def shares_with(self, origin: str) -> bool:
         """Whether pages of this origin may read the answers."""
-        return _is_loopback(_host_name(origin)) or any(
-            fnmatchcase(origin.lower(), each) for each in self._patterns
-        )
+        name = _host_name(origin)
+        # Anyone can have a name such as 192.168.1.example.com.
+        fitting = (x for x in self._patterns if _is_address(name) or not _is_range(x))
+        return _is_loopback(name) or any(fnmatchcase(origin.lower(), each) for each in fitting)
 
     def cors_headers(self, headers: Headers) -> dict[str, str]:
         if not self.shares_with(origin := headers.get("origin", "")) or not origin:
@@ -68,6 +70,13 @@ class Guard:
         if origin is not None:
             if not (self.shares_with(origin) or (is_ours and origin.partition("://")[2] == host)):
                 raise _refusal(origin)
+        # An image, a frame or a link names none, and a GET may load a model.
+        elif (
+            headers.get("sec-fetch-site") == "cross-site"
+            and headers.get("sec-fetch-mode") != "cors"
+        ):
+            message = "Another site's page may not lead here. Type the address yourself."
+            raise ApiError(403, message, code="origin_not_allowed")
         # A page's GET to its own origin names none. Programs may use any name, as in containers.
         elif "Gecko" in headers.get("user-agent", "") and not is_ours:
             origins = [f"{scheme}://{host}" for scheme in ("http", "https")]
@@ -97,6 +106,11 @@ def _is_address(name: str) -> bool:
     except ValueError:
         return False
     return True
+
+
+def _is_range(pattern: str) -> bool:
+    """As in http://192.168.1.*"""
+    return bool(re.fullmatch(r"[^/]*//[0-9][0-9.*]*(:.*)?", pattern))
 
 
 def _is_loopback(name: str) -> bool:

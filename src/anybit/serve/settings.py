@@ -15,6 +15,7 @@ MAX_CHAT_VALUES = 2**17  # texts, numbers, lists and objects in the messages
 MAX_CHOICES = 64  # prompts times n
 MAX_TEXTS = 2048  # to embed or rank
 MAX_TOKENIZED_CHARACTERS = 2**20
+MAX_COUNTED_TOKENS = 2**18  # of a chat that is past the context
 MAX_TOP_LOGPROBS = 20
 MAX_LOGPROBS = 2**19  # in one answer, where each takes hundreds of bytes
 MAX_BIASES = 1024  # each costs time in every step, which other requests share

@@ -72,7 +72,7 @@ class Catalog:
         return self.listings[name]
 
     async def choose(self, asked: str | None, kinds: Collection[Kind]) -> str:
-        if asked not in self.listings:
+        if not (known := self.listings.get(asked or "")) or self._has_changed(known):
             await self.refresh()
         if asked and asked not in self.listings:  # as with hf.co/ before it
             usual = with_revision(*split_hub_name(asked[:1000]))
@@ -88,6 +88,9 @@ class Catalog:
             advice = f"This server has none that {_PURPOSES[next(iter(kinds))]}."
         raise ApiError(400, f"{problem} {advice}", "model")
 
+    def _has_changed(self, listing: Listing) -> bool:
+        return False
+
 
 class CacheCatalog(Catalog):
     """All that the cache holds, which may change while the server runs."""
@@ -102,6 +105,13 @@ class CacheCatalog(Catalog):
 
     async def refresh(self) -> None:
         self.listings = await asyncio.to_thread(self._scan)
+
+    def _has_changed(self, listing: Listing) -> bool:
+        """Whether it was removed, or made again."""
+        try:
+            return _created(listing.model.folder) != listing.created
+        except OSError:
+            return True
 
     def _scan(self) -> Mapping[str, Listing]:
         keys = [(name, each.folder, each.made_at) for name, each in _named_entries()]
@@ -174,6 +184,10 @@ def _refuse_what_needs_one_writer(config: EngineConfig) -> None:
         )
 
 
+def _created(folder: Path) -> int:
+    return int((folder / "config.json").stat().st_mtime)
+
+
 def _by_name(listings: Sequence[Listing]) -> Mapping[str, Listing]:
     return {name: each for each in listings for name in (each.name, *each.config.adapters)}
 
@@ -206,7 +220,7 @@ def _listing(
     return Listing(
         name=name,
         model=model,
-        created=int((folder / "config.json").stat().st_mtime),
+        created=_created(folder),
         size=sum(each.stat().st_size for each in weight_files(folder)),
         kind=kind,
         sees=kind in WRITERS and "vision_config" in stated,

@@ -168,9 +168,11 @@ class Pool:
         return bool(idle)
 
     async def _unload_replaced(self) -> None:
+        """Those that no new request could get."""
         for model in list(self.loaded):
             is_needed = self._users[model.listing] and not model.has_died
-            if model is not self.find(model.listing) and not is_needed:
+            is_listed = self.catalog.listings.get(model.listing.name) == model.listing
+            if not (is_needed or (is_listed and model is self.find(model.listing))):
                 await self._unload(model)
 
     async def _unload(self, model: LoadedModel) -> None:
