@@ -360,6 +360,30 @@ def test_a_chat_past_the_context_is_counted(server, path, field, count):
     assert status == 400 and "too many to count" in body["error"]["message"]
 
 
+def tool(**fields):
+    return {"tools": [{"type": "function", "function": {"name": "f"} | fields}]}
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: tool(description="a" * 2**22), "4,194,304 characters"),
+        (lambda: tool(parameters={"enum": [0] * 2**18}), "262,144 values in its tools"),
+        (lambda: {"chat_template_kwargs": {"a": [0] * 2**17}}, "131,072 values"),
+        (lambda: {"chat_template_kwargs": {"a" * 2**22: 0}}, "4,194,304 characters"),
+    ],
+)
+def test_huge_tools_and_variables_never_reach_the_template(server, make, message):
+    status, body = server.post(CHAT, model="tiny", messages=HELLO, **make())
+    assert status == 400 and f"has over {message}" in body["error"]["message"]
+
+
+@pytest.mark.parametrize("fields", [{"max_completion_tokens": 1}, {"thinking_token_budget": 0}])
+def test_a_chats_limit_is_not_ignored_in_a_response(server, fields):
+    status, body = server.post("/v1/responses", model="tiny", input="a", **fields)
+    assert (status, [body["error"]["param"]]) == (400, list(fields))
+
+
 def test_a_template_and_a_length_can_be_given(serving, folders, tmp_path):
     (file := tmp_path / "own.jinja").write_bytes(b"\xef\xbb\xbf[{{ messages[0].content }}]")
     server = serving(folders[1], "--chat-template", file, "--max-model-len", "20")

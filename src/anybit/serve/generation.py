@@ -23,18 +23,27 @@ class Chat:
         """Its images, if the rest is within the limits. A template is far slower than this."""
         if len(self.messages) > limits.MAX_MESSAGES:
             raise _too_long(f"{limits.MAX_MESSAGES:,} messages")
-        level, images = take_images(self.messages)
-        values = characters = 0
-        while level:
-            characters += sum(len(each) for each in level if isinstance(each, str))
-            holders = (each for each in level if isinstance(each, dict | list))
-            inner = [each.values() if isinstance(each, dict) else each for each in holders]
-            if (values := values + sum(map(len, inner))) > limits.MAX_CHAT_VALUES:
-                raise _too_long(f"{limits.MAX_CHAT_VALUES:,} values")
-            level = [each for own in inner for each in own]
-        if characters > limits.MAX_BODY_BYTES:
+        messages, images = take_images(self.messages)
+        tools = [[each.description, each.parameters] for each in self.options.tools]
+        characters = _characters(tools, limits.MAX_TOOL_VALUES, "values in its tools")
+        rest = [*messages, dict(self.options.template_variables)]
+        if characters + _characters(rest, limits.MAX_CHAT_VALUES, "values") > limits.MAX_BODY_BYTES:
             raise _too_long(f"{limits.MAX_BODY_BYTES:,} characters")
         return images
+
+
+def _characters(level: list[Any], most_values: int, noun: str) -> int:
+    """Of all the texts and keys in this JSON."""
+    values = characters = 0
+    while level:
+        keys = (key for each in level if isinstance(each, dict) for key in each)
+        characters += sum(len(each) for each in (*level, *keys) if isinstance(each, str))
+        holders = (each for each in level if isinstance(each, dict | list))
+        inner = [each.values() if isinstance(each, dict) else each for each in holders]
+        if (values := values + sum(map(len, inner))) > most_values:
+            raise _too_long(f"{most_values:,} {noun}")
+        level = [each for own in inner for each in own]
+    return characters
 
 
 def _too_long(size: str) -> PromptTooLongError:

@@ -47,7 +47,10 @@ class ResponsesBody(SamplingBody, AgentBody):
         "skip_special_tokens": True,
         **dict.fromkeys(("background", "conversation", "prompt", "context_management")),
         **dict.fromkeys(("moderation", "top_logprobs")),
+        **dict.fromkeys(("previous_input_messages", "continue_final_message", "chat_template")),
         # A chat's fields, which have other names here.
+        "max_completion_tokens": None,
+        "thinking_token_budget": -1,  # since 0 is a budget
         **dict.fromkeys(("messages", "max_tokens", "response_format", "reasoning_effort")),
     }
 
