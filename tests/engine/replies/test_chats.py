@@ -156,7 +156,7 @@ def test_only_allowed_tools_are_called_though_all_are_shown():
     assert said(CHATML, CALL, tools=[ADD], tool_choice="none") == ("", CALL)
 
 
-@pytest.mark.parametrize("arguments", ['{"a": ', "[1]", "nonsense", 7])
+@pytest.mark.parametrize("arguments", ['{"a": ', "[1]", "nonsense", 7, r'{"a": "\ud83d"}'])
 def test_an_earlier_call_may_be_malformed_and_an_answer_a_refusal(arguments):
     call = {
         "role": "assistant",
@@ -165,6 +165,12 @@ def test_an_earlier_call_may_be_malformed_and_an_answer_a_refusal(arguments):
     refusal = {"role": "assistant", "content": [{"type": "refusal", "refusal": "I won't."}]}
     prompt = prompt_of(turn_of(CHATML, [*QUESTION, call, refusal, *QUESTION]))
     assert json.dumps({"malformed": arguments}) in prompt and "I won't." in prompt
+
+
+def test_a_tool_whose_type_is_null_takes_an_object():
+    tool = Tool("add", None, ADD.parameters | {"type": None})
+    replies = sampled(turn_of(CHATML, tools=[tool], tool_choice="required"), 2)
+    assert [json.loads(each.calls[0].arguments) for each in replies] == [{"a": 1}] * 2
 
 
 def test_another_template_takes_the_place_of_the_models():

@@ -51,7 +51,8 @@ class Tool:
     @property
     def schema(self) -> Schema:
         """Of its arguments."""
-        return {"type": "object", **(self.parameters or {"additionalProperties": False})}
+        schema = self.parameters or {"additionalProperties": False}
+        return {**schema, "type": schema.get("type") or "object"}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -74,8 +74,10 @@ def with_mended_arguments(message: Any) -> Any:
         if isinstance(call.get("function"), Mapping):
             return {**call, "function": mended(call["function"])}
         try:
-            is_object = isinstance(_call({**call, "name": ""})["function"]["arguments"], dict)
-        except InputError:
+            arguments = _call({**call, "name": ""})["function"]["arguments"]
+            json.dumps(arguments, ensure_ascii=False).encode()  # an escape may be half a character
+            is_object = isinstance(arguments, dict)
+        except (InputError, UnicodeEncodeError):
             is_object = False
         return call if is_object else {**call, "arguments": {"malformed": call.get("arguments")}}
 
