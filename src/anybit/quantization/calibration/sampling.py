@@ -196,7 +196,7 @@ def _architecture(
     with suppress(UnsupportedModelError, CheckpointError):
         return read_architecture(settings)
     with suppress(UnsupportedModelError):
-        return samplers.trace(model.config, keys) if isinstance(samplers, Samplers) else None
+        return samplers.trace(model.config, keys) if samplers else None
     return None
 
 
@@ -245,14 +245,17 @@ def _sample_eagerly(
 ) -> list[Completion]:
     if samplers is None:
         raise _cannot_write("it is no Transformers model")
-    eager = getattr(samplers, "eager", samplers)
     count, _ = _share_memory(model, proxy, length, element_bytes=4)
     new = length - max(map(len, prompts))  # padding takes up positions too
     params = [replace(each, max_tokens=new) for each in params]
     batches = (slice(start, start + count) for start in range(0, len(prompts), count))
     try:
         with Float32Run(model, proxy.targets, proxy.matrix).running():
-            return [each for some in batches for each in eager(model, prompts[some], params[some])]
+            return [
+                each
+                for some in batches
+                for each in samplers.eager(model, prompts[some], params[some])
+            ]
     except (CheckpointError, InputError):
         raise
     except AnybitError as error:
