@@ -1,4 +1,5 @@
 import json
+import warnings
 from itertools import product
 
 import pytest
@@ -77,6 +78,44 @@ def test_importance_moves_the_error_to_columns_that_matter_less():
         for each in (None, importance)
     )
     assert weighted < 0.2 * plain
+
+
+@pytest.mark.parametrize(("silent", "level"), [(150, 0), (250, 0), (200, 1e-7)])
+def test_columns_that_calibration_left_silent_keep_their_weights(silent, level):
+    """As behind a ReLU, where other text wakes other neurons."""
+    weight, importance = torch.randn(64, 256), torch.ones(256)
+    importance[:silent] = level
+    values = anybit.quantize_tensor(weight, "trellis4", importance=importance).dequantize()
+    assert relative_error(values[:, :silent], weight[:, :silent]) < 0.2
+    assert relative_error(values[:, silent:], weight[:, silent:]) < DISTORTIONS[4] ** 0.5
+
+
+@pytest.mark.parametrize("effort", ["fast", "balanced"])
+@pytest.mark.parametrize("size", [1e3, 1e7])
+def test_one_huge_row_does_not_choose_the_column_scales(effort, size):
+    layer = torch.nn.Linear(256, 64)
+    layer.weight.data[0] *= size
+    weight, batches = layer.weight.detach().clone(), [torch.randn(1024, 256)]
+    anybit.quantize(layer, QuantConfig("trellis4", effort=effort), calibration=batches)
+    errors = (layer.weight.dequantize() - weight).norm(dim=1) / weight.norm(dim=1)
+    assert errors.max() < 0.11
+
+
+def test_a_row_too_small_for_its_scale_does_not_grow():
+    weight = torch.randn(64, 256)
+    weight[:24] *= torch.logspace(-7, -13, 24)[:, None]
+    for format in ("trellis2", "trellis6"):
+        errors = anybit.quantize_tensor(weight, format).dequantize() - weight
+        assert (errors.norm(dim=1) / weight.norm(dim=1)).max() < 1.2
+
+
+def test_a_trainable_weight_is_fitted_without_a_warning():
+    torch.set_warn_always(True)
+    try:
+        with warnings.catch_warnings(action="error"):
+            anybit.quantize_tensor(torch.nn.Linear(64, 8).weight, "trellis4")
+    finally:
+        torch.set_warn_always(False)
 
 
 def test_the_search_finds_the_best_of_all_codes():

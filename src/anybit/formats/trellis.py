@@ -76,7 +76,9 @@ def in_level_units(spec: Spec, weights: Tensor, col_scales: Tensor) -> tuple[Ten
     values = rotate(pad(weights / col_scales.float(), (0, spec.blocks * BLOCK - spec.cols)))
     sizes = values.norm(dim=1) / (DEVIATIONS[spec.kind.bits] * values.shape[1] ** 0.5)
     scales = sizes.clamp(2**-24, 65504).half()
-    return values.div_(scales.float()[:, None]), scales * (sizes > 0)
+    # Zeros are nearer to a row that is below the error of fp16's smallest scale.
+    is_kept = sizes > 2**-24 * DISTORTIONS[spec.kind.bits] ** 0.5
+    return values.div_(scales.float()[:, None]), scales * is_kept
 
 
 def column_scales(weight: Tensor, importance: Tensor, evenness: float = 0) -> Tensor:
@@ -86,9 +88,9 @@ def column_scales(weight: Tensor, importance: Tensor, evenness: float = 0) -> Te
     least weighted error then comes with `(mean square / importance) ** 0.25`; with perfect
     feedback, from columns of equal size. `evenness` leads from the first to the second.
     """
+    weight = weight.detach()
     largest = float(max(-weight.amin(), weight.amax())) or 1
-    sums = [(rows.float() / largest).square().sum(0) for rows in weight.detach().split(1024)]
-    squares = torch.stack(sums).sum(0) / len(weight)
+    squares = _column_squares(weight, largest)
     squares = squares.clamp(min=float(squares.mean()) * _SMALLEST_COLUMN**2 or 1)
     effects = squares / squares.max() * (importance / importance.max())
     scales = squares.sqrt() / (effects / effects.mean() + evenness) ** 0.25
@@ -97,3 +99,16 @@ def column_scales(weight: Tensor, importance: Tensor, evenness: float = 0) -> Te
     random = torch.Generator().manual_seed(0)
     signs = torch.randint(2, scales.shape, generator=random, device="cpu") * 2 - 1
     return (scales * signs.to(scales)).bfloat16()
+
+
+def _column_squares(weight: Tensor, unit: float) -> Tensor:
+    """The mean of each column's. No row counts for more than a matrix of typical rows would, or
+    all others would take on the chance pattern of a huge one."""
+    runs = weight.split(1024)
+    sizes = torch.cat([(rows.float() / unit).square().sum(1) for rows in runs])
+    most = (len(sizes) * sizes.where(sizes > 0, torch.nan).nanmedian()).clamp(min=1e-30)
+    shares = (most / sizes).clamp(max=1)
+    shares = (shares * (sizes.sum() / (sizes * shares).sum())).nan_to_num(1)  # to keep the total
+    pairs = zip(runs, shares[:, None].split(1024), strict=True)
+    sums = [(rows.float() / unit).square().mul_(own).sum(0) for rows, own in pairs]
+    return torch.stack(sums).sum(0) / len(weight)

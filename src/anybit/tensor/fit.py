@@ -15,6 +15,7 @@ from anybit.formats.tables import row_units
 
 # A column that the calibration left silent may still matter elsewhere.
 _IMPORTANCE_FLOOR = 0.01
+_BUSY_QUANTILE = 0.9  # of the columns that are not silent, and below a few outlying ones
 
 
 def check_values(weight: Tensor, name: str) -> None:
@@ -46,7 +47,7 @@ def fit(
         parts = fit(replace(spec, float16_scales=False), weight, importance)
         names = [name for name in ("scales", "offsets") if name in parts]
         return parts | float16_terms(*(parts[n] * parts[f"row_{n}"][:, None] for n in names))
-    column_weights = _column_weights(importance, spec.cols).to(device)
+    column_weights = _column_weights(importance, spec).to(device)
     fit_rows, parts = backend_for(device).fit, spec.empty_parts(device)
     if spec.kind.table == "fixed":
         parts["table"].copy_(like["table"] if like else torch.tensor(spec.kind.entries))
@@ -80,7 +81,8 @@ def float16_terms(scales: Tensor, offsets: Tensor | None = None) -> dict[str, Te
     return parts
 
 
-def _column_weights(importance: Tensor | None, cols: int) -> Tensor:
+def _column_weights(importance: Tensor | None, spec: Spec) -> Tensor:
+    cols = spec.cols
     if importance is None:
         return torch.ones(cols, dtype=torch.float32, device="cpu")
     values = importance.detach().cpu().double()
@@ -88,4 +90,9 @@ def _column_weights(importance: Tensor | None, cols: int) -> Tensor:
         raise InputError(f"importance must be {cols} finite values, none negative: one a column.")
     values = values / (values.max() or 1)
     # The bound keeps the smallest weights within reach of fp32 sums.
-    return (values + (_IMPORTANCE_FLOOR * values.median()).clamp(min=1e-8)).float()
+    weights = values + (_IMPORTANCE_FLOOR * values.median()).clamp(min=1e-8)
+    if spec.kind.table == "trellis" and values.any():
+        # Its error in a column grows without bound as the importance falls, where a table's stays
+        # within a step. So the floor must hold even if most columns, and the median, are silent.
+        weights.clamp_(min=_IMPORTANCE_FLOOR * values[values > 0].quantile(_BUSY_QUANTILE))
+    return weights.float()
