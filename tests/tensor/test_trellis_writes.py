@@ -22,6 +22,18 @@ def test_an_update_near_the_formats_own_error_is_right_on_average(format, size):
     assert (moved - update).norm() < 1.8 * error
 
 
+@pytest.mark.parametrize("size", [1e-4, 0.05])
+def test_a_write_does_not_depend_on_torchs_default_dtype(size):
+    q, update = anybit.quantize_tensor(torch.randn(256, 256), "trellis4"), torch.randn(256, 256)
+    wanted = q.clone().add_(update * size)
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        q.add_(update * size)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert all(part.equal(wanted._parts()[name]) for name, part in q._parts().items())
+
+
 def test_scaling_rows_by_any_factors_keeps_the_codes():
     q = anybit.quantize_tensor(torch.randn(20, 100), "trellis3", importance=torch.rand(100) ** 4)
     codes, wanted = q._parts()["codes"], q.dequantize() * torch.linspace(-3, 3, 20)[:, None]

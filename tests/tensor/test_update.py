@@ -97,6 +97,16 @@ def test_a_write_to_a_matrix_with_a_term_lands(format):
     assert q[4:].equal(wanted[4:])
 
 
+def test_rounding_at_random_does_not_depend_on_torchs_default_dtype():
+    values = torch.randn(20_000)
+    wanted = round_at_random(values, torch.float16)
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        assert round_at_random(values, torch.float16).equal(wanted)
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
 def test_rounding_at_random_is_right_on_average_and_leaves_exact_values():
     exact = torch.randn(200_000).bfloat16()
     assert round_at_random(exact.float(), torch.bfloat16).equal(exact)

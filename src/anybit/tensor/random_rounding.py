@@ -20,8 +20,8 @@ def round_at_random(values: Tensor, dtype: torch.dtype) -> Tensor:
     for some in values.flatten().split(_VALUES_AT_ONCE):
         near, far = _neighbours(some, dtype)
         chance = (some - near) / (far.float() - near)
-        is_far = torch.rand(len(some), generator=draws, device="cpu").to(some.device) < chance
-        rounded.append(torch.where(is_far, far, near))
+        drawn = torch.rand(len(some), generator=draws, dtype=torch.float32, device="cpu")
+        rounded.append(torch.where(drawn.to(some.device) < chance, far, near))
     return torch.cat(rounded).view(values.shape)
 
 

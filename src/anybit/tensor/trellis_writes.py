@@ -41,7 +41,7 @@ def nudge(spec: Spec, parts: Parts, old: Tensor, new: Tensor) -> tuple[dict[str,
     gaps = table[torch.where(is_stuck, indices, neighbours)] - levels
     chances = change / (1 - is_stuck.float().mean(1, keepdim=True)) / gaps
     chances = torch.where(gaps != 0, chances, 0)
-    moves = torch.rand(gaps.shape, generator=seeded_by(codes), device=gaps.device) < chances
+    moves = gaps.new_empty(gaps.shape).uniform_(generator=seeded_by(codes)) < chances
     # Those that move are more often on their way in, which shortens the row.
     aims, found = levels + change, levels + gaps * moves
     row_scales = row_scales * factors * (1 + _share(aims - found, aims))
@@ -57,7 +57,7 @@ def dithered(spec: Spec, parts: Parts, old: Tensor, new: Tensor) -> Tensor:
     scales = parts["col_scales"].float()
     needed = _REACH * DISTORTIONS[spec.kind.bits] * (new / scales).square().mean(1, keepdim=True)
     missing = needed - _split(parts, old, new)[1].square().mean(1, keepdim=True)
-    noise = torch.randn(new.shape, generator=seeded_by(parts["codes"]), device=new.device)
+    noise = new.new_empty(new.shape).normal_(generator=seeded_by(parts["codes"]))
     return new + noise * missing.nan_to_num(0, 0, 0).clamp(min=0).sqrt() * scales
 
 

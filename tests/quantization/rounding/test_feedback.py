@@ -138,6 +138,14 @@ def test_a_trellis_loses_as_little_as_its_factored_hessian_allows(cols):
     assert 0.97 * bound < loss(weight, values, hessian) < 1.2 * bound
 
 
+def test_autocast_does_not_reach_a_trellis_feedback():
+    weight, hessian = torch.randn(16, 320), correlated_hessian(320)
+    spec = Spec("trellis4", None, False, 16, 320)
+    with torch.autocast("cpu"):
+        found = rounded(spec, weight, hessian)
+    assert found.equal(rounded(spec, weight, hessian))
+
+
 def test_a_column_with_huge_inputs_does_not_spoil_a_trellis():
     weight, hessian = torch.randn(64, 256), torch.eye(256)
     hessian[9, 9] = 1e6

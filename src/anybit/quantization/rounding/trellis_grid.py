@@ -66,6 +66,10 @@ class TrellisObjective(Objective):
         self._windows = _plan_windows(self._feedback, importance / importance.mean())
 
     def round_rows(self, weights: Tensor, refit: bool) -> dict[str, Tensor]:
+        with torch.autocast(weights.device.type, enabled=False):
+            return self._round(weights)
+
+    def _round(self, weights: Tensor) -> dict[str, Tensor]:
         spec = self._grid.spec((len(weights), weights.shape[1]))
         search, feedback = search_for(weights.device), self._feedback
         values, row_scales = in_level_units(spec, weights, self._col_scales)
