@@ -142,6 +142,19 @@ def test_held_out_data_chooses_the_smallest_result_that_keeps_the_gain(
     )
 
 
+def test_a_refit_keeps_a_version_1_budget_to_tables(merge, tiny_llama, tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    floats = shutil.copytree(tiny_llama, tmp_path / "models--some--llama/snapshots" / ("a" * 40))
+    (data := tmp_path / "held-out.txt").write_text(TEXT * 2)
+    quantize_to_folder(str(floats), base := tmp_path / "base", QuantConfig(bits=7, family="table"))
+    config = json.loads((base / "config.json").read_text())
+    del config["quantization_config"]["family"]  # which the first release did not have
+    (base / "config.json").write_text(json.dumps(config))
+    report = merge(base, trained(base, encoded(base, TEXT * 2), 25, 2e-2), "--data", data)
+    assert report["method"] == "refit"
+    assert not any("trellis" in each["format"] for each in report["model"]["tensors"])
+
+
 @pytest.mark.parametrize("source", ["bfloat16", "quantized"])
 def test_a_float_merge_of_zeros_is_the_model_that_was_named(merge, tiny_llama, tmp_path, source):
     named = in_bfloat16(tiny_llama, tmp_path / "half")

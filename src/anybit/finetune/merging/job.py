@@ -187,6 +187,8 @@ class _Merging:
         settings = {
             each.name: entry[each.name] for each in fields(QuantConfig) if each.name in entry
         }
+        if entry["format_version"] == 1 and (entry.get("bits") or entry.get("size")):
+            settings["family"] = "table"  # so that the result runs wherever its base does
         folder = self._scratch / "refit"
         try:
             quantize_to_folder(str(merged), folder, QuantConfig(**settings))
