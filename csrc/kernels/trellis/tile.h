@@ -5,8 +5,8 @@
 // The activations are put in that order as they are rounded.
 //
 // A block is `bits` lines, each with a 32-bit word for each of the tile's rows. Line 0 has the
-// path, with segment p in bit p. Step s takes bit s of each byte: segments s, 8 + s, 16 + s, 24 +
-// s.
+// path, with segment p in bit p. Step s takes bit s of each byte, and so the four segments
+// s, 8 + s, 16 + s and 24 + s.
 //
 // The next three lines, at most, are merged with z1 and z0 into four words of nibbles: word j has
 // segment 4q + j in nibble q. They are stored already XORed with whatever the merge would spoil,
