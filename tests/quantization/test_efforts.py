@@ -78,7 +78,9 @@ def cache():
 def test_an_interrupted_run_resumes_to_the_same_result(
     tiny_llama, monkeypatch, capsys, step, cache
 ):
-    config = QuantConfig(bits=4, effort="best" if step == "distilled" else "balanced")
+    config = QuantConfig(bits=4, effort="balanced")
+    if step == "distilled":
+        config = QuantConfig(bits=4, effort="best", family="table")
     if config not in cache:
         cache[config] = anybit.quantize(load_model(tiny_llama), config)
     store, stored, model = Workspace.store, [], load_model(tiny_llama)
@@ -205,6 +207,18 @@ def test_batches_serve_any_module_and_an_unreached_expert_gets_a_sound_fit(setti
         assert (
             relative_error(calibrated.experts[index].weight, original.experts[index].weight) < 0.2
         )
+
+
+@pytest.mark.parametrize(("format", "distils"), [("any3", True), ("trellis3", False)])
+def test_best_distils_only_what_it_can_train(monkeypatch, format, distils):
+    runs = []
+    monkeypatch.setattr(
+        "anybit.quantization.efforts.distil", lambda *given: runs.append(1) or given[2]
+    )
+    model = nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 8))
+    config = QuantConfig(format, effort="best", overrides={"1": "any4"})
+    anybit.quantize(model, config, calibration=list(torch.randn(4, 99, 64)))
+    assert bool(runs) == distils
 
 
 def test_without_any_calibration_balanced_warns_and_best_refuses():

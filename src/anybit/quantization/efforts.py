@@ -32,7 +32,7 @@ from anybit.quantization.calibration.windows import (
     window_size,
 )
 from anybit.quantization.config import QuantConfig
-from anybit.quantization.distil.training import distil, held_out_count
+from anybit.quantization.distil.training import distil, held_out_count, is_worth_distilling
 from anybit.quantization.plan import Target, check_weights, other_tensors, report_large_floats
 from anybit.quantization.resources import check_resources
 from anybit.quantization.rounding.attention_sinks import match_sinks
@@ -154,7 +154,7 @@ def _calibrated(
         return dict(workspace.read(steps[target.key]))
 
     result = match_sinks(model, targets, read, batches) if is_causal_text else read
-    if effort == "best":
+    if effort == "best" and is_worth_distilling(targets):
         batches = source.batches
         if source.prompts:
             windows = sample_windows(model, proxy, source.prompts, TOKENS["best"][1], samplers)

@@ -164,8 +164,6 @@ def distil(
     """The result reads the parts with the least held-out loss, which may be those given."""
     held_out, schedule = _schedule(batches)
     student, workspace = _Student(model, targets, read, proxy), proxy.workspace
-    if not student.latents:
-        return read
     training = _Training(Float32Run(model, targets), student)
     if state := workspace.load(step_name):
         training.restore(state)
@@ -186,6 +184,16 @@ def distil(
             bar.update()
     training.keep_best()
     return student.parts
+
+
+def is_worth_distilling(targets: Sequence[Target]) -> bool:
+    """It takes as long for a few trainable matrices as for all, and a trellis has no such parts."""
+    trainable = sum(
+        each.parameter.numel()
+        for each in targets
+        if isinstance(each.grid, TableGrid) and each.grid.spec(each.shape).kind.scale != "exponent"
+    )
+    return 4 * trainable >= sum(each.parameter.numel() for each in targets)
 
 
 def held_out_count(batches: int) -> int:
