@@ -78,9 +78,7 @@ def cache():
 def test_an_interrupted_run_resumes_to_the_same_result(
     tiny_llama, monkeypatch, capsys, step, cache
 ):
-    config = QuantConfig(bits=4, effort="balanced")
-    if step == "distilled":
-        config = QuantConfig(bits=4, effort="best", family="table")
+    config = QuantConfig(bits=4, effort="best" if step == "distilled" else "balanced")
     if config not in cache:
         cache[config] = anybit.quantize(load_model(tiny_llama), config)
     store, stored, model = Workspace.store, [], load_model(tiny_llama)
@@ -209,7 +207,7 @@ def test_batches_serve_any_module_and_an_unreached_expert_gets_a_sound_fit(setti
         )
 
 
-@pytest.mark.parametrize(("format", "distils"), [("any3", True), ("trellis3", False)])
+@pytest.mark.parametrize(("format", "distils"), [("trellis3", True), ("mx4", False)])
 def test_best_distils_only_what_it_can_train(monkeypatch, format, distils):
     runs = []
     monkeypatch.setattr(

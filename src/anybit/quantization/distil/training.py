@@ -12,10 +12,13 @@ from anybit.errors import InputError
 from anybit.formats.spec import Parts
 from anybit.progress import progress
 from anybit.quantization.distil.optimizer import Optimizer
+from anybit.quantization.distil.table import TrainableTable
 from anybit.quantization.distil.trainable import Trainable
+from anybit.quantization.distil.trellis import TrainableTrellis
 from anybit.quantization.divergence import divergence_terms
 from anybit.quantization.plan import ReadParts, Target
 from anybit.quantization.rounding.table_grid import TableGrid
+from anybit.quantization.rounding.trellis_grid import TrellisGrid
 from anybit.quantization.statistics.float32 import Float32Run, prediction, unpadded
 from anybit.quantization.statistics.gradients import GradientRun, OnGradient
 from anybit.quantization.statistics.proxy_model import ProxyModel
@@ -39,19 +42,15 @@ class _Student(GradientRun):
         super().__init__(model, targets, self._matrix, proxy.pass_back)
         self.targets, self._read = targets, read
         self.matrices = {
-            target.key: Trainable(
-                target.grid.spec(target.shape),
-                {name: each.to(self.device) for name, each in read(target).items()},
-            )
+            target.key: kind(target, {n: each.to(self.device) for n, each in read(target).items()})
             for target in targets
-            if isinstance(target.grid, TableGrid)
+            if (kind := _trainable_kind(target))
         }
         self.latents = {
             f"{key}/{name}": latent
             for key, matrix in self.matrices.items()
             for name, latent in matrix.latents.items()
         }
-        self._packed: dict[str, Tensor] = {}
 
     def on_lookup(self, target: Target) -> OnGradient:
         matrix = self.matrices.get(target.key)
@@ -66,13 +65,12 @@ class _Student(GradientRun):
         return matrix.parts() if matrix else self._read(target)
 
     def repack(self) -> None:
-        self._packed.clear()
-        for target in (each for each in self.targets if each.key in self.matrices):
-            self._packed[target.key] = target.as_weight(self.parts(target))
+        for matrix in self.matrices.values():
+            matrix.repack()
 
     def _matrix(self, target: Target) -> Tensor:
-        packed = self._packed.get(target.key)
-        return target.as_weight(self._read(target)) if packed is None else packed
+        matrix = self.matrices.get(target.key)
+        return matrix.weight if matrix else target.as_weight(self._read(target))
 
 
 class _Training:
@@ -187,13 +185,17 @@ def distil(
 
 
 def is_worth_distilling(targets: Sequence[Target]) -> bool:
-    """It takes as long for a few trainable matrices as for all, and a trellis has no such parts."""
-    trainable = sum(
-        each.parameter.numel()
-        for each in targets
-        if isinstance(each.grid, TableGrid) and each.grid.spec(each.shape).kind.scale != "exponent"
-    )
+    """It takes as long for a few trainable matrices as for all."""
+    trainable = sum(each.parameter.numel() for each in targets if _trainable_kind(each))
     return 4 * trainable >= sum(each.parameter.numel() for each in targets)
+
+
+def _trainable_kind(target: Target) -> type[Trainable] | None:
+    """Powers of two are too coarse to train."""
+    grid = target.grid
+    if isinstance(grid, TableGrid) and grid.spec(target.shape).kind.scale != "exponent":
+        return TrainableTable
+    return TrainableTrellis if isinstance(grid, TrellisGrid) else None
 
 
 def held_out_count(batches: int) -> int:
