@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from anybit.apps.open_model import OpenedModel
     from anybit.engine.config import EngineConfig
 
+EXPORT_KINDS = "anybit, gguf, mlx or compressed-tensors"
 MODEL_HELP = "a Hugging Face Hub name, a folder, or a GGUF file"
 CACHED_HELP = "quantized and cached as by `run`"
 
@@ -25,9 +26,33 @@ def add_json(parser: ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
 
 
-def add_output(parser: ArgumentParser) -> None:
-    parser.add_argument("-o", "--output", type=values.path, required=True, metavar="DIR")
-    parser.add_argument("--force", action="store_true", help="replace the model in DIR")
+def add_output(parser: ArgumentParser, name: str = "DIR") -> None:
+    parser.add_argument("-o", "--output", type=values.path, required=True, metavar=name)
+    parser.add_argument("--force", action="store_true", help=f"replace the model in {name}")
+
+
+def add_destination(parser: ArgumentParser, kinds: str) -> None:
+    add_output(parser, "OUT")
+    parser.add_argument(
+        "--to",
+        type=str.lower,
+        metavar="KIND",
+        help=f"{kinds} (default: gguf if OUT ends in .gguf, or else anybit)",
+    )
+    parser.add_argument(
+        "--like",
+        type=values.path,
+        metavar="FILE",
+        default=argparse.SUPPRESS,
+        help="a float GGUF of the same model, to take the metadata and the tensors' names from",
+    )
+
+
+def destination(arguments: Namespace) -> str:
+    to: str = arguments.to or ("gguf" if arguments.output.suffix.lower() == ".gguf" else "anybit")
+    if "like" in arguments and to != "gguf":
+        raise InputError(f"--like means nothing with --to {to}. Drop it.")
+    return to
 
 
 def add_engine(parser: ArgumentParser) -> None:
@@ -36,15 +61,19 @@ def add_engine(parser: ArgumentParser) -> None:
     )
 
 
-def add_quantization(parser: ArgumentParser, effort: str | None = None) -> None:
+def add_quantization(
+    parser: ArgumentParser, effort: str | None = None, exports: bool = False
+) -> None:
+    """A command that `exports` takes other runtimes' formats too, and checks them later."""
+    formats, others = (None, "; or one of --to's, such as Q4_K_M") if exports else (FORMATS, "")
     # These default to absent, so that QuantConfig alone holds the defaults.
     group = parser.add_argument_group("quantization", argument_default=argparse.SUPPRESS)
     group.add_argument(
         "--format",
         type=str.lower,
-        choices=FORMATS,
+        choices=formats,
         metavar="F",
-        help=f"{', '.join(FORMATS)} (default: any4, or int8 to embed or rerank)",
+        help=f"{', '.join(FORMATS)} (default: any4, or int8 to embed or rerank){others}",
     )
     group.add_argument(
         "--group-size", type=values.group_size, metavar="N", help="32, 64, 128 or row (default: 32)"
@@ -73,7 +102,7 @@ def add_quantization(parser: ArgumentParser, effort: str | None = None) -> None:
     group.add_argument(
         "--embedding-format",
         type=str.lower,
-        choices=FORMATS,
+        choices=formats,
         metavar="F",
         help="for embeddings and the head (default: int6)",
     )
@@ -99,6 +128,10 @@ def given_settings(arguments: Namespace) -> dict[str, Any]:
     if given.keys() & {"bits", "size"} and given.keys() & {"format", "group_size"}:
         raise InputError("--bits and --size choose the formats. Drop --format and --group-size.")
     return {name: dict(value) if name == "overrides" else value for name, value in given.items()}
+
+
+def export_settings(arguments: Namespace) -> dict[str, Any]:
+    return given_settings(arguments) | ({"like": arguments.like} if "like" in arguments else {})
 
 
 def ask_hub_early(arguments: Namespace) -> None:

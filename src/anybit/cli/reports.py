@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from anybit.apps.inspection import Inspection
     from anybit.apps.routes import RoutePlan
     from anybit.finetune.job import Outcome
+    from anybit.integrations.exports.export import Exported
     from anybit.measure.accuracy import Scores
     from anybit.measure.analysis import Analysis
     from anybit.measure.diff import Difference
@@ -39,6 +40,19 @@ def totals(summary: Summary) -> str:
         f"{summary.folder}: {summary.weights / 1e6:,.1f}M weights in "
         f"{summary.file_bytes / 1e6:,.1f} MB, "
         f"{summary.bits_per_weight:.2f} bits a weight, {state}"
+    )
+
+
+def export(result: "Exported") -> str:
+    rows = [["format", "tensors", "weights", "MB"]]
+    rows += [
+        [each.format, str(each.tensors), f"{each.weights / 1e6:,.1f}M", f"{each.bytes / 1e6:,.1f}"]
+        for each in result.formats
+    ]
+    return (
+        f"{table(rows)}\n\n{result.output}: {result.weights / 1e6:,.1f}M weights in "
+        f"{result.file_bytes / 1e6:,.1f} MB, "
+        f"{8 * result.file_bytes / result.weights:.2f} bits a weight, as {result.to}"
     )
 
 

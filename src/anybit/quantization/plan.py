@@ -56,6 +56,10 @@ class Target:
         rows, cols = self.parameter.shape[:: -1 if self.transposed else 1]
         return rows, cols
 
+    def is_embedding(self, model: Any) -> bool:
+        """Or the model's head."""
+        return _is_embedding(self.layers, model)
+
     def read(self) -> Tensor:
         return self.load() if self.load else self.parameter.detach()
 
@@ -129,25 +133,22 @@ def plan(model: nn.Module, config: QuantConfig) -> list[Target]:
     groups = find_layers(model)
     names = [name for layers in groups for name in layers]
     for pattern in (*config.skip, *config.overrides):
-        if not (_matches(pattern, names) or isinstance(pattern, OptionalPattern)):
+        if not (matches(pattern, names) or isinstance(pattern, OptionalPattern)):
             pieces = {piece for name in names for piece in (name, *name.split("."))}
             raise InputError(
                 f"The pattern {pattern!r} matches no linear or embedding layer."
                 + (suggestion(pattern, sorted(pieces)) or f" Their names are like {names[:3]}.")
             )
-    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None  # type: ignore[operator]
     # Transformers rebuilds these at load, in float, and never saves them.
     unsaved = set(getattr(model, "_keys_to_ignore_on_save", None) or ())
-    tower, targets = _tower(model), []
+    tower, targets = tower_of(model), []
     for layers in groups:
         if any(
-            _matches(pattern, list(layers)) for pattern in (*config.skip, *_TRAINED)
+            matches(pattern, list(layers)) for pattern in (*config.skip, *_TRAINED)
         ) or unsaved & set(map(weight_key, layers)):
             continue
-        override = next((each for each in config.overrides if _matches(each, list(layers))), None)
-        is_embedding = any(
-            isinstance(each, nn.Embedding) or each is head for each in layers.values()
-        )
+        override = next((each for each in config.overrides if matches(each, list(layers))), None)
+        is_embedding = _is_embedding(layers, model)
         is_pinned = override is not None or (is_embedding and config.embedding_format is not None)
         scheme = config.scheme_for(is_embedding, override)
         # Text never reaches a tower, so calibration can neither repair its rounding nor weigh it.
@@ -165,7 +166,12 @@ def plan(model: nn.Module, config: QuantConfig) -> list[Target]:
     return targets
 
 
-def _tower(model: Any) -> set[nn.Module]:
+def _is_embedding(layers: Layers, model: Any) -> bool:
+    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
+    return any(isinstance(each, nn.Embedding) or each is head for each in layers.values())
+
+
+def tower_of(model: Any) -> set[nn.Module]:
     """Of a language model that sees, whatever lies outside its decoder and its head."""
     sees = "image" in getattr(model, "input_modalities", ())
     if not (sees and model.can_generate()) or model.config.is_encoder_decoder:
@@ -201,7 +207,7 @@ def report_large_floats(model: nn.Module, targets: Sequence[Target], config: Qua
         and not nn.parameter.is_lazy(each)
         and each.numel() >= _LARGE
         and not isinstance(each, QuantizedTensor)
-        and not any(_matches(pattern, [name]) for pattern in (*config.skip, *_TRAINED))
+        and not any(matches(pattern, [name]) for pattern in (*config.skip, *_TRAINED))
     }
     if left:
         names = ", ".join(sorted(left, key=lambda name: -left[name])[:3])
@@ -213,5 +219,5 @@ def report_large_floats(model: nn.Module, targets: Sequence[Target], config: Qua
         )
 
 
-def _matches(pattern: str, names: list[str]) -> bool:
+def matches(pattern: str, names: list[str]) -> bool:
     return any(fnmatchcase(f".{name}.", f"*.{pattern}.*") for name in names)

@@ -30,6 +30,14 @@ class Writer(ABC):
     def choices(self, config: QuantConfig) -> Sequence[Choice]:
         """For a budget."""
 
+    def group_of(self, target: Target) -> str:
+        """Targets of one group must share a grid, as those that the file joins do."""
+        return target.key
+
+    def final_grid(self, target: Target, chosen: Grid) -> Grid:
+        """What a target is fitted on, once a budget has chosen. It takes the same bytes."""
+        return chosen
+
     @abstractmethod
     def other_bytes(self, targets: Sequence[Target], limit: int) -> int:
         """At least what the file holds besides these targets."""

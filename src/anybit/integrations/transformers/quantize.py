@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -21,7 +21,7 @@ from anybit.quantization.calibration.sources import Calibration
 from anybit.quantization.config import QuantConfig
 from anybit.quantization.resources import check_disks
 from anybit.quantization.workspace import Workspace
-from anybit.store.resolve import resolve
+from anybit.store.resolve import Resolved, resolve
 from anybit.store.root import cache_root
 from anybit.store.sentence_models import is_encoder
 
@@ -46,14 +46,23 @@ def quantize_to_folder(
 ) -> Summary:
     """Runs that are given one `workspace` share what does not depend on their formats."""
     check_output(output, force)
+    with float_folder(whole_model(model, output)) as source:
+        return _quantize(source, output, config, force, calibration, workspace)
+
+
+def whole_model(model: str, output: Path) -> Resolved:
     if (resolved := resolve(model)).adapter:
         raise resolved.adapter_refusal()
     check_not_replaced(output, resolved.path)
-    if resolved.kind in ("float", "anybit"):
-        return _quantize(resolved.fetch(), output, config, force, calibration, workspace)
-    check_disks({cache_root(): least_float_bytes(resolved)})
-    with as_floats(resolved) as source:
-        return _quantize(source, output, config, force, calibration, workspace)
+    return resolved
+
+
+def float_folder(model: Resolved) -> AbstractContextManager[Path]:
+    """Another library's checkpoint is turned into floats, for as long as the block lasts."""
+    if model.kind in ("float", "anybit"):
+        return nullcontext(model.fetch())
+    check_disks({cache_root(): least_float_bytes(model)})
+    return as_floats(model)
 
 
 def _quantize(

@@ -111,14 +111,20 @@ class AnybitQuantizer(HfQuantizer):
         return model
 
     def fit(
-        self, model: Any, calibration: Calibration, workspace: Workspace, writer: Writer
+        self,
+        model: Any,
+        calibration: Calibration,
+        workspace: Workspace,
+        writer: Writer,
+        config: QuantConfig | None = None,
     ) -> None:
+        """A `config` takes the place of the one that the model was loaded with."""
         from anybit.integrations.transformers.sampling import SAMPLERS  # circular at registration
 
-        targets, self.targets = self.targets, []
+        targets, self.targets, config = self.targets, [], config or self._settings
         tokenizer = self._tokenizer(model, warn=calibration is None)
         applied = quantize_targets(
-            model, targets, self._settings, tokenizer, calibration, workspace, writer, SAMPLERS
+            model, targets, config, tokenizer, calibration, workspace, writer, SAMPLERS
         )
         vars(self.quantization_config).update(applied.to_dict())
 

@@ -3,6 +3,7 @@
 import heapq
 import math
 import warnings
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -10,6 +11,7 @@ import numpy as np
 from torch import nn
 
 from anybit.errors import InputError
+from anybit.quantization.budget.choices import Choice
 from anybit.quantization.config import QuantConfig
 from anybit.quantization.plan import Target, other_tensors
 from anybit.quantization.rounding.grid import Grid
@@ -33,15 +35,21 @@ class Budget:
         self.weights += sum(target.parameter.numel() for target in targets)
         self.bytes = int(config.size or (config.bits or 0) * self.weights / 8)
         choices = writer.choices(config)
-        self.choices = {
-            target.key: [each for each in choices if each.grid.stored_bytes(target.shape)]
-            for target in targets
-            if not target.is_pinned
-        }
+        groups: dict[str, list[Target]] = defaultdict(list)
+        for target in targets:
+            groups[target.key if target.is_pinned else writer.group_of(target)].append(target)
+        self._groups = list(groups.values())
+        self.choices: dict[str, list[Choice]] = {}
+        for group in (each for each in self._groups if not each[0].is_pinned):
+            own = [c for c in choices if all(c.grid.stored_bytes(each.shape) for each in group)]
+            self.choices |= {target.key: own for target in group}
         for key in (key for key, own in self.choices.items() if not own):
             raise InputError(f"No format can hold the shape of {key}. Skip that layer.")
         self._fixed = writer.other_bytes(targets, self.bytes)
-        self._sizes = [[self._size(each, grid) for grid in self._grids(each)] for each in targets]
+        self._sizes = [
+            [sum(self._size(each, grid) for each in group) for grid in self._grids(group[0])]
+            for group in self._groups
+        ]
         self.smallest = self._fixed + sum(map(min, self._sizes))
         self.largest = self._fixed + sum(map(max, self._sizes))
         if self.bytes < self.smallest:
@@ -59,15 +67,18 @@ class Budget:
 
     def spend(self, costs: Mapping[str, Sequence[float]]) -> list[Target]:
         """`costs` has one for each of `choices`."""
-        options = [
-            list(zip(sizes, [0.0] if target.is_pinned else costs[target.key], strict=True))
-            for target, sizes in zip(self._targets, self._sizes, strict=True)
-        ]
+        options = []
+        for group, sizes in zip(self._groups, self._sizes, strict=True):
+            own = [[0.0] if target.is_pinned else costs[target.key] for target in group]
+            options.append(list(zip(sizes, map(sum, zip(*own, strict=True)), strict=True)))
         choices = choose(options, self.bytes - self._fixed, int(_TOLERANCE * self.bytes))
-        chosen = [
-            replace(target, grid=self._grids(target)[at])
-            for target, at in zip(self._targets, choices, strict=True)
-        ]
+        grids = {
+            target.key: self._writer.final_grid(target, self._grids(target)[at])
+            for group, at in zip(self._groups, choices, strict=True)
+            for target in group
+            if not target.is_pinned
+        }
+        chosen = [replace(each, grid=grids.get(each.key, each.grid)) for each in self._targets]
         if (spare := self.bytes - self.file_bytes(chosen)) > 0.01 * self.bytes:
             most = f"{max(target.grid.bits for target in chosen):g} bits need no more"
             reason = most if self.bytes > self.largest else "there are few layers"

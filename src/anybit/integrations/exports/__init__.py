@@ -1,0 +1,1 @@
+"""Quantizes a model for another runtime, on that runtime's own grids."""

@@ -1,0 +1,91 @@
+"""What each other runtime's checkpoint supplies: its settings, its grids, and its writing."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+from anybit.checkpoint.staging import check_output
+from anybit.errors import InputError, suggestion
+from anybit.quantization.config import QuantConfig
+from anybit.quantization.plan import Target, matches
+from anybit.quantization.writer import Writer
+
+_BUDGETS = ("bits", "size")
+
+
+@dataclass(frozen=True)
+class Share:
+    """The tensors of one format."""
+
+    format: str
+    tensors: int
+    weights: int
+    bytes: int
+
+
+@dataclass(frozen=True)
+class Exported:
+    output: str
+    to: str
+    file_bytes: int
+    weights: int
+    formats: list[Share]
+
+
+class Export(Writer):
+    """Its methods are called in this order, and then those of a `Writer`."""
+
+    output: Path
+    name: ClassVar[str]  # as --to has it
+    takes: ClassVar[tuple[str, ...]]  # of the settings, besides the effort
+    keeps_tower: ClassVar[bool] = True  # or the model is left with its language model alone
+    result: Exported  # once it has written
+
+    def __init__(self, output: Path, force: bool, settings: Mapping[str, Any]) -> None:
+        """`settings` are those of `QuantConfig` that were given, with this runtime's formats."""
+        for name in settings.keys() - {"effort", *self.takes}:
+            flag = name.replace("_", "-").replace("overrides", "override")
+            raise InputError(f"--{flag} means nothing with --to {self.name}. Drop it.")
+        self.output, self.force, self.settings = output, force, settings
+        # The effort and the budget. `plan` may replace it.
+        self.config = QuantConfig(
+            **{name: settings[name] for name in ("effort", *_BUDGETS) if name in settings}
+        )
+
+    def check_output(self) -> None:
+        check_output(self.output, self.force)
+
+    def check_model(self, folder: Path) -> None:
+        """Of a folder that may hold only config.json so far."""
+
+    @abstractmethod
+    def plan(self, model: Any, source: Path, targets: Sequence[Target]) -> list[Target]:
+        """Gives each target its grid, and says if that is pinned. Those left out stay in float."""
+
+    def asked_formats(
+        self,
+        model: Any,
+        targets: Sequence[Target],
+        aliases: Callable[[Target], Sequence[str]] = lambda target: (),
+    ) -> dict[str, str | None]:
+        """By their keys, those that `skip` (None), `overrides` or `embedding_format` covers."""
+        names = {target.key: [*target.layers, *aliases(target)] for target in targets}
+        skipped = [(pattern, None) for pattern in self.settings.get("skip", ())]
+        rules = [*skipped, *self.settings.get("overrides", {}).items()]
+        every = [name for own in names.values() for name in own]
+        for pattern in (pattern for pattern, _ in rules if not matches(pattern, every)):
+            pieces = {piece for name in every for piece in (name, *name.split("."))}
+            raise InputError(
+                f"The pattern {pattern!r} matches no layer that is quantized."
+                + (suggestion(pattern, sorted(pieces)) or f" Their names are like {every[:3]}.")
+            )
+        asked: dict[str, str | None] = {}
+        for target in targets:
+            found = [format for pattern, format in rules if matches(pattern, names[target.key])]
+            if "embedding_format" in self.settings and target.is_embedding(model):
+                found.append(self.settings["embedding_format"])
+            if found:
+                asked[target.key] = found[0]
+        return asked

@@ -1,0 +1,96 @@
+"""The whole job of `anybit quantize --to`."""
+
+import pkgutil
+import warnings
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any
+
+from torch import nn
+
+from anybit.backends.placement import place
+from anybit.checkpoint.adapter import holds_adapter
+from anybit.errors import AnybitError, InputError
+from anybit.integrations.exports.export import Export, Exported
+from anybit.integrations.transformers.quantize import float_folder, load_unfitted, whole_model
+from anybit.quantization.calibration.sources import Calibration
+from anybit.quantization.config import QuantConfig
+from anybit.quantization.plan import Target, tower_of
+from anybit.quantization.workspace import Workspace
+
+# Each is imported when it is asked for, since some need an extra of the same name.
+EXPORTS = MappingProxyType(
+    {
+        "gguf": "anybit.integrations.exports.gguf:GgufExport",
+    }
+)
+
+
+def open_export(to: str, output: Path, force: bool, settings: Mapping[str, Any]) -> Export:
+    """Refuses what is wrong with the settings or the output."""
+    if to not in EXPORTS:
+        raise InputError(f"Cannot write {to!r}. Choose from anybit, {', '.join(EXPORTS)}.")
+    try:
+        kind: type[Export] = pkgutil.resolve_name(EXPORTS[to])
+    except ModuleNotFoundError as error:
+        raise AnybitError(
+            f"--to {to} needs {error.name}. Install it with: pip install 'anybit[{to}]'"
+        ) from error
+    export = kind(output, force, settings)
+    export.check_output()
+    return export
+
+
+def quantize_for(
+    model: str, export: Export, calibration: Calibration = None, workspace: Workspace | None = None
+) -> Exported:
+    """Runs that are given one `workspace` share what does not depend on their formats."""
+    resolved = whole_model(model, export.output)
+    if resolved.kind != "gguf":
+        export.check_model(resolved.path)
+    with float_folder(resolved) as source:
+        if resolved.kind == "gguf":
+            export.check_model(source)
+        if holds_adapter(source):
+            raise InputError(
+                f"{model} has an adapter beside its weights, which {export.name} cannot hold. "
+                f"Use `anybit merge {model} {model} --to {export.name}`."
+            )
+        unfitted = load_unfitted(source, QuantConfig(), place().device)
+        quantizer = unfitted.hf_quantizer
+        offered = quantizer.targets
+        offered = offered if export.keeps_tower else _without_tower(unfitted, offered)
+        if not (targets := export.plan(unfitted, source, offered)):
+            raise InputError("Nothing is left to quantize. Skip fewer layers.")
+        planned = {target.key for target in targets}
+        floats = [each for each in offered if each.key not in planned]
+        for target in floats:
+            _keep_in_float(target)
+        config = replace(export.config, skip=[name for each in floats for name in each.layers])
+        quantizer.targets = targets
+        # The workspace outlives a failed write, so that a full disk does not cost the whole run.
+        with nullcontext(workspace) if workspace else Workspace() as own:
+            quantizer.fit(unfitted, calibration, own, export, config)
+    return export.result
+
+
+def _without_tower(model: Any, targets: Sequence[Target]) -> list[Target]:
+    """Its weights are emptied, so that they take no memory and no part of a budget."""
+    tower = tower_of(model)
+    parameters = [each for module in tower for each in module.parameters(recurse=False)]
+    if parameters:
+        warnings.warn(
+            "Only the language model is written, so it will not see images.", stacklevel=3
+        )
+    for each in parameters:
+        each.data = each.new_empty(0)
+    return [each for each in targets if not tower.issuperset(each.layers.values())]
+
+
+def _keep_in_float(target: Target) -> None:
+    weight = nn.Parameter(target.read().contiguous(), requires_grad=False)
+    for layer in target.layers.values():
+        layer.weight = weight
