@@ -46,7 +46,7 @@ def fit(
         parts = fit(replace(spec, float16_scales=False), weight, importance)
         names = [name for name in ("scales", "offsets") if name in parts]
         return parts | float16_terms(*(parts[n] * parts[f"row_{n}"][:, None] for n in names))
-    column_weights = _column_weights(importance, spec.cols).to(device)
+    columns = column_weights(importance, spec.cols).to(device)
     fit_rows, parts = backend_for(device).fit, spec.empty_parts(device)
     if spec.kind.table == "fixed":
         parts["table"].copy_(like["table"] if like else torch.tensor(spec.kind.entries))
@@ -55,11 +55,11 @@ def fit(
         if like and like["col_scales"].all():  # `to_empty` leaves zeros
             parts["col_scales"].copy_(like["col_scales"])
         else:
-            parts["col_scales"].copy_(trellis.column_scales(weight, column_weights))
+            parts["col_scales"].copy_(trellis.column_scales(weight, columns))
     # A GPU takes more rows at a time, to outweigh the cost of launching each step.
     for some in spec.row_chunks(2**22 if weight.is_cpu else 2**24):
         rows = weight.detach()[some].float().contiguous()
-        fit_rows(replace(spec, rows=len(rows)), rows, column_weights, spec.select_rows(parts, some))
+        fit_rows(replace(spec, rows=len(rows)), rows, columns, spec.select_rows(parts, some))
     return parts
 
 
@@ -80,7 +80,7 @@ def float16_terms(scales: Tensor, offsets: Tensor | None = None) -> dict[str, Te
     return parts
 
 
-def _column_weights(importance: Tensor | None, cols: int) -> Tensor:
+def column_weights(importance: Tensor | None, cols: int) -> Tensor:
     if importance is None:
         return torch.ones(cols, dtype=torch.float32, device="cpu")
     values = importance.detach().cpu().double()
