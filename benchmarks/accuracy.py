@@ -9,6 +9,8 @@ later run adds only what is missing, and gets the table and the plot.
 
 A method is nf4, hqq, autoround3, autoround4, a llama.cpp type, or EFFORT:WHAT. WHAT is a format, a
 number of bits, a size such as 865MB, or a llama.cpp type whose file's size is the budget.
+`gguf:TYPE` is our own GGUF file at effort balanced, no larger than llama.cpp's of that type, and
+`gguf-fast:TYPE` and `gguf-best:TYPE` are the same at the other efforts.
 
 `--questions FILE` also scores multiple choice, as multiple_choice.py describes.
 """
@@ -19,6 +21,7 @@ import statistics
 import sysconfig
 import time
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +34,7 @@ from transformers import AutoConfig
 from anybit import QuantConfig
 from anybit.data.files import read_text
 from anybit.formats import FORMATS
+from anybit.integrations.exports.run import open_export, quantize_for
 from anybit.integrations.transformers.models import load_model
 from anybit.integrations.transformers.quantize import quantize_to_folder
 from anybit.integrations.transformers.tokenizer import load_tokenizer
@@ -54,6 +58,7 @@ METHODS = (
     *("nf4", "hqq", *peers.GGUF_TYPES, "fast:any4", "balanced:any4"),
     *(f"{effort}:{rival}" for effort in ("fast", "balanced", "best") for rival in RIVALS),
     *(f"balanced:{bits}" for bits in (2.5, 3, 3.5, 4, 4.5)),
+    *(f"gguf:{kind}" for kind in ("Q2_K", "Q3_K_M", "IQ4_XS", "Q4_K_M")),
 )
 
 
@@ -82,7 +87,21 @@ class Bench:
         return peers.gguf_file(given.llama_cpp, given.model, kind, given.wikitext / "valid.txt")
 
     def quantize(self, method: str, workspace: Workspace) -> None:
+        if self.path(method).exists():
+            return
         effort, _, what = method.partition(":")
+        if effort.startswith("gguf"):
+            settings = {"effort": effort[5:] or "balanced", "size": self.gguf(what).stat().st_size}
+            export = open_export("gguf", self.path(method), False, settings)
+            write = partial(quantize_for, str(self.folder), export)
+        else:
+            config = self.config(effort, what)
+            write = partial(quantize_to_folder, str(self.folder), self.path(method), config)
+        start = time.monotonic()
+        write(workspace=workspace)
+        print(f"{method} took {time.monotonic() - start:.0f} s beyond what earlier ones shared")
+
+    def config(self, effort: str, what: str) -> QuantConfig:
         if what in FORMATS:
             config = QuantConfig(what, effort=effort)
         elif what in peers.GGUF_TYPES:
@@ -95,12 +114,10 @@ class Bench:
             )
         else:
             config = QuantConfig(bits=float(what), effort=effort)
-        if not self.path(method).exists():
-            start = time.monotonic()
-            quantize_to_folder(str(self.folder), self.path(method), config, workspace=workspace)
-            print(f"{method} took {time.monotonic() - start:.0f} s beyond what earlier ones shared")
+        return config
 
     def path(self, method: str, suffix: str = "") -> Path:
+        suffix = suffix or ".gguf" * method.startswith("gguf")
         return self.out / (method.replace(":", "-") + suffix)
 
     def load(self, method: str) -> tuple[Any, int]:
@@ -108,6 +125,8 @@ class Bench:
         model = load_model(self.folder)
         if method in peers.GGUF_TYPES:
             return model, peers.apply_gguf(model, self.gguf(method))
+        if method.startswith("gguf"):
+            return model, peers.apply_gguf(model, self.path(method))
         if method in ("nf4", "hqq"):
             apply = peers.apply_hqq if method == "hqq" else peers.apply_bitsandbytes_nf4
             return model, apply(model) + self.side_bytes

@@ -16,7 +16,7 @@ from torch import Tensor
 from anybit.backends.cpu.threads import thread_count
 from anybit.store.resolve import resolve
 
-GGUF_TYPES = ("IQ2_M", "IQ3_XXS", "Q3_K_M", "IQ4_XS", "Q4_0", "Q4_K_M")
+GGUF_TYPES = ("IQ2_M", "Q2_K", "IQ3_XXS", "Q3_K_M", "IQ4_XS", "Q4_0", "Q4_K_M")
 AUTO_ROUND = {"autoround3": 3, "autoround4": 4}  # bits
 _IMPORTANCE_WINDOWS = 16
 
@@ -62,10 +62,11 @@ def gguf_file(
 
 
 def apply_gguf(model: Any, path: Path) -> int:
-    """For the Llama architecture."""
+    """For the Llama architecture, and SmolLM3's."""
     import gguf
 
     config = model.config
+    head_dim = getattr(config, "head_dim", config.hidden_size // config.num_attention_heads)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
     stored = {each.name: each for each in gguf.GGUFReader(path).tensors}
     for name, weight in model.named_parameters():
@@ -73,7 +74,7 @@ def apply_gguf(model: Any, path: Path) -> int:
         values = torch.tensor(gguf.dequantize(tensor.data, tensor.tensor_type)).view(weight.shape)
         if name.endswith(("q_proj.weight", "k_proj.weight")):
             # llama.cpp rotates neighbouring rows; Transformers, rows half a head apart.
-            values = values.view(-1, config.head_dim // 2, 2, values.shape[1]).transpose(1, 2)
+            values = values.view(-1, head_dim // 2, 2, values.shape[1]).transpose(1, 2)
         weight.data = values.reshape(weight.shape)
     if stored:
         sys.exit(f"{path} has tensors that the model lacks: {', '.join(stored)}")

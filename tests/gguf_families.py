@@ -5,10 +5,12 @@ import json
 import gguf
 import numpy as np
 import torch
+import transformers as tf
 from foreign import GGUF_SETTINGS, imported, write_gguf
 from oracle import engine_logits
 
 from anybit import Engine, EngineConfig
+from anybit.conversion.convert import convert
 
 IDS = torch.randint(8, 257, (50,), generator=torch.Generator().manual_seed(0)).tolist()
 
@@ -76,6 +78,50 @@ FAMILIES = {
         },
     ),
 }
+_LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+_LLAMA3 |= {"rope_theta": 1e4, "original_max_position_embeddings": 32}
+_TWO = {"num_hidden_layers": 2}
+_QWEN2 = _TWO | {"layer_types": None}
+# Those that are written by name.
+EXPORTED = {
+    **{name: FAMILIES[name] for name in ("qwen35", "qwen35moe", "gemma4", "gemma4-moe")},
+    **{name: FAMILIES[name] for name in ("smollm3", "mistral3")},
+    "llama": ("llama", _TWO | {"rope_parameters": _LLAMA3, "attention_bias": True}),
+    "mistral": ("mistral", _TWO | {"sliding_window": None}),
+    "mixtral": ("mixtral", _TWO),
+    "qwen2": ("qwen2", _QWEN2 | {"rope_parameters": _YARN | {"rope_theta": 1e4}}),
+    "qwen2moe": ("qwen2_moe", _QWEN2 | _SHARED | {"tie_word_embeddings": True}),
+    "qwen3": (
+        "qwen3",
+        _QWEN2 | {"rope_parameters": _YARN | {"rope_theta": 1e4, "attention_factor": 0.8}},
+    ),
+    "qwen3moe": ("qwen3_moe", _TWO | _EXPERTS | {"norm_topk_prob": True}),
+    "gemma3": (
+        "gemma3_text",
+        {
+            "layer_types": _SLIDING,
+            "rope_parameters": {
+                "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e4},
+                "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+            },
+        },
+    ),
+    "gemma4-unified": ("gemma4_unified_text", {}),
+}
+# Rows of 256, for the K types. In Qwen3.5, each block then spans value heads that change places.
+WIDE = {
+    "llama": ("llama", _TWO | {"hidden_size": 256, "intermediate_size": 256}),
+    "qwen35": ("qwen3_5_text", _DELTA | {"linear_num_value_heads": 16}),
+}
+
+
+def as_floats(path, folder):
+    convert(str(path), folder, "float", "float32")
+    model, report = tf.AutoModelForCausalLM.from_pretrained(
+        folder, attn_implementation="eager", output_loading_info=True
+    )
+    assert not any(report.values())
+    return model
 
 
 def native_error(path, model, **settings):

@@ -6,7 +6,6 @@
 import json
 import math
 import re
-import shutil
 import subprocess
 import sys
 import unicodedata
@@ -14,14 +13,13 @@ from pathlib import Path
 
 import pytest
 import torch
-import transformers as tf
 from every_model import save_small_model
-from gguf_families import FAMILIES, IDS, native_error
+from gguf_families import FAMILIES, IDS, as_floats, native_error
+from llama_programs import add_drafting_layer, convert_all, llama, program
 from oracle import engine_logits, relative_error
 from safetensors.torch import load_file, save_file
 
 from anybit import Engine, EngineConfig, SamplingParams
-from anybit.conversion.convert import convert
 from anybit.conversion.importers.gguf.header import Header
 from anybit.conversion.importers.gguf.tokenizer import Vocabulary
 from anybit.engine.text.tokenizer import Tokenizer
@@ -31,16 +29,6 @@ pytestmark = pytest.mark.slow
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXT = Path(__file__).parents[1] / "LICENSE"
 WINDOW, WINDOWS = 128, 4
-
-
-def program(name):
-    return shutil.which(name) or pytest.skip(f"needs llama.cpp's {name} on the PATH")
-
-
-def llama(name, *arguments):
-    done = subprocess.run([program(name), *map(str, arguments)], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr[-2000:]
-    return done
 
 
 @pytest.fixture(scope="module")
@@ -104,34 +92,6 @@ MODELS = FAMILIES | {
     "qwen3next-wide": ("qwen3_next", FAMILIES["qwen3next"][1] | {"hidden_size": 256}),
     "qwen35-wide": ("qwen3_5_text", FAMILIES["qwen35"][1] | {"linear_num_value_heads": 8}),
 }
-# Converts each folder in one process, without the tokenizers, which the converter would not know.
-CONVERT_ALL = """
-import json, runpy, sys
-from pathlib import Path
-script, *folders = sys.argv[1:]
-sys.path.insert(0, str(Path(script).resolve().parent))
-converter = runpy.run_path(script)
-for folder in folders:
-    name = json.loads(Path(folder, "config.json").read_text())["architectures"][0]
-    kind = converter["get_model_class"](name)
-    kind = getattr(kind, "Ministral3Model", kind)  # to which its wrapper hands the work
-    kind.set_vocab = lambda self: self.gguf_writer.add_tokenizer_model("none")
-    sys.argv = [script, folder, "--outtype", "f32", "--outfile", f"{folder}.gguf"]
-    sys.argv += ["--fuse-gate-up-exps", "--fuse-qkv"] * folder.endswith("fused")
-    converter["main"]()
-"""
-
-
-def add_drafting_layer(folder, model):
-    tensors = load_file(folder / "model.safetensors")
-    last, width = "model.layers.1.", model.config.hidden_size
-    tensors |= {
-        key.replace(last, "mtp.layers.0."): each.clone()
-        for key, each in tensors.items()
-        if key.startswith(last)
-    }
-    tensors["mtp.fc.weight"] = torch.ones(width, 2 * width)
-    save_file(tensors, folder / "model.safetensors")
 
 
 def pack_in_mxfp4(folder, model):
@@ -161,19 +121,8 @@ def families(tmp_path_factory):
         if name.endswith("mxfp4"):
             pack_in_mxfp4(root / name, model)
         found[name] = model, root / f"{name}.gguf"
-    command = [sys.executable, "-c", CONVERT_ALL, program("convert_hf_to_gguf.py")]
-    done = subprocess.run([*command, *(root / each for each in MODELS)], capture_output=True)
-    assert done.returncode == 0, done.stderr.decode()[-2000:]
+    convert_all(root / each for each in MODELS)
     return found
-
-
-def as_floats(path, folder):
-    convert(str(path), folder, "float", "float32")
-    model, report = tf.AutoModelForCausalLM.from_pretrained(
-        folder, attn_implementation="eager", output_loading_info=True
-    )
-    assert not any(report.values())
-    return model
 
 
 @pytest.mark.parametrize("name", MODELS)

@@ -16,6 +16,7 @@ _OWN_SOURCE = re.compile(rf"^{_START} (\S+@[0-9a-f]{{40}}) -->$", re.MULTILINE)
 _FRONT_MATTER = re.compile(r"---[ \t]*\n(.*?)^---[ \t]*$", re.DOTALL | re.MULTILINE)
 # A key of the front matter, with the lines of its value.
 _BASE_KEYS = re.compile(r"^base_model(_relation)?[ \t]*:.*\n([ \t-].*\n)*", re.MULTILINE)
+_LICENCE = re.compile(r"^license[ \t]*:[ \t\"']*([\w.+-]+)", re.MULTILINE)
 _SNAPSHOT = re.compile(r"(?:^|/)models--([^/]+)/snapshots/([0-9a-f]{40})(?:/|$)")
 
 
@@ -24,6 +25,12 @@ def hub_source(path: Path) -> str | None:
     if found := _SNAPSHOT.search(Path(os.path.abspath(path)).as_posix()):
         return f"{found[1].replace('--', '/')}@{found[2]}"
     found = _OWN_SOURCE.search(_read_card(path))
+    return found[1] if found else None
+
+
+def stated_licence(folder: Path) -> str | None:
+    """Its name in the card's front matter."""
+    found = _LICENCE.search(_parts(_read_card(folder))[0])
     return found[1] if found else None
 
 

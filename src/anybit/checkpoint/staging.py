@@ -45,7 +45,7 @@ def check_output(target: Path, force: bool) -> None:
 def check_not_replaced(target: Path, *inputs: Path | None) -> None:
     for given in filter(None, inputs):
         if given.resolve().is_relative_to(target.resolve()):
-            raise InputError(f"The output {target} would replace {given}. Choose another folder.")
+            raise InputError(f"The output {target} would replace {given}. Choose another one.")
 
 
 @contextmanager
@@ -85,6 +85,14 @@ def staged_file(target: Path) -> Iterator[Path]:
         yield partial / "new"
         _finish_file(partial / "new", partial)
         (partial / "new").replace(os.path.realpath(target))
+
+
+@contextmanager
+def scratch_beside(target: Path) -> Iterator[Path]:
+    """An empty folder on the output's disk, which is swept even if the run is killed."""
+    with _explained(target), _partial_folder(target) as partial:
+        (partial / "new").mkdir()
+        yield partial / "new"
 
 
 def write_output_file(target: Path, text: str, force: bool) -> None:

@@ -39,20 +39,11 @@ def add_destination(parser: ArgumentParser, kinds: str) -> None:
         metavar="KIND",
         help=f"{kinds} (default: gguf if OUT ends in .gguf, or else anybit)",
     )
-    parser.add_argument(
-        "--like",
-        type=values.path,
-        metavar="FILE",
-        default=argparse.SUPPRESS,
-        help="a float GGUF of the same model, to take the metadata and the tensors' names from",
-    )
 
 
 def destination(arguments: Namespace) -> str:
-    to: str = arguments.to or ("gguf" if arguments.output.suffix.lower() == ".gguf" else "anybit")
-    if "like" in arguments and to != "gguf":
-        raise InputError(f"--like means nothing with --to {to}. Drop it.")
-    return to
+    is_gguf = arguments.output.suffix.lower() == ".gguf"
+    return str(arguments.to or ("gguf" if is_gguf else "anybit"))
 
 
 def add_engine(parser: ArgumentParser) -> None:
@@ -128,10 +119,6 @@ def given_settings(arguments: Namespace) -> dict[str, Any]:
     if given.keys() & {"bits", "size"} and given.keys() & {"format", "group_size"}:
         raise InputError("--bits and --size choose the formats. Drop --format and --group-size.")
     return {name: dict(value) if name == "overrides" else value for name, value in given.items()}
-
-
-def export_settings(arguments: Namespace) -> dict[str, Any]:
-    return given_settings(arguments) | ({"like": arguments.like} if "like" in arguments else {})
 
 
 def ask_hub_early(arguments: Namespace) -> None:

@@ -54,7 +54,10 @@ def convert(
 ) -> Conversion:
     """`model` is a Hub name, a folder or a GGUF file. `dtype` is for all that is not packed."""
     if to not in EXPORTERS:
-        raise InputError(f"Cannot convert to {to!r}. Choose from {', '.join(EXPORTERS)}.")
+        raise InputError(
+            f"Cannot convert to {to!r}. Choose from {', '.join(EXPORTERS)} or gguf. "
+            "`anybit quantize --to` writes more kinds, from a float model."
+        )
     if dtype not in (None, *DTYPES):
         raise InputError(f"dtype must be one of {', '.join(DTYPES)}, not {dtype!r}.")
     check_output(output, force)

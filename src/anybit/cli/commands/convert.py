@@ -11,14 +11,7 @@ PURPOSE = "Import another library's quantized model, or export one."
 def add_arguments(parser: ArgumentParser) -> None:
     options.add_json(parser)
     parser.add_argument("model", metavar="MODEL", help=options.MODEL_HELP)
-    options.add_output(parser)
-    parser.add_argument(
-        "--to",
-        type=str.lower,
-        default="anybit",
-        metavar="KIND",
-        help="anybit, float or compressed-tensors (default: anybit)",
-    )
+    options.add_destination(parser, "anybit, float, gguf or compressed-tensors")
     parser.add_argument(
         "--dtype",
         type=str.lower,
@@ -30,7 +23,13 @@ def execute(arguments: Namespace) -> None:
     from anybit.cli import reports
     from anybit.conversion.convert import convert
 
-    done = convert(
-        arguments.model, arguments.output, arguments.to, arguments.dtype, arguments.force
-    )
+    model, output, to = arguments.model, arguments.output, options.destination(arguments)
+    if to == "gguf":
+        from anybit.integrations.exports.run import needing_extra
+
+        with needing_extra(to):
+            from anybit.integrations.exports.gguf.exact import convert_to_gguf
+        done = convert_to_gguf(model, output, arguments.dtype, arguments.force)
+    else:
+        done = convert(model, output, to, arguments.dtype, arguments.force)
     report(arguments, done, reports.conversion)

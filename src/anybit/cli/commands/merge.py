@@ -1,7 +1,7 @@
 """`anybit merge`."""
 
 from argparse import ArgumentParser, Namespace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from anybit.cli import columns, options, values
 from anybit.cli.output import report
@@ -24,7 +24,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "adapter", metavar="ADAPTER", type=values.path, help="a folder that PEFT saved"
     )
-    options.add_output(parser)
+    options.add_destination(parser, options.EXPORT_KINDS)
     parser.add_argument(
         "--float", dest="as_float", action="store_true", help="write a plain float model"
     )
@@ -35,24 +35,29 @@ def add_arguments(parser: ArgumentParser) -> None:
         help="held-out examples to measure the tuning on; they may allow a smaller result",
     )
     columns.add_arguments(parser)
-    options.add_quantization(parser)
+    options.add_quantization(parser, exports=True)
 
 
 def execute(arguments: Namespace) -> None:
-    from anybit.finetune.merging.job import Job, merge
+    from anybit.finetune.merging.job import Job, merge, merge_for
 
     data = columns.data_file(arguments, arguments.data)
     job = Job(arguments.adapter, arguments.output, arguments.force, arguments.as_float, data)
-    report(arguments, merge(job, *options.opening(arguments)), _describe)
+    if (to := options.destination(arguments)) == "anybit":
+        return report(arguments, merge(job, *options.opening(arguments)), _describe)
+    settings = options.given_settings(arguments)
+    report(arguments, merge_for(to, job, arguments.model, settings), _describe)
 
 
-def _describe(result: "Merged") -> str:
-    from anybit.cli.reports import totals
+def _describe(result: "Merged[Any]") -> str:
+    from anybit.checkpoint.summary import Summary
+    from anybit.cli.reports import export, totals
 
-    added = result.added_bytes
-    share = added / max(1, result.model.file_bytes - added)
+    added, model = result.added_bytes, result.model
+    share = added / max(1, model.file_bytes - added)
     cost = f"adds {added / 1e6:,.1f} MB ({share:.0%})" if share >= 0.001 else "adds no size"
-    lines = [totals(result.model), f"{_METHODS[result.method]}, which {cost}."]
+    written = totals(model) if isinstance(model, Summary) else export(model)
+    lines = [written, f"{_METHODS[result.method]}, which {cost}."]
     if result.update_kept is not None:
         lines.append(f"The weights keep {result.update_kept:.1%} of the adapter's update.")
     if result.losses:

@@ -4,8 +4,9 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from anybit.cli import columns, options
+from anybit.cli import columns, options, values
 from anybit.cli.output import report
+from anybit.errors import InputError
 from anybit.quantization.config import QuantConfig
 
 if TYPE_CHECKING:
@@ -18,6 +19,12 @@ def add_arguments(parser: ArgumentParser) -> None:
     options.add_json(parser)
     parser.add_argument("model", metavar="MODEL", help=options.MODEL_HELP)
     options.add_destination(parser, options.EXPORT_KINDS)
+    parser.add_argument(
+        "--like",
+        type=values.path,
+        metavar="FILE",
+        help="a float GGUF of the same model, to take the metadata and the tensors' names from",
+    )
     options.add_quantization(parser, effort="balanced", exports=True)
     source = parser.add_argument_group("calibration").add_mutually_exclusive_group()
     source.add_argument(
@@ -36,12 +43,17 @@ def execute(arguments: Namespace) -> None:
     from anybit.cli import reports
 
     model, output, force = arguments.model, arguments.output, arguments.force
-    if (to := options.destination(arguments)) != "anybit":
+    to, settings = options.destination(arguments), options.given_settings(arguments)
+    if arguments.like:
+        if to != "gguf":
+            raise InputError("--like is for --to gguf. Drop it.")
+        settings["like"] = arguments.like
+    if to != "anybit":
         from anybit.integrations.exports.run import open_export, quantize_for
 
-        export = open_export(to, output, force, options.export_settings(arguments))
+        export = open_export(to, output, force, settings)
         return report(arguments, quantize_for(model, export, _text(arguments)), reports.export)
-    config, calibration = QuantConfig(**options.given_settings(arguments)), _text(arguments)
+    config, calibration = QuantConfig(**settings), _text(arguments)
     from anybit.integrations.transformers.quantize import quantize_to_folder
 
     report(arguments, quantize_to_folder(model, output, config, force, calibration), reports.totals)

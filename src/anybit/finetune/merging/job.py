@@ -8,10 +8,10 @@ import os
 import shutil
 import tempfile
 import warnings
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Generic, Literal, TypeVar
 
 import torch
 from huggingface_hub import try_to_load_from_cache
@@ -24,14 +24,22 @@ from anybit.checkpoint.adapter_base import check_base
 from anybit.checkpoint.card import hub_source, write_card
 from anybit.checkpoint.config import quantization_entry, stated_quantization
 from anybit.checkpoint.side_files import has_tokenizer
-from anybit.checkpoint.staging import check_not_replaced, check_output, staged_folder
+from anybit.checkpoint.staging import (
+    check_not_replaced,
+    check_output,
+    scratch_beside,
+    staged_folder,
+)
 from anybit.checkpoint.summary import Summary, summarize
 from anybit.checkpoint.tensors import has_weights
+from anybit.conversion.convert import convert
 from anybit.engine.text.tokenizer import Tokenizer
 from anybit.errors import InputError
 from anybit.finetune.data import Sample, context_of, read_samples
 from anybit.finetune.merging import base, kept, precision, saving
 from anybit.finetune.merging.kept import LEAST_SHARE, Predictions
+from anybit.integrations.exports.export import Exported
+from anybit.integrations.exports.run import open_export, quantize_for
 from anybit.integrations.peft.attach import attach, merge_and_unload
 from anybit.integrations.transformers.models import load_model
 from anybit.integrations.transformers.quantize import quantize_to_folder
@@ -41,6 +49,7 @@ from anybit.quantization.config import QuantConfig
 from anybit.tensor import QuantizedTensor
 
 Method = Literal["low-rank term", "refit", "float"]
+Written = TypeVar("Written", Summary, Exported)
 
 _BYTES_FOR_A_FLOAT_MERGE = 6  # for each weight: fp32, and the pages of the file
 
@@ -65,10 +74,10 @@ class Losses:
 
 
 @dataclass(frozen=True)
-class Merged:
+class Merged(Generic[Written]):
     """Divergences are mean KL(unmerged || other), in nats, for a model that predicts tokens."""
 
-    model: Summary
+    model: Written
     method: Method
     added_bytes: int  # over the model without the adapter
     update_kept: float | None  # None after a refit, and for an adapter that changes nothing
@@ -85,14 +94,11 @@ def merge(
     quantize: QuantConfig | None = None,
     asked: Collection[str] = (),
     announce: Announce | None = None,
-) -> Merged:
+) -> Merged[Summary]:
     """The arguments after `job` are `open_model`'s: they say how a float model is quantized."""
     check_output(job.output, job.force)
     adapter, quantize = Adapter(job.adapter), quantize or QuantConfig()
-    source = named = open_folder(model)
-    typed, data = Path(os.path.expanduser(model)), Path(job.data) if job.data else None
-    check_not_replaced(job.output, typed if typed.exists() else None, named, adapter.folder, data)
-    check_base(adapter, named)
+    source = named = _open_base(job, model, adapter)
     config, on_load = base.trained_config(named, adapter), None
     samples = _read_data(job.data, named, adapter, config) if job.data else []
     # A cached copy has only the checkpoint's own head, and only language models have one.
@@ -111,15 +117,56 @@ def merge(
     with staged_folder(job.output, job.force) as folder:
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
             work = _Merging(job, adapter, source, on_load, Path(scratch), samples)
-            result = work.exactly(dtype := config.dtype or torch.float32, may_round=True)
-            if _falls_short(result):
-                result = work.exactly(dtype, may_round=False)
+            result = work.exactly(config.dtype or torch.float32)
             if job.data and not job.as_float and (floats := _float_weights(named)):
                 result = work.refit(floats, result) or result
             for path in Path(result.model.folder).iterdir():
                 path.rename(folder / path.name)
         write_card(folder, source, is_tuned=True)
     return replace(result, model=replace(result.model, folder=str(job.output)))
+
+
+@torch.no_grad()
+def merge_for(to: str, job: Job, model: str, settings: Mapping[str, Any]) -> Merged[Exported]:
+    """For another runtime, which holds no low-rank term: the merged floats are quantized anew."""
+    if job.as_float and (to != "gguf" or settings):
+        raise InputError("With --to, --float is for gguf, and takes no options for quantizing.")
+    export = open_export(to, job.output, job.force, {"effort": "balanced", **settings})
+    named = _open_base(job, model, adapter := Adapter(job.adapter))
+    export.check_model(named)
+    if not base.predicts_tokens(config := base.trained_config(named, adapter)):
+        raise InputError(
+            f"The adapter is for {config.architectures[0]}, and {to} for writing text."
+        )
+    samples = _read_data(job.data, named, adapter, config) if job.data else []
+    if not (floats := _float_weights(named)) and not job.as_float:
+        warnings.warn(
+            f"{model} is already quantized, so the two errors add up. Its float original would "
+            "give a better model.",
+            stacklevel=2,
+        )
+    with scratch_beside(job.output) as scratch:
+        work = _Merging(
+            replace(job, as_float=True), adapter, floats or named, None, scratch, samples
+        )
+        merged = work.exactly(config.dtype or torch.float32).model.folder
+        if job.as_float:
+            from anybit.integrations.exports.gguf.exact import write_floats  # needs an extra
+
+            written = write_floats(Path(merged), job.output)
+        else:
+            written = quantize_for(merged, export)
+        del export  # and the model that it holds
+        shutil.rmtree(merged)
+        return work.measured(written, "float" if job.as_float else "refit", to == "gguf")
+
+
+def _open_base(job: Job, model: str, adapter: Adapter) -> Path:
+    named = open_folder(model)
+    typed, data = Path(os.path.expanduser(model)), Path(job.data) if job.data else None
+    check_not_replaced(job.output, typed if typed.exists() else None, named, adapter.folder, data)
+    check_base(adapter, named)
+    return named
 
 
 class _Merging:
@@ -140,8 +187,21 @@ class _Merging:
         self._wanted: Predictions | None = None
         self._base_bytes, self._base_loss, self._base_divergence = 0, 0.0, 0.0
 
-    def exactly(self, dtype: torch.dtype, may_round: bool) -> Merged:
-        """`dtype` is the model's own. Unless `may_round`, what is not quantized stays in fp32."""
+    def exactly(self, dtype: torch.dtype) -> Merged[Summary]:
+        """`dtype` is the model's own."""
+        result = self._exactly(dtype, may_round=True)
+        return self._exactly(dtype, may_round=False) if _falls_short(result) else result
+
+    def measured(self, written: Exported, method: Method, is_read: bool) -> Merged[Exported]:
+        """Another runtime's model is measured where an importer reads it."""
+        found = None
+        if is_read and self._wanted:
+            convert(written.output, folder := self._scratch / "written", "float", "float32")
+            found = self._predict(load_model(folder, device=place().device))
+        return self._scored(written, method, 0, None, found)
+
+    def _exactly(self, dtype: torch.dtype, may_round: bool) -> Merged[Summary]:
+        """Unless `may_round`, what is not quantized stays in fp32."""
         job, folder = self._job, self._scratch / "exact"
         shutil.rmtree(folder, ignore_errors=True)
         model = base.load_base(
@@ -166,7 +226,7 @@ class _Merging:
         method: Method = "float" if job.as_float else "low-rank term"
         return self._result(folder, method, share, self._predict(written))
 
-    def refit(self, floats: Path, exact: Merged) -> Merged | None:
+    def refit(self, floats: Path, exact: Merged[Summary]) -> Merged[Summary] | None:
         """None unless it is smaller, and keeps the share by more than the measure's own noise."""
         wanted, entry = self._wanted, quantization_entry(Path(exact.model.folder))
         if not (wanted and entry and exact.losses and exact.losses.gain_kept):
@@ -202,19 +262,29 @@ class _Merging:
 
     def _result(
         self, folder: Path, method: Method, share: float | None, found: Predictions | None
-    ) -> Merged:
+    ) -> Merged[Summary]:
         summary = summarize(folder)
         added = sum(each.bytes for each in summary.tensors) - self._base_bytes
+        return self._scored(summary, method, added, share, found)
+
+    def _scored(
+        self,
+        model: Written,
+        method: Method,
+        added: int,
+        share: float | None,
+        found: Predictions | None,
+    ) -> Merged[Written]:
         if not (found and (wanted := self._wanted)):
-            return Merged(summary, method, added, share)
+            return Merged(model, method, added, share)
         loss, divergence = self._base_loss, self._base_divergence
         gain_kept = (loss - found.loss) / (loss - wanted.loss) if loss > wanted.loss else None
         losses = Losses(loss, wanted.loss, found.loss, gain_kept) if self._job.data else None
         measures = len(found.losses), wanted.divergence(found), divergence
-        return Merged(summary, method, added, share, losses, *measures)
+        return Merged(model, method, added, share, losses, *measures)
 
 
-def _falls_short(result: Merged) -> bool:
+def _falls_short(result: Merged[Summary]) -> bool:
     share = result.losses.gain_kept if result.losses else None
     return share is not None and share < LEAST_SHARE
 

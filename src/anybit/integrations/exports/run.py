@@ -2,8 +2,8 @@
 
 import pkgutil
 import warnings
-from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from types import MappingProxyType
@@ -24,7 +24,7 @@ from anybit.quantization.workspace import Workspace
 # Each is imported when it is asked for, since some need an extra of the same name.
 EXPORTS = MappingProxyType(
     {
-        "gguf": "anybit.integrations.exports.gguf:GgufExport",
+        "gguf": "anybit.integrations.exports.gguf.quantized:GgufExport",
     }
 )
 
@@ -33,15 +33,21 @@ def open_export(to: str, output: Path, force: bool, settings: Mapping[str, Any])
     """Refuses what is wrong with the settings or the output."""
     if to not in EXPORTS:
         raise InputError(f"Cannot write {to!r}. Choose from anybit, {', '.join(EXPORTS)}.")
-    try:
+    with needing_extra(to):
         kind: type[Export] = pkgutil.resolve_name(EXPORTS[to])
+    export = kind(output, force, settings)
+    export.check_output()
+    return export
+
+
+@contextmanager
+def needing_extra(to: str) -> Iterator[None]:
+    try:
+        yield
     except ModuleNotFoundError as error:
         raise AnybitError(
             f"--to {to} needs {error.name}. Install it with: pip install 'anybit[{to}]'"
         ) from error
-    export = kind(output, force, settings)
-    export.check_output()
-    return export
 
 
 def quantize_for(
@@ -55,10 +61,7 @@ def quantize_for(
         if resolved.kind == "gguf":
             export.check_model(source)
         if holds_adapter(source):
-            raise InputError(
-                f"{model} has an adapter beside its weights, which {export.name} cannot hold. "
-                f"Use `anybit merge {model} {model} --to {export.name}`."
-            )
+            raise adapter_refusal(model, export.name)
         unfitted = load_unfitted(source, QuantConfig(), place().device)
         quantizer = unfitted.hf_quantizer
         offered = quantizer.targets
@@ -77,16 +80,24 @@ def quantize_for(
     return export.result
 
 
+def adapter_refusal(model: str, to: str) -> InputError:
+    return InputError(
+        f"{model} has an adapter beside its weights, which {to} cannot hold. "
+        f"Use `anybit merge {model} {model} --to {to}`."
+    )
+
+
+def report_tower(model: Any) -> None:
+    if any(list(each.parameters(recurse=False)) for each in tower_of(model)):
+        warnings.warn("Only the language model is written, so it sees no images.", stacklevel=3)
+
+
 def _without_tower(model: Any, targets: Sequence[Target]) -> list[Target]:
     """Its weights are emptied, so that they take no memory and no part of a budget."""
-    tower = tower_of(model)
-    parameters = [each for module in tower for each in module.parameters(recurse=False)]
-    if parameters:
-        warnings.warn(
-            "Only the language model is written, so it will not see images.", stacklevel=3
-        )
-    for each in parameters:
-        each.data = each.new_empty(0)
+    report_tower(model)
+    for module in (tower := tower_of(model)):
+        for each in module.parameters(recurse=False):
+            each.data = each.new_empty(0)
     return [each for each in targets if not tower.issuperset(each.layers.values())]
 
 

@@ -24,6 +24,7 @@ _POST_NORMS = _POST_NORM | {"post_ffw_norm": "post_feedforward_layernorm"}
 _GEMMA = _POST_NORMS | {"ffn_norm": "pre_feedforward_layernorm"}
 _PHI3 = _LLAMA | {"attn_qkv": "self_attn.qkv_proj", "ffn_up": "mlp.gate_up_proj"}
 _TENSOR_NAME = re.compile(r"(?:blk\.(0|[1-9][0-9]{0,3})\.)?(.*)", re.DOTALL)
+_KEY = re.compile(r"(?:model\.layers\.([0-9]+)\.)?(.*)", re.DOTALL)
 
 
 def _experts(experts: str, router: str, *projections: str) -> dict[str, str]:
@@ -112,6 +113,21 @@ class Architecture:
         known = f"the tensors that Transformers' {self.model_type} has"
         raise unsupported(f"the GGUF tensor {name!r}", known)
 
+    def name_of(self, key: str) -> str | None:
+        """The reverse, where `{}` stands for an expert's number."""
+        match = _KEY.fullmatch(key)
+        assert match
+        names, leaf = self.outer if match[1] is None else self.layer, match[2]
+        prefix = "" if match[1] is None else f"blk.{match[1]}."
+        module, _, kind = leaf.rpartition(".")
+        wholes = (theirs for theirs, own in names.items() if own == leaf)
+        modules = (f"{theirs}.{kind}" for theirs, own in names.items() if own == module)
+        return next((prefix + each for each in (*wholes, *modules)), None)
+
+    def adds_one_to(self, key: str) -> bool:
+        is_norm = key.endswith("norm.weight") and not key.endswith("linear_attn.norm.weight")
+        return is_norm and self.adds_one_to_norms
+
 
 def split_name(name: str) -> tuple[int | None, str]:
     """A tensor's layer, and the rest of its name."""
@@ -142,6 +158,9 @@ _ARCHITECTURES = {
     "mistral3": _llama("llama", "LlamaForCausalLM"),
     "smollm3": _llama("smollm3", "SmolLM3ForCausalLM"),
     "qwen2": Architecture("qwen2", "Qwen2ForCausalLM", _LLAMA),
+    "qwen2moe": Architecture(
+        "qwen2_moe", "Qwen2MoeForCausalLM", _LLAMA | _QWEN_EXPERTS | _SHARED_EXPERT
+    ),
     "qwen3": Architecture("qwen3", "Qwen3ForCausalLM", _LLAMA | _QK_NORMS),
     "qwen3moe": Architecture(
         "qwen3_moe", "Qwen3MoeForCausalLM", _LLAMA | _QK_NORMS | _QWEN_EXPERTS
@@ -172,6 +191,12 @@ _VARIANTS = {
         Architecture("olmo3", "Olmo3ForCausalLM", _POST_NORMS | _QK_NORMS),
     ),
 }
+
+
+def architecture_of(model_type: str) -> tuple[str, Architecture]:
+    """With its name in llama.cpp."""
+    known = *_ARCHITECTURES.items(), *((name, each) for name, (_, each) in _VARIANTS.items())
+    return next((name, each) for name, each in known if each.model_type == model_type)
 
 
 def read_architecture(header: Header) -> Architecture:

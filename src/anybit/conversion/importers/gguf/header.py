@@ -118,6 +118,13 @@ class Header:
             raise self.damaged(f"{key} does not have a value for each layer")
         return values[:layers]
 
+    def typed_values(self) -> dict[str, tuple[Any, int]]:
+        """For a copy: each with its type, and with text that is not UTF-8 escaped."""
+        with self.path.open("rb") as file:
+            reader = _Reader(file, _MAX_HEADER_BYTES, "surrogateescape")
+            *_, count = reader.numbers("Q", 3)
+            return {reader.string(): reader.value() for _ in range(count)}
+
     def damaged(self, problem: str) -> CheckpointError:
         return _damaged(self.path, problem)
 
@@ -141,8 +148,8 @@ def _damaged(path: Path, problem: str) -> CheckpointError:
 class _Reader:
     """No length is believed until the file is known to hold that much."""
 
-    def __init__(self, file: BinaryIO, size: int) -> None:
-        self._file, self._end = file, min(size, _MAX_HEADER_BYTES)
+    def __init__(self, file: BinaryIO, size: int, errors: str = "replace") -> None:
+        self._file, self._end, self._errors = file, min(size, _MAX_HEADER_BYTES), errors
         self.position = 0
 
     def take(self, size: int) -> bytes:
@@ -160,13 +167,15 @@ class _Reader:
         return count
 
     def string(self) -> str:
-        return self.take(int.from_bytes(self.take(8), "little")).decode(errors="replace")
+        return self.take(int.from_bytes(self.take(8), "little")).decode(errors=self._errors)
 
-    def value(self) -> Any:
+    def value(self) -> tuple[Any, int]:
+        """With the number of its type, which for a list is that of its items."""
         [kind] = self.numbers("I")
         if kind != _ARRAY:
-            return self._values(kind, 1)[0]
-        return self._values(self.numbers("I")[0], self.count())
+            return self._values(kind, 1)[0], kind
+        [kind] = self.numbers("I")
+        return self._values(kind, self.count()), kind
 
     def tensor(self) -> tuple[str, tuple[int, ...], int, int]:
         """Its name, its shape, the number of its type, and its offset."""
@@ -199,7 +208,7 @@ def _parse(path: Path, file: BinaryIO, size: int) -> tuple[dict[str, Any], dict[
         variant = f"GGUF version {version}" if version & 0xFFFF else "big-endian GGUF"
         raise unsupported(variant, "versions 2 and 3, little-endian")
     tensor_count, value_count = reader.count(most=2**20), reader.count(most=2**16)
-    values = {reader.string(): reader.value() for _ in range(value_count)}
+    values = {reader.string(): reader.value()[0] for _ in range(value_count)}
     listed = [reader.tensor() for _ in range(tensor_count)]
     alignment = values.get("general.alignment", 32)
     if type(alignment) is not int or alignment <= 0:

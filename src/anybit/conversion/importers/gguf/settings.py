@@ -32,7 +32,7 @@ _DELTA_RULE = {
     "ssm.time_step_rank": "linear_num_value_heads",
 }
 _GEMMA4 = {"attention.key_length": "global_head_dim", "attention.key_length_swa": "head_dim"}
-_GEMMA4_EXPERTS = _QWEN_EXPERTS | {"expert_used_count": "top_k_experts"}
+GEMMA4_EXPERTS = _QWEN_EXPERTS | {"expert_used_count": "top_k_experts"}
 _WINDOW = {"attention.sliding_window": "sliding_window"}
 # Its first files leave them out.
 _GEMMA2_CAPS = {"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0}
@@ -59,7 +59,7 @@ def read_config(h: Header, architecture: Architecture) -> Config:
     }
     if name != "gemma4":
         config["num_key_value_heads"] = h.count(f"{name}.attention.head_count_kv", heads)
-    if name != "qwen2" and any(
+    if name not in ("qwen2", "qwen2moe") and any(
         each.endswith(("attn_q.bias", "attn_qkv.bias")) for each in h.tensors
     ):
         config["attention_bias"] = True
@@ -68,6 +68,11 @@ def read_config(h: Header, architecture: Architecture) -> Config:
     counts, own = _FAMILIES.get(architecture.model_type, (_MLP, None))
     config |= _counts(h, counts)
     return config | (own(h, config) if own else {})
+
+
+def count_names(model_type: str) -> dict[str, str]:
+    """A type's whole numbers, from llama.cpp's names to Transformers'."""
+    return {**_SIZES, **_FAMILIES.get(model_type, (_MLP, None))[0]}
 
 
 def _counts(h: Header, names: Mapping[str, str]) -> Config:
@@ -161,7 +166,7 @@ def _gemma4(h: Header, config: Config) -> Config:
         own["hidden_size_per_layer_input"] = h.count("gemma4.embedding_length_per_layer_input")
         own["vocab_size_per_layer_input"] = table.shape[0]
     if h.get("gemma4.expert_count", int, 0):
-        own |= _counts(h, _GEMMA4_EXPERTS) | {"enable_moe_block": True}
+        own |= _counts(h, GEMMA4_EXPERTS) | {"enable_moe_block": True}
     return own
 
 
@@ -225,6 +230,7 @@ _FAMILIES: dict[str, tuple[Mapping[str, str], Callable[[Header, Config], Config]
     "mixtral": (_MIXTRAL, None),
     "ministral3": (_MLP, _ministral3),
     "smollm3": (_MLP, _smollm3),
+    "qwen2_moe": (_MLP | _QWEN_EXPERTS | _SHARED_EXPERT, None),
     "qwen3_moe": (_MLP | _QWEN_EXPERTS, lambda h, config: {"norm_topk_prob": True}),
     "qwen3_next": (_DELTA_RULE | _QWEN_EXPERTS | _SHARED_EXPERT, _hybrid),
     "qwen3_5_text": (_DELTA_RULE | _MLP, _hybrid),

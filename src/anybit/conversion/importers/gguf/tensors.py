@@ -3,10 +3,9 @@
 Rows and columns move with their codes and scales, so nothing is rounded on the way.
 """
 
-import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import accumulate
 from typing import Any
 
@@ -18,6 +17,7 @@ from anybit.conversion.importers.gguf.blocks import FLOAT_TYPES, read_matrix, re
 from anybit.conversion.importers.gguf.header import Header, Place
 from anybit.conversion.importers.gguf.rearranged import Joined, with_columns
 from anybit.conversion.importers.gguf.rope import ROPE_TENSORS
+from anybit.conversion.importers.gguf.swaps import Swap, Swaps
 from anybit.conversion.matrices import Matrix
 
 # The ends of Transformers' keys.
@@ -28,30 +28,12 @@ _NEVER_CODED = (*_VECTORS, "conv1d.weight", "_proj_bias", "shared_expert_gate.we
 _KEYS_AND_VALUES = ("attn_k.weight", "attn_v.weight", "attn_k_norm.weight")
 
 
-@dataclass(frozen=True)
-class _Swap:
-    """Past `first` places, the file has [outer, b, a, inner] of Transformers' `shape`."""
-
-    shape: tuple[int, int, int, int]  # outer, a, b, inner
-    first: int = 0
-
-    @property
-    def size(self) -> int:
-        return self.first + math.prod(self.shape)
-
-    def sources(self) -> Tensor:
-        """Where the file has each of Transformers' places."""
-        (outer, a, b, inner), places = self.shape, torch.arange(self.size)
-        swapped = places[self.first :].view(outer, b, a, inner).transpose(1, 2)
-        return torch.cat([places[: self.first], swapped.flatten()])
-
-
 class ModelTensors:
     """`places` has the parts in the file of each tensor, under Transformers' key."""
 
     def __init__(self, header: Header, architecture: Architecture, config: Mapping[str, Any]):
         self._header, self._architecture, self._config = header, architecture, config
-        self._swaps = self._row_swaps()
+        self._swaps = Swaps(architecture, config)
         parts: dict[str, dict[str, Place]] = defaultdict(dict)
         for name, place in header.tensors.items():
             for own, expert, part in self._separated(name, place):
@@ -68,10 +50,10 @@ class ModelTensors:
         if others:
             return self._joined(key, place, *others)
         rows = columns = None
-        if swap := next((swap for end, swap in self._swaps.items() if key.endswith(end)), None):
+        if swap := self._swaps.of_rows(key):
             rows = self._sources(key, swap, place.shape[0])
-        if self._architecture.tiles_value_heads and key.endswith("linear_attn.out_proj.weight"):
-            columns = self._sources(key, self._swaps["in_proj_z.weight"], place.shape[1])
+        if swap := self._swaps.of_columns(key):
+            columns = self._sources(key, swap, place.shape[1])
         if place.kind.name in FLOAT_TYPES or key.endswith(_NEVER_CODED):
             values = _values(place) if rows is None else _values(place)[rows]
             return self._restored(key, values if columns is None else values[:, columns])
@@ -142,30 +124,7 @@ class ModelTensors:
             raise self._header.damaged(f"it lacks {' or '.join(names)} for {key}")
         return [parts[each] for each in names]
 
-    def _row_swaps(self) -> dict[str, _Swap]:
-        """By the ends of Transformers' keys."""
-        config = self._config
-        if self._architecture.pairs_rotated_rows:
-            heads = {"q": config["num_attention_heads"], "k": config["num_key_value_heads"]}
-            return {
-                f"{each}_proj.{kind}": _Swap((count, 2, config["head_dim"] // 2, 1))
-                for each, count in heads.items()
-                for kind in ("weight", "bias")
-            }
-        if not self._architecture.tiles_value_heads:
-            return {}
-        groups = config["linear_num_key_heads"]
-        sides = 1, groups, config["linear_num_value_heads"] // groups
-        gates = _Swap((*sides, config["linear_value_head_dim"]))
-        values = replace(gates, first=2 * groups * config["linear_key_head_dim"])
-        scalars = "in_proj_a.weight", "in_proj_b.weight", "A_log", "dt_bias"
-        return {
-            "in_proj_z.weight": gates,
-            **dict.fromkeys(("in_proj_qkv.weight", "conv1d.weight"), values),
-            **dict.fromkeys(scalars, _Swap((*sides, 1))),
-        }
-
-    def _sources(self, key: str, swap: _Swap, count: int) -> Tensor:
+    def _sources(self, key: str, swap: Swap, count: int) -> Tensor:
         if swap.size != count:
             raise self._header.damaged(f"{key} has a side of {count}, which does not fit its heads")
         return swap.sources()
@@ -179,8 +138,7 @@ class ModelTensors:
             return values[:, None]
         if key.endswith("shared_expert_gate.weight"):
             return values.view(1, -1)
-        is_norm = key.endswith("norm.weight") and not key.endswith("linear_attn.norm.weight")
-        return values.float() - 1 if is_norm and self._architecture.adds_one_to_norms else values
+        return values.float() - 1 if self._architecture.adds_one_to(key) else values
 
     def _joined(self, key: str, first: Place, second: Place) -> Matrix | Tensor:
         if key.endswith("gate_up_proj_bias"):

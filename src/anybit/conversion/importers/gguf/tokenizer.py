@@ -26,8 +26,10 @@ _PREFIX = "tokenizer.ggml"
 _SPACE = "\u2581"
 _LONGEST_MERGED = 256  # characters
 # Files often name only one end, though a chat's turn has another.
-_ENDS = frozenset(("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>", "<eos>"))
-_ENDS |= {
+USUAL_ENDS = frozenset(
+    ("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>", "<eos>")
+)
+USUAL_ENDS |= {
     "<|endoftext|>",
     "<|end_of_text|>",
     "<|eot|>",
@@ -57,7 +59,7 @@ def _cased_words(ending: str, digits: str) -> str:
 
 
 @dataclass(frozen=True)
-class _Splitting:
+class Splitting:
     """How a byte-level tokenizer cuts text before it merges, which a file only names."""
 
     patterns: tuple[str, ...]
@@ -65,24 +67,29 @@ class _Splitting:
     composes: bool = False  # to Unicode's NFC
     adds_bos: bool = False
 
+    def pre_tokenizer(self) -> Any:
+        splits = (pre_tokenizers.Split(Regex(each), "isolated") for each in self.patterns)
+        to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+        return pre_tokenizers.Sequence([*splits, to_bytes])
 
-_SPLITTINGS = {
+
+SPLITTINGS = {
     name: splitting
     for names, splitting in (
-        ("gpt-2", _Splitting((_GPT2,))),
-        ("smollm starcoder refact", _Splitting((r"\p{N}", _GPT2))),
+        ("gpt-2", Splitting((_GPT2,))),
+        ("smollm starcoder refact", Splitting((r"\p{N}", _GPT2))),
         (
             "llama-bpe llama3 llama-v3",
-            _Splitting((_words(r"\p{N}{1,3}"),), whole_words=True, adds_bos=True),
+            Splitting((_words(r"\p{N}{1,3}"),), whole_words=True, adds_bos=True),
         ),
-        ("dbrx smaug-bpe", _Splitting((_words(r"\p{N}{1,3}"),))),
-        ("qwen2 deepseek-r1-qwen", _Splitting((_words(r"\p{N}"),), composes=True)),
-        ("qwen35", _Splitting((_words(r"\p{N}", r"\p{L}\p{M}"),), composes=True)),
+        ("dbrx smaug-bpe", Splitting((_words(r"\p{N}{1,3}"),))),
+        ("qwen2 deepseek-r1-qwen", Splitting((_words(r"\p{N}"),), composes=True)),
+        ("qwen35", Splitting((_words(r"\p{N}", r"\p{L}\p{M}"),), composes=True)),
         (
             "tekken pixtral",
-            _Splitting((_cased_words("", r"\p{N}"),), whole_words=True, adds_bos=True),
+            Splitting((_cased_words("", r"\p{N}"),), whole_words=True, adds_bos=True),
         ),
-        ("gpt-4o", _Splitting((_cased_words(f"{_CONTRACTION}?", r"\p{N}{1,3}"),))),
+        ("gpt-4o", Splitting((_cased_words(f"{_CONTRACTION}?", r"\p{N}{1,3}"),))),
     )
     for name in names.split()
 }
@@ -113,7 +120,7 @@ class Vocabulary:
         listed = self._header.items(f"{_PREFIX}.eos_token_ids", int, [])
         named += [each for each in listed if 0 <= each < len(self._tokens)]
         is_harmony = self._ids.keys() >= _HARMONY_ENDS
-        usual = _ENDS - {"<|end|>"} | _HARMONY_ENDS if is_harmony else _ENDS
+        usual = USUAL_ENDS - {"<|end|>"} | _HARMONY_ENDS if is_harmony else USUAL_ENDS
         found = [self._ids[each] for each in sorted(usual) if each in self._ids]
         ends = list(dict.fromkeys(each for each in (*named, *found) if each is not None))
         return {
@@ -152,8 +159,8 @@ class Vocabulary:
     def _mend_types(self) -> None:
         """Converters often type a chat's markers as ordinary pieces."""
         markers = _MARKER.findall("\n".join(self._templates.values()))
-        for token in self._ids.keys() & {*_ENDS, *markers}:
-            if token in _ENDS or self._types[self._ids[token]] == TokenType.NORMAL:
+        for token in self._ids.keys() & {*USUAL_ENDS, *markers}:
+            if token in USUAL_ENDS or self._types[self._ids[token]] == TokenType.NORMAL:
                 self._types[self._ids[token]] = TokenType.CONTROL.value
         if self._kind == "gemma4":  # llama.cpp retypes those that its own parser has to see
             for token, index in self._ids.items():
@@ -202,9 +209,9 @@ class Vocabulary:
 
     def _byte_level(self) -> tuple[Tokenizer, bool]:
         name = self._header.get(f"{_PREFIX}.pre", str, "default")
-        if name not in _SPLITTINGS:
-            raise unsupported(f"GGUF's pre-tokenizer {name!r}", ", ".join(_SPLITTINGS))
-        splitting = _SPLITTINGS[name]
+        if name not in SPLITTINGS:
+            raise unsupported(f"GGUF's pre-tokenizer {name!r}", ", ".join(SPLITTINGS))
+        splitting = SPLITTINGS[name]
         # SmolLM3 has Llama 3's tokenizer, though the converter names another.
         whole_words = splitting.whole_words or (
             self._header.architecture == "smollm3" and name == "smaug-bpe"
@@ -214,17 +221,13 @@ class Vocabulary:
         )
         if splitting.composes:
             tokenizer.normalizer = normalizers.NFC()
-        tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
-            [
-                *(pre_tokenizers.Split(Regex(each), "isolated") for each in splitting.patterns),
-                pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
-            ]
-        )
+        tokenizer.pre_tokenizer = splitting.pre_tokenizer()
         tokenizer.decoder = decoders.ByteLevel()
         return tokenizer, splitting.adds_bos
 
     def _listed_merges(self) -> list[tuple[str, str]]:
-        merges = [each.partition(" ")[::2] for each in self._header.items(f"{_PREFIX}.merges", str)]
+        listed = self._header.items(f"{_PREFIX}.merges", str)
+        merges = [each.partition(" ")[::2] for each in listed if each]
         if len(self._possible(merges)) < len(merges):
             raise self._header.damaged("its merges do not fit its tokens")
         return merges
