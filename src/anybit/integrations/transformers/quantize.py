@@ -26,14 +26,19 @@ from anybit.store.root import cache_root
 from anybit.store.sentence_models import is_encoder
 
 
-def load_unfitted(folder: Path, config: QuantConfig, device: torch.device | None = None) -> Any:
+def load_unfitted(
+    folder: Path,
+    config: QuantConfig,
+    device: torch.device | None = None,
+    dtype: torch.dtype | str = "auto",
+) -> Any:
     """The weights to quantize stay on disk; `model.hf_quantizer.targets` reads them.
 
     An adapter beside them is not loaded.
     """
     load = load_encoder_model if is_encoder(folder) else load_model
     postponed = Postponed(**config.to_dict())
-    return load(folder, "auto", quantize=postponed, device=device, without_adapter=True)
+    return load(folder, dtype, quantize=postponed, device=device, without_adapter=True)
 
 
 def quantize_to_folder(

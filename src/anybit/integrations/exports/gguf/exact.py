@@ -26,7 +26,7 @@ from anybit.integrations.exports.gguf.layout import Layout
 from anybit.integrations.exports.gguf.named import check_named, named_layout
 from anybit.integrations.exports.gguf.quantized import float_type
 from anybit.integrations.exports.run import adapter_refusal, report_tower
-from anybit.integrations.transformers.models import load_model
+from anybit.integrations.transformers.models import load_config, load_model
 from anybit.integrations.transformers.quantize import load_unfitted, whole_model
 from anybit.nn.experts import separate_experts
 from anybit.progress import progress
@@ -57,15 +57,20 @@ def convert_to_gguf(
             for each in imported.changes:
                 if not each.codes_kept and each.target not in DTYPES:
                     raise _refusal(each.source)
-        is_packed = quantization_entry(folder)
-        loaded = load_model(folder, "auto") if is_packed else load_unfitted(folder, QuantConfig())
-        with separate_experts(loaded):  # those that were left in float
+        with separate_experts(loaded := _load(folder)):  # those that were left in float
             written, changes = _write(loaded, folder, output, dtype)
     return Conversion(str(output), method, "gguf", written.file_bytes, changes)
 
 
 def write_floats(folder: Path, output: Path) -> Exported:
-    return _write(load_unfitted(folder, QuantConfig()), folder, output, None)[0]
+    return _write(_load(folder), folder, output, None)[0]
+
+
+def _load(folder: Path) -> Any:
+    """In fp32, since a 16-bit model may keep its vectors wider. Float matrices stay on disk."""
+    if quantization_entry(folder):
+        return load_model(folder)
+    return load_unfitted(folder, QuantConfig(), dtype=torch.float32)
 
 
 def _write(
@@ -74,7 +79,7 @@ def _write(
     on_disk = {each.key: each for each in model.hf_quantizer.targets}
     report_tower(model)
     layout = named_layout(model, folder, output.stem)
-    floats, types = float_type(getattr(torch, dtype) if dtype else model.dtype), {}
+    floats, types = float_type(getattr(torch, dtype) if dtype else load_config(folder).dtype), {}
     for key in layout.moves:
         for name in layout.slots_of(key):
             kind = layout.slots[name].type or _type_for(model, key, layout) or floats

@@ -32,7 +32,7 @@ _LEFT_IN_FLOAT = ("per_layer_model_proj.weight",)  # as llama-quantize leaves it
 _OWN_METADATA = 512  # bytes, at most, of the keys that llama.cpp's converter does not write
 
 
-def float_type(dtype: torch.dtype) -> str:
+def float_type(dtype: torch.dtype | None) -> str:
     return next((name for name, each in FLOAT_TYPES.items() if each == dtype), "F32")
 
 
