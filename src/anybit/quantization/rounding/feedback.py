@@ -10,8 +10,10 @@ the shrinkage of rounding, lowers a 1.7B model's divergence by only 0.5%.
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import groupby
 
 import torch
 from torch import Tensor
@@ -32,6 +34,10 @@ class Run:
 
     group: int
     places: slice  # in the order of rounding
+
+    @property
+    def cols(self) -> int:
+        return int(self.places.stop - self.places.start)
 
 
 class GroupGrid(Grid):
@@ -106,6 +112,15 @@ class GroupObjective(Objective):
             damping *= 4
         self.feedback, self.importance = factors
 
+    @cached_property
+    def alone(self) -> dict[int, tuple[Tensor, Tensor, Tensor] | None]:
+        """By a run's first place: the inverse and the factors of its own block of the Hessian."""
+        found = {}
+        for here in (run.places for run in self.runs):
+            factors = factor((own := self.hessian[here, here]).clone())
+            found[here.start] = (torch.linalg.inv(own), *factors) if factors else None
+        return found
+
     def round_rows(self, weights: Tensor, refit: bool) -> dict[str, Tensor]:
         importance = self.importance[self.order.argsort()]
         rounding = self.grid.fit_scales(weights, importance, self.order)
@@ -153,39 +168,53 @@ def factor(hessian: Tensor) -> tuple[Tensor, Tensor] | None:
     return hessian.div_(roots[:, None]), roots.square()
 
 
+def _panels(runs: Sequence[Run]) -> Iterator[tuple[slice, list[Run]]]:
+    """Runs, with the places that they span. One wide product brings all other columns' errors to a
+    panel; one for each run would wait on memory."""
+    for _, each in groupby(runs, lambda run: run.places.start // _PANEL):
+        own = list(each)
+        yield slice(own[0].places.start, own[-1].places.stop), own
+
+
 def _round_in_order(rounding: Rounding, objective: GroupObjective) -> Tensor:
     """Returns the errors."""
-    errors = rounding.values.clone()
+    errors = torch.empty_like(rounding.values)
     every_row = errors.new_ones(len(errors), 1, dtype=torch.bool)
-    for run in objective.runs:
-        here, done = run.places, slice(run.places.start)
-        feedback = objective.feedback[here]
-        pull = errors[:, done] @ feedback[:, done].T
-        # The values that would best make up for all errors so far.
-        shift = torch.linalg.solve_triangular(
-            feedback[:, here].T, pull, upper=True, left=False, unitriangular=True
-        )
-        aim = rounding.values[:, here] + shift
-        found, keep = rounding.round_columns(
-            run, aim, feedback[:, here], objective.importance[here]
-        )
-        keep(every_row)
-        errors[:, here] = rounding.values[:, here] - found
+    for span, runs in _panels(objective.runs):
+        pulls = errors[:, : span.start] @ objective.feedback[span, : span.start].T
+        for run, far in zip(runs, pulls.split([each.cols for each in runs], 1), strict=True):
+            here, near = run.places, slice(span.start, run.places.start)
+            feedback, values = objective.feedback[here], rounding.values[:, here]
+            pull = far.addmm(errors[:, near], feedback[:, near].T)
+            # The values that would best make up for all errors so far.
+            shift = torch.linalg.solve_triangular(
+                feedback[:, here].T, pull, upper=True, left=False, unitriangular=True
+            )
+            found, keep = rounding.round_columns(
+                run, values + shift, feedback[:, here], objective.importance[here]
+            )
+            keep(every_row)
+            errors[:, here] = values - found
     return errors
 
 
 def _revisit_groups(rounding: Rounding, objective: GroupObjective, errors: Tensor) -> None:
     """Rounds each group again, now that all the others are known."""
-    for run in objective.runs:
-        here = run.places
-        hessian, values = objective.hessian[here], rounding.values[:, here]
-        own = hessian[:, here]
-        if not (factors := factor(own.clone())):
-            continue
-        miss = torch.linalg.solve(own, errors @ hessian.T, left=False)
-        aim = values - errors[:, here] + miss
-        found, keep = rounding.round_columns(run, aim, *factors)
-        new_miss = aim - found
-        helps = (new_miss @ own * new_miss - miss @ own * miss).sum(1, keepdim=True) < 0
-        keep(helps)
-        errors[:, here] = torch.where(helps, values - found, errors[:, here])
+    for span, runs in _panels(objective.runs):
+        slopes = errors @ objective.hessian[span].T
+        for run, slope in zip(runs, slopes.split([each.cols for each in runs], 1), strict=True):
+            here = run.places
+            hessian, values = objective.hessian[here], rounding.values[:, here]
+            own = hessian[:, here]
+            if not (alone := objective.alone[here.start]):
+                continue
+            inverse, feedback, importance = alone
+            miss = slope @ inverse
+            aim = values - errors[:, here] + miss
+            found, keep = rounding.round_columns(run, aim, feedback, importance)
+            new_miss = aim - found
+            helps = (new_miss @ own * new_miss - miss @ own * miss).sum(1, keepdim=True) < 0
+            keep(helps)
+            kept = torch.where(helps, values - found, errors[:, here])
+            slopes.addmm_(kept - errors[:, here], hessian[:, span])
+            errors[:, here] = kept
