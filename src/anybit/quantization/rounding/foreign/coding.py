@@ -10,7 +10,7 @@ from anybit.formats import BLOCK
 from anybit.formats.codes import unpack_codes
 from anybit.formats.spec import Parts
 
-SUPER_BLOCK = 256  # columns that share a unit
+_SUPER_BLOCK = 256  # columns that share a unit
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Coding:
     @property
     def block_cols(self) -> int:
         """Of the least piece of a row that stands by itself."""
-        return SUPER_BLOCK if self.multiples else self.group_cols
+        return _SUPER_BLOCK if self.multiples else self.group_cols
 
     @property
     def block_bytes(self) -> int:

@@ -135,9 +135,24 @@ class GgufGrid(CodedGrid):
 
 GGUF_GRIDS: Mapping[str, GgufGrid] = MappingProxyType({name: GgufGrid(name) for name in _TYPES})
 
-# Those with groups of one size are neighbours, so that they share a factored Hessian.
+
+def _like(name: str, other: str, ratio: float) -> Choice:
+    return Choice(GGUF_GRIDS[name], GGUF_GRIDS[other], ratio)
+
+
+# On real layers each ratio varies by 1%, or by 5 to 10% if it is to Q5_0. Those that are measured
+# come in order of their groups' size, so that they share a factored Hessian.
 GGUF_CHOICES: Sequence[Choice] = (
-    *(Choice(GGUF_GRIDS[name]) for name in ("Q2_K", "Q3_K", "Q6_K", "IQ4_XS", "Q4_K", "Q5_K")),
-    *(Choice(GGUF_GRIDS[name]) for name in ("IQ4_NL", "Q4_0", "Q4_1", "Q5_0", "Q5_1")),
-    Choice(GGUF_GRIDS["Q8_0"], like=GGUF_GRIDS["Q5_0"], ratio=1 / 55),
+    Choice(GGUF_GRIDS["Q2_K"]),
+    Choice(GGUF_GRIDS["Q3_K"]),
+    _like("IQ4_XS", "IQ4_NL", 1.028),
+    Choice(GGUF_GRIDS["IQ4_NL"]),
+    _like("Q4_0", "Q5_0", 4.03),
+    _like("Q4_K", "Q5_1", 4.48),
+    _like("Q4_1", "Q5_1", 4.34),
+    Choice(GGUF_GRIDS["Q5_0"]),
+    _like("Q5_K", "Q5_1", 1.08),
+    Choice(GGUF_GRIDS["Q5_1"]),
+    _like("Q6_K", "Q5_0", 0.161),
+    _like("Q8_0", "Q5_0", 0.0127),
 )
