@@ -74,10 +74,13 @@ def write_card(folder: Path, source: Path, is_tuned: bool = False) -> None:
 
 
 _RUN = '```sh\nanybit run MODEL "Hello"\n```'
+_MLX_USAGE = '```sh\nmlx_lm.generate --model MODEL --prompt "Hello"\n```'
 _ADAPTER_USAGE = f"{_RUN}\n\nPEFT loads it too, on the base model that `{SETTINGS_FILE}` names."
 
 
 def _description(folder: Path, entry: Mapping[str, Any] | None) -> tuple[str, str]:
+    if entry and entry["quant_method"] == "mlx":
+        return "A model quantized for MLX", _MLX_USAGE
     config = read_json(folder / "config.json")
     kinds = config.get("architectures")
     kind = str(kinds[0]) if isinstance(kinds, list) and kinds else ""

@@ -58,6 +58,8 @@ def stated_quantization(folder: Path) -> dict[str, Any] | None:
     if "quant_algo" in entry and str(entry.get("quant_method", "modelopt")).startswith("modelopt"):
         # It may have quantized only the KV cache.
         return entry | {"quant_method": "modelopt"} if entry["quant_algo"] else None
+    if "quant_method" not in entry and config.get("quantization") == entry and "bits" in entry:
+        return {"quant_method": "mlx"} | entry
     is_bitsandbytes = entry.get("load_in_4bit") or entry.get("load_in_8bit")
     return {"quant_method": "bitsandbytes" if is_bitsandbytes else None} | entry
 

@@ -1,7 +1,7 @@
 """Writes safetensors files a tensor at a time, which the format's own library cannot."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +27,13 @@ def layout_of(tensors: Mapping[str, Tensor]) -> Layout:
     return {key: (tuple(each.shape), each.dtype) for key, each in tensors.items()}
 
 
+def entry_bytes(key: str, shape: Iterable[int], limit: int) -> int:
+    """At least what a header takes for one tensor, in a file of up to `limit` bytes."""
+    end = 10 ** len(str(limit)) - 1
+    entry = {key: {"dtype": "BF16", "shape": list(shape), "data_offsets": [end, end]}}
+    return len(json.dumps(entry, separators=(",", ":"))) - 1 + CHECKSUM_BYTES
+
+
 class FileWriter:
     """One file, whose tensors may arrive in any order. Until `finish`, no reader accepts it."""
 
@@ -34,6 +41,7 @@ class FileWriter:
         self.path, self._waiting = path, dict(layout)
         self._checksums: list[str] | None = [] if with_checksums else None
         self._entries: dict[str, Any] = {}
+        self._items: dict[str, set[int]] = {}  # that have arrived, of each stack
         self.data_bytes = 0
         # The widest come first, so that each is aligned.
         for key in sorted(layout, key=lambda key: (-layout[key][1].itemsize, key)):
@@ -51,14 +59,21 @@ class FileWriter:
     def write(self, key: str, tensor: Tensor) -> None:
         if self._waiting.pop(key, None) != (tuple(tensor.shape), tensor.dtype):
             raise CheckpointError(f"{self.path} has no place for {key!r}, or none of its shape.")
-        # A contiguous tensor of one element may have any stride, and `view` needs 1.
-        flat = tensor.detach().cpu().contiguous().as_strided([tensor.numel()], [1])
+        flat = _flat(tensor)
         if self._checksums is not None:
             self._checksums.append(checksum(key, flat))
-        self._write_at(
-            self._data_start + self._entries[key]["data_offsets"][0],
-            flat.view(torch.uint8).numpy().data,
-        )
+        self._write_data(key, 0, flat)
+
+    def write_item(self, key: str, index: int, item: Tensor) -> None:
+        """`tensor[index]`, of one too large to hold. A checksum would need it whole."""
+        assert self._checksums is None
+        shape, dtype = self._waiting.get(key, ((0,), None))
+        if (shape[1:], dtype) != (tuple(item.shape), item.dtype) or index not in range(shape[0]):
+            raise CheckpointError(f"{self.path} has no place for item {index} of {key!r}.")
+        self._write_data(key, index * item.nbytes, _flat(item))
+        self._items.setdefault(key, set()).add(index)
+        if len(self._items[key]) == shape[0]:
+            del self._waiting[key]
 
     def finish(self) -> None:
         for key in self._waiting:
@@ -71,6 +86,10 @@ class FileWriter:
         text = json.dumps(header, separators=(",", ":")).encode()
         text += b" " * (-len(text) % 8)
         return len(text).to_bytes(8, "little") + text
+
+    def _write_data(self, key: str, offset: int, flat: Tensor) -> None:
+        start = self._data_start + self._entries[key]["data_offsets"][0] + offset
+        self._write_at(start, flat.view(torch.uint8).numpy().data)
 
     def _write_at(self, start: int, data: bytes | memoryview) -> None:
         with self.path.open("rb+") as file:
@@ -89,7 +108,7 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor], with_checksums: boo
 class StreamWriter:
     """A model's weights, where their layout is known beforehand. Nothing waits in memory."""
 
-    def __init__(self, folder: Path, groups: Sequence[Layout]) -> None:
+    def __init__(self, folder: Path, groups: Sequence[Layout], with_checksums: bool = True) -> None:
         """The tensors of each group go into the same file."""
         layouts: list[Layout] = [{}]
         filled = 0
@@ -101,12 +120,20 @@ class StreamWriter:
             layouts[-1] |= group
             filled += size
         self._folder = folder
-        self._files = [FileWriter(_unnamed(folder, at), each) for at, each in enumerate(layouts)]
+        self._files = [
+            FileWriter(_unnamed(folder, at), each, with_checksums)
+            for at, each in enumerate(layouts)
+        ]
         self._shard_of = {key: at for at, layout in enumerate(layouts) for key in layout}
 
-    def add(self, tensors: Mapping[str, Tensor]) -> None:
+    def add(self, tensors: Mapping[str, Tensor], index: int | None = None) -> None:
+        """With an `index`, each is that item of the tensor under its key."""
         for key, tensor in tensors.items():
-            self._files[self._shard_of[key]].write(key, tensor)
+            file = self._files[self._shard_of[key]]
+            if index is None:
+                file.write(key, tensor)
+            else:
+                file.write_item(key, index, tensor)
 
     def finish(self) -> None:
         for file in self._files:
@@ -144,6 +171,11 @@ class ShardWriter:
         self._shards += 1
         self._written_bytes += self._waiting_bytes
         self._waiting, self._waiting_bytes = {}, 0
+
+
+def _flat(tensor: Tensor) -> Tensor:
+    # A contiguous tensor of one element may have any stride, and `view` needs 1.
+    return tensor.detach().cpu().contiguous().as_strided([tensor.numel()], [1])
 
 
 def _bytes(shape: tuple[int, ...], dtype: torch.dtype) -> int:

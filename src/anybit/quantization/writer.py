@@ -1,13 +1,13 @@
 """Where fitted matrices go, one at a time."""
 
-import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
 from torch import Tensor, nn
 
-from anybit.checkpoint.checksums import CHECKSUM_BYTES, METADATA_KEY
+from anybit.checkpoint.checksums import METADATA_KEY
+from anybit.checkpoint.shards import entry_bytes
 from anybit.formats.spec import Parts
 from anybit.formats.state import SPEC_SUFFIX, part_key
 from anybit.quantization.budget.choices import CHOICES, Choice
@@ -69,15 +69,15 @@ class CheckpointWriter(Writer):
     def other_bytes(self, targets: Sequence[Target], limit: int) -> int:
         others = {key: each.to("meta") for key, each in other_tensors(self.model, targets).items()}
         return _FILE_OVERHEAD + sum(
-            each.nbytes + _entry_bytes(key, each.shape, limit) + _RENAMING * (".experts." in key)
+            each.nbytes + entry_bytes(key, each.shape, limit) + _RENAMING * (".experts." in key)
             for key, each in self._as_saved(others).items()
         )
 
     def header_bytes(self, target: Target, grid: Grid, limit: int) -> int:
         spec, key = spec_of(grid, target.shape), max(map(weight_key, target.layers), key=len)
-        size = len(spec.json) + _entry_bytes(key + SPEC_SUFFIX, [len(spec.json)], limit)
+        size = len(spec.json) + entry_bytes(key + SPEC_SUFFIX, [len(spec.json)], limit)
         return size + sum(
-            _entry_bytes(part_key(key, name), shape, limit)
+            entry_bytes(part_key(key, name), shape, limit)
             for name, (shape, _) in spec.parts.items()
         )
 
@@ -92,10 +92,3 @@ class ModuleWriter(CheckpointWriter):
             weight = target.as_weight(parts)
             assert isinstance(weight, QuantizedTensor)
             install(target.layers, weight, config.activations)
-
-
-def _entry_bytes(key: str, shape: Iterable[int], limit: int) -> int:
-    """At least what a safetensors header takes for one tensor."""
-    end = 10 ** len(str(limit)) - 1
-    entry = {key: {"dtype": "BF16", "shape": list(shape), "data_offsets": [end, end]}}
-    return len(json.dumps(entry, separators=(",", ":"))) - 1 + CHECKSUM_BYTES

@@ -1,6 +1,7 @@
 """int4 as compressed-tensors' pack-quantized, which is vLLM's W4A16."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -18,7 +19,47 @@ from anybit.formats.codes import pack_codes, unpack_codes
 
 # vLLM packs the linear layers of a model's blocks. It wants embeddings, heads and routers in float.
 _IN_A_BLOCK = re.compile(r"\.[0-9]+\.")
-_NEVER_PACKED = re.compile(r"embed|relative_attention_bias|(\.gate|_gate|\.router)\.weight$")
+_ROUTER = re.compile(r"\.(gate|\w*expert_gate)\.weight$|\.router\.")
+_NEVER_PACKED = re.compile(r"embed|relative_attention_bias|(_gate|\.in_proj_[ab])\.weight$")
+
+
+def is_router(key: str) -> bool:
+    return bool(_ROUTER.search(key))
+
+
+def is_packable(key: str) -> bool:
+    return bool(_IN_A_BLOCK.search(key)) and not (is_router(key) or _NEVER_PACKED.search(key))
+
+
+def packed_tensors(
+    key: str, shape: tuple[int, int], words: Tensor, scales: Tensor
+) -> dict[str, Tensor]:
+    sides = torch.tensor(shape, device="cpu")
+    return {f"{key}_packed": words, f"{key}_scale": scales, f"{key}_shape": sides}
+
+
+def config_group(
+    targets: list[str], bits: int, group_size: int | None, symmetric: bool = True
+) -> dict[str, Any]:
+    weights = {
+        "num_bits": bits,
+        "type": "int",
+        "symmetric": symmetric,
+        "strategy": "group" if group_size else "channel",
+        "group_size": group_size,
+        "dynamic": False,
+    }
+    return {"targets": targets, "weights": weights, "input_activations": None}
+
+
+def quantization_config(groups: Sequence[dict[str, Any]], ignored: list[str]) -> dict[str, Any]:
+    return {
+        "quant_method": "compressed-tensors",
+        "format": "pack-quantized",
+        "quantization_status": "compressed",
+        "config_groups": {f"group_{at}": each for at, each in enumerate(groups)},
+        "ignore": ignored,
+    }
 
 
 class CompressedTensorsExporter(FloatExporter):
@@ -28,7 +69,7 @@ class CompressedTensorsExporter(FloatExporter):
         self._first: Stored | None = None
 
     def add_matrix(self, matrix: Matrix) -> Outcome:
-        if not _IN_A_BLOCK.search(matrix.key) or _NEVER_PACKED.search(matrix.key):
+        if not is_packable(matrix.key):
             return super().add_matrix(matrix)
         if not (key := self.experts.separate_key(matrix.key)):
             raise _refusal(f"{matrix.key}, since this model's experts are stored fused")
@@ -38,11 +79,7 @@ class CompressedTensorsExporter(FloatExporter):
         self._check(stored)
         spec, parts = stored.spec, stored.parts
         scales = self.cast(key, parts["scales"] * parts["row_scales"][:, None], self.dtype)
-        tensors = {
-            f"{key}_packed": _words(parts["codes"], spec.cols),
-            f"{key}_scale": scales,
-            f"{key}_shape": torch.tensor(spec.shape),
-        }
+        tensors = packed_tensors(key, spec.shape, _words(parts["codes"], spec.cols), scales)
         if spec.offsets:
             zeros = pad((8 - parts["offsets"]).to(torch.uint8).T, (0, -spec.rows % BLOCK))
             tensors[f"{key}_zero_point"] = _words(pack_codes(zeros, 4), spec.rows).T
@@ -67,22 +104,8 @@ class CompressedTensorsExporter(FloatExporter):
         if self._first is None:
             raise _refusal("a model with no int4 layer")
         spec = self._first.spec
-        weights = {
-            "num_bits": 4,
-            "type": "int",
-            "symmetric": not spec.offsets,
-            "strategy": "group" if spec.group_size else "channel",
-            "group_size": spec.group_size,
-            "dynamic": False,
-        }
-        group = {"targets": ["Linear"], "weights": weights, "input_activations": None}
-        entry = {
-            "quant_method": "compressed-tensors",
-            "format": "pack-quantized",
-            "quantization_status": "compressed",
-            "config_groups": {"group_0": group},
-            "ignore": sorted(self._ignored),
-        }
+        group = config_group(["Linear"], 4, spec.group_size, symmetric=not spec.offsets)
+        entry = quantization_config([group], sorted(self._ignored))
         return super().finish() | {"quantization_config": entry}
 
     def _check(self, stored: Stored) -> None:

@@ -25,6 +25,10 @@ from anybit.quantization.workspace import Workspace
 EXPORTS = MappingProxyType(
     {
         "gguf": "anybit.integrations.exports.gguf.quantized:GgufExport",
+        "mlx": "anybit.integrations.exports.mlx:MlxExport",
+        "compressed-tensors": (
+            "anybit.integrations.exports.compressed_tensors:CompressedTensorsExport"
+        ),
     }
 )
 
