@@ -121,3 +121,17 @@ def test_what_compressed_tensors_cannot_hold_is_refused(
     with pytest.raises(anybit.AnybitError, match=cause):
         convert(str(tmp_path / "source"), tmp_path / "export", to="compressed-tensors")
     assert not (tmp_path / "export").exists()
+
+
+@pytest.mark.parametrize("to", ["float", "compressed-tensors"])
+def test_mixtral_is_exported_under_the_names_that_other_runtimes_know(to, tmp_path):
+    sizes = {"hidden_size": 64, "intermediate_size": 32, "num_hidden_layers": 1, "vocab_size": 64}
+    model = tf.MixtralForCausalLM(tf.MixtralConfig(num_attention_heads=8, **sizes))
+    model.save_pretrained(tmp_path / "original")
+    anybit.quantize(model, anybit.QuantConfig("int4")).save_pretrained(tmp_path / "ours")
+    convert(str(tmp_path / "ours"), tmp_path / "export", to=to)
+    original, export = (
+        {key.rpartition(".")[0] for key in load_file(tmp_path / name / "model.safetensors")}
+        for name in ("original", "export")
+    )
+    assert export == original

@@ -34,6 +34,13 @@ class ExpertLayout:
         keys = key, f"{match[1]}.{match[2]}.{_MIXTRALS[match[3]]}.weight"
         return next((each for each in keys if self._loaded_as(each) in self._state), None)
 
+    def published_key(self, key: str) -> str:
+        """Transformers reads Mixtral's blocks by either name, and other runtimes only by this."""
+        older = key.replace(".mlp.", ".block_sparse_moe.")
+        if older == key or "num_local_experts" not in self._config or self._model is None:
+            return key
+        return older if self._loaded_as(older) == self._loaded_as(key) else key
+
     def arrange(self, key: str, matrix: Tensor) -> dict[str, Tensor]:
         """What can be written now. A fused tensor waits for the last of its experts."""
         if separate := self.separate_key(key):

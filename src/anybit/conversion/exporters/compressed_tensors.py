@@ -71,7 +71,7 @@ class CompressedTensorsExporter(FloatExporter):
     def add_matrix(self, matrix: Matrix) -> Outcome:
         if not is_packable(matrix.key):
             return super().add_matrix(matrix)
-        if not (key := self.experts.separate_key(matrix.key)):
+        if not (key := self.experts.separate_key(self.experts.published_key(matrix.key))):
             raise _refusal(f"{matrix.key}, since this model's experts are stored fused")
         stored = matrix.store()
         if stored is None:
@@ -97,7 +97,8 @@ class CompressedTensorsExporter(FloatExporter):
 
     def add_floats(self, key: str, tensor: Tensor) -> None:
         if tensor.dim() == 2 and key.endswith(".weight"):
-            self._ignored.add((self.experts.separate_key(key) or key).removesuffix(".weight"))
+            for each in (key, self.experts.published_key(key)):
+                self._ignored.add((self.experts.separate_key(each) or each).removesuffix(".weight"))
         super().add_floats(key, tensor)
 
     def finish(self) -> dict[str, Any]:

@@ -54,7 +54,7 @@ class FloatExporter:
         self.add_floats(key, tensor)
 
     def add_floats(self, key: str, tensor: Tensor) -> None:
-        self.shards.add(self.experts.arrange(key, tensor))
+        self.shards.add(self.experts.arrange(self.experts.published_key(key), tensor))
 
     def finish(self) -> dict[str, Any]:
         """Returns config.json."""
