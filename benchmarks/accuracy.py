@@ -11,6 +11,8 @@ A method is nf4, hqq, autoround3, autoround4, a llama.cpp type, or EFFORT:WHAT. 
 number of bits, a size such as 865MB, or a llama.cpp type whose file's size is the budget.
 `gguf:TYPE` is our own GGUF file at effort balanced, no larger than llama.cpp's of that type, and
 `gguf-fast:TYPE` and `gguf-best:TYPE` are the same at the other efforts.
+`mlx4` is what `mlx_lm.convert` makes at 4 bits, and likewise for its other widths. `mlx:mlx4` is
+our own folder for MLX, no larger than that. Both need `pip install mlx-lm 'mlx[cpu]'`.
 
 `--questions FILE` also scores multiple choice, as multiple_choice.py describes.
 """
@@ -86,6 +88,9 @@ class Bench:
         given = self.arguments
         return peers.gguf_file(given.llama_cpp, given.model, kind, given.wikitext / "valid.txt")
 
+    def mlx(self, kind: str) -> Path:
+        return peers.mlx_folder(self.folder, self.path(kind), peers.MLX_KINDS[kind])
+
     def quantize(self, method: str, workspace: Workspace) -> None:
         if self.path(method).exists():
             return
@@ -93,6 +98,13 @@ class Bench:
         if effort.startswith("gguf"):
             settings = {"effort": effort[5:] or "balanced", "size": self.gguf(what).stat().st_size}
             export = open_export("gguf", self.path(method), False, settings)
+            write = partial(quantize_for, str(self.folder), export)
+        elif effort.startswith("mlx"):
+            # Our config.json is longer, by an entry for each layer with a width of its own.
+            spare = 2**10 * AutoConfig.from_pretrained(self.folder).num_hidden_layers
+            size = peers.mlx_bytes(self.mlx(what)) - spare
+            settings = {"effort": effort[4:] or "balanced", "size": size}
+            export = open_export("mlx", self.path(method), False, settings)
             write = partial(quantize_for, str(self.folder), export)
         else:
             config = self.config(effort, what)
@@ -127,6 +139,10 @@ class Bench:
             return model, peers.apply_gguf(model, self.gguf(method))
         if method.startswith("gguf"):
             return model, peers.apply_gguf(model, self.path(method))
+        if method.startswith("mlx"):
+            folder = self.mlx(method) if method in peers.MLX_KINDS else self.path(method)
+            tokenizer_bytes = (self.folder / "tokenizer.json").stat().st_size
+            return model, peers.apply_mlx(model, folder) + tokenizer_bytes
         if method in ("nf4", "hqq"):
             apply = peers.apply_hqq if method == "hqq" else peers.apply_bitsandbytes_nf4
             return model, apply(model) + self.side_bytes

@@ -18,6 +18,7 @@ from anybit.store.resolve import resolve
 
 GGUF_TYPES = ("IQ2_M", "Q2_K", "IQ3_XXS", "Q3_K_M", "IQ4_XS", "Q4_0", "Q4_K_M")
 AUTO_ROUND = {"autoround3": 3, "autoround4": 4}  # bits
+MLX_KINDS = {f"mlx{bits}": bits for bits in (2, 3, 4, 5, 6, 8)}
 _IMPORTANCE_WINDOWS = 16
 
 
@@ -79,6 +80,39 @@ def apply_gguf(model: Any, path: Path) -> int:
     if stored:
         sys.exit(f"{path} has tensors that the model lacks: {', '.join(stored)}")
     return path.stat().st_size
+
+
+def mlx_folder(model: Path, path: Path, bits: int) -> Path:
+    """Made with mlx-lm's defaults, unless it is there."""
+    if not path.exists():
+        paths = "--hf-path", model, "--mlx-path", path
+        run(sys.executable, "-m", "mlx_lm", "convert", *paths, "-q", "--q-bits", bits)
+    return path
+
+
+def mlx_bytes(folder: Path) -> int:
+    """Of the weights and the config."""
+    return sum(
+        each.stat().st_size for each in (*folder.glob("*.safetensors"), folder / "config.json")
+    )
+
+
+def apply_mlx(model: Any, folder: Path) -> int:
+    """As mlx-lm decodes it. For dense models whose layers it names as Transformers does."""
+    import mlx.core as mx
+    import numpy as np
+    from mlx.utils import tree_flatten
+    from mlx_lm.utils import dequantize_model, load_model
+
+    loaded, _ = load_model(folder)
+    loaded.set_dtype(mx.float32)
+    stored = dict(tree_flatten(dequantize_model(loaded).parameters()))
+    del loaded
+    for name, weight in model.named_parameters():
+        weight.data = torch.from_numpy(np.array(stored.pop(name))).view(weight.shape)
+    if stored:
+        sys.exit(f"{folder} has tensors that the model lacks: {', '.join(stored)}")
+    return mlx_bytes(folder)
 
 
 def apply_bitsandbytes_nf4(model: Any) -> int:

@@ -54,3 +54,18 @@ def test_past_the_largest_file_groups_go_into_shards_whole(tmp_path, monkeypatch
     for group in groups:
         (name,) = {places[key] for key in group}
         assert all(load_file(tmp_path / name)[key].equal(each) for key, each in group.items())
+
+
+def test_a_stack_is_written_an_item_at_a_time_in_any_order(tmp_path):
+    stack = torch.randn(3, 5, 7).bfloat16()
+    files = shards.StreamWriter(tmp_path, [shards.layout_of({"a": stack})], with_checksums=False)
+    for index in (2, 0, 0):
+        files.add({"a": stack[index]}, index)
+    with pytest.raises(anybit.AnybitError, match="never got"):
+        files.finish()
+    for index, item in ((3, stack[0]), (1, stack[1].T)):
+        with pytest.raises(anybit.AnybitError, match="no place"):
+            files.add({"a": item}, index)
+    files.add({"a": stack[1]}, 1)
+    files.finish()
+    assert load_file(tmp_path / "model.safetensors")["a"].equal(stack)

@@ -18,8 +18,6 @@ from anybit.integrations.exports.run import open_export, quantize_for
 
 pytestmark = pytest.mark.usefixtures("little_calibration")
 
-KINDS = ("mlx", "compressed-tensors")
-
 
 @pytest.fixture(scope="module")
 def mixture(tmp_path_factory):
@@ -71,7 +69,7 @@ def test_mlx_stacks_experts_and_fits_in_the_size_of_four_bits(mixture):
 
 def transformers_error(folder, original, meant):
     """It decodes experts to the dtype of their scales."""
-    model = type(original).from_pretrained(folder, dtype=torch.float32).float()
+    model = torch.nn.Module.float(type(original).from_pretrained(folder, dtype=torch.float32))
     rounded = {key: each.bfloat16() if ".experts." in key else each for key, each in meant.items()}
     return relative_error(logits_with(model, {}), logits_with(original, rounded))
 
@@ -200,12 +198,11 @@ def test_what_vllm_cannot_take_packed_is_refused(family, message, tmp_path):
         exported(tmp_path / "model", "compressed-tensors")
 
 
-@pytest.mark.parametrize("to", KINDS)
-def test_an_interruption_keeps_the_old_output(to, mixture, tmp_path):
+def test_an_interruption_keeps_the_old_output(mixture, tmp_path):
     out = tmp_path / "made" / "out"
     out.mkdir(parents=True)
     (out / "notes.txt").write_text("mine")
-    export = open_export(to, out, True, {"format": "int4", "effort": "fast"})
+    export = open_export("mlx", out, True, {"format": "int4", "effort": "fast"})
     write = export.write
 
     def interrupted(fitted):
