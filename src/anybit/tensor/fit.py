@@ -47,7 +47,8 @@ def fit(
         parts = fit(replace(spec, float16_scales=False), weight, importance)
         names = [name for name in ("scales", "offsets") if name in parts]
         return parts | float16_terms(*(parts[n] * parts[f"row_{n}"][:, None] for n in names))
-    column_weights = _column_weights(importance, spec).to(device)
+    is_rotated = spec.kind.table == "trellis"
+    columns = column_weights(importance, spec.cols, is_rotated).to(device)
     fit_rows, parts = backend_for(device).fit, spec.empty_parts(device)
     if spec.kind.table == "fixed":
         parts["table"].copy_(like["table"] if like else torch.tensor(spec.kind.entries))
@@ -56,11 +57,11 @@ def fit(
         if like and like["col_scales"].all():  # `to_empty` leaves zeros
             parts["col_scales"].copy_(like["col_scales"])
         else:
-            parts["col_scales"].copy_(trellis.column_scales(weight, column_weights))
+            parts["col_scales"].copy_(trellis.column_scales(weight, columns))
     # A GPU takes more rows at a time, to outweigh the cost of launching each step.
     for some in spec.row_chunks(2**22 if weight.is_cpu else 2**24):
         rows = weight.detach()[some].float().contiguous()
-        fit_rows(replace(spec, rows=len(rows)), rows, column_weights, spec.select_rows(parts, some))
+        fit_rows(replace(spec, rows=len(rows)), rows, columns, spec.select_rows(parts, some))
     return parts
 
 
@@ -81,8 +82,7 @@ def float16_terms(scales: Tensor, offsets: Tensor | None = None) -> dict[str, Te
     return parts
 
 
-def _column_weights(importance: Tensor | None, spec: Spec) -> Tensor:
-    cols = spec.cols
+def column_weights(importance: Tensor | None, cols: int, is_rotated: bool = False) -> Tensor:
     if importance is None:
         return torch.ones(cols, dtype=torch.float32, device="cpu")
     values = importance.detach().cpu().double()
@@ -91,8 +91,8 @@ def _column_weights(importance: Tensor | None, spec: Spec) -> Tensor:
     values = values / (values.max() or 1)
     # The bound keeps the smallest weights within reach of fp32 sums.
     weights = values + (_IMPORTANCE_FLOOR * values.median()).clamp(min=1e-8)
-    if spec.kind.table == "trellis" and values.any():
-        # Its error in a column grows without bound as the importance falls, where a table's stays
+    if is_rotated and values.any():
+        # A column's error then grows without bound as its importance falls, where a table's stays
         # within a step. So the floor must hold even if most columns, and the median, are silent.
         weights.clamp_(min=_IMPORTANCE_FLOOR * values[values > 0].quantile(_BUSY_QUANTILE))
     return weights.float()

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -21,19 +21,24 @@ from anybit.quantization.calibration.sources import Calibration
 from anybit.quantization.config import QuantConfig
 from anybit.quantization.resources import check_disks
 from anybit.quantization.workspace import Workspace
-from anybit.store.resolve import resolve
+from anybit.store.resolve import Resolved, resolve
 from anybit.store.root import cache_root
 from anybit.store.sentence_models import is_encoder
 
 
-def load_unfitted(folder: Path, config: QuantConfig, device: torch.device | None = None) -> Any:
+def load_unfitted(
+    folder: Path,
+    config: QuantConfig,
+    device: torch.device | None = None,
+    dtype: torch.dtype | str = "auto",
+) -> Any:
     """The weights to quantize stay on disk; `model.hf_quantizer.targets` reads them.
 
     An adapter beside them is not loaded.
     """
     load = load_encoder_model if is_encoder(folder) else load_model
     postponed = Postponed(**config.to_dict())
-    return load(folder, "auto", quantize=postponed, device=device, without_adapter=True)
+    return load(folder, dtype, quantize=postponed, device=device, without_adapter=True)
 
 
 def quantize_to_folder(
@@ -46,14 +51,23 @@ def quantize_to_folder(
 ) -> Summary:
     """Runs that are given one `workspace` share what does not depend on their formats."""
     check_output(output, force)
+    with float_folder(whole_model(model, output)) as source:
+        return _quantize(source, output, config, force, calibration, workspace)
+
+
+def whole_model(model: str, output: Path) -> Resolved:
     if (resolved := resolve(model)).adapter:
         raise resolved.adapter_refusal()
     check_not_replaced(output, resolved.path)
-    if resolved.kind in ("float", "anybit"):
-        return _quantize(resolved.fetch(), output, config, force, calibration, workspace)
-    check_disks({cache_root(): least_float_bytes(resolved)})
-    with as_floats(resolved) as source:
-        return _quantize(source, output, config, force, calibration, workspace)
+    return resolved
+
+
+def float_folder(model: Resolved) -> AbstractContextManager[Path]:
+    """Another library's checkpoint is turned into floats, for as long as the block lasts."""
+    if model.kind in ("float", "anybit"):
+        return nullcontext(model.fetch())
+    check_disks({cache_root(): least_float_bytes(model)})
+    return as_floats(model)
 
 
 def _quantize(
