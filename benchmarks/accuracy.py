@@ -9,6 +9,10 @@ later run adds only what is missing, and gets the table and the plot.
 
 A method is nf4, hqq, autoround3, autoround4, a llama.cpp type, or EFFORT:WHAT. WHAT is a format, a
 number of bits, a size such as 865MB, or a llama.cpp type whose file's size is the budget.
+`gguf:TYPE` is our own GGUF file at effort balanced, no larger than llama.cpp's of that type, and
+`gguf-fast:TYPE` and `gguf-best:TYPE` are the same at the other efforts.
+`mlx4` is what `mlx_lm.convert` makes at 4 bits, and likewise for its other widths. `mlx:mlx4` is
+our own folder for MLX, no larger than that. Both need `pip install mlx-lm 'mlx[cpu]'`.
 
 `--questions FILE` also scores multiple choice, as multiple_choice.py describes.
 """
@@ -19,6 +23,7 @@ import statistics
 import sysconfig
 import time
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +36,7 @@ from transformers import AutoConfig
 from anybit import QuantConfig
 from anybit.data.files import read_text
 from anybit.formats import FORMATS
+from anybit.integrations.exports.run import open_export, quantize_for
 from anybit.integrations.transformers.models import load_model
 from anybit.integrations.transformers.quantize import quantize_to_folder
 from anybit.integrations.transformers.tokenizer import load_tokenizer
@@ -54,6 +60,7 @@ METHODS = (
     *("nf4", "hqq", *peers.GGUF_TYPES, "fast:any4", "balanced:any4"),
     *(f"{effort}:{rival}" for effort in ("fast", "balanced", "best") for rival in RIVALS),
     *(f"balanced:{bits}" for bits in (2.5, 3, 3.5, 4, 4.5)),
+    *(f"gguf:{kind}" for kind in ("Q2_K", "Q3_K_M", "IQ4_XS", "Q4_K_M")),
 )
 
 
@@ -81,8 +88,32 @@ class Bench:
         given = self.arguments
         return peers.gguf_file(given.llama_cpp, given.model, kind, given.wikitext / "valid.txt")
 
+    def mlx(self, kind: str) -> Path:
+        return peers.mlx_folder(self.folder, self.path(kind), peers.MLX_KINDS[kind])
+
     def quantize(self, method: str, workspace: Workspace) -> None:
+        if self.path(method).exists():
+            return
         effort, _, what = method.partition(":")
+        if effort.startswith("gguf"):
+            settings = {"effort": effort[5:] or "balanced", "size": self.gguf(what).stat().st_size}
+            export = open_export("gguf", self.path(method), False, settings)
+            write = partial(quantize_for, str(self.folder), export)
+        elif effort.startswith("mlx"):
+            # Our config.json is longer, by an entry for each layer with a width of its own.
+            spare = 2**10 * AutoConfig.from_pretrained(self.folder).num_hidden_layers
+            size = peers.mlx_bytes(self.mlx(what)) - spare
+            settings = {"effort": effort[4:] or "balanced", "size": size}
+            export = open_export("mlx", self.path(method), False, settings)
+            write = partial(quantize_for, str(self.folder), export)
+        else:
+            config = self.config(effort, what)
+            write = partial(quantize_to_folder, str(self.folder), self.path(method), config)
+        start = time.monotonic()
+        write(workspace=workspace)
+        print(f"{method} took {time.monotonic() - start:.0f} s beyond what earlier ones shared")
+
+    def config(self, effort: str, what: str) -> QuantConfig:
         if what in FORMATS:
             config = QuantConfig(what, effort=effort)
         elif what in peers.GGUF_TYPES:
@@ -95,12 +126,10 @@ class Bench:
             )
         else:
             config = QuantConfig(bits=float(what), effort=effort)
-        if not self.path(method).exists():
-            start = time.monotonic()
-            quantize_to_folder(str(self.folder), self.path(method), config, workspace=workspace)
-            print(f"{method} took {time.monotonic() - start:.0f} s beyond what earlier ones shared")
+        return config
 
     def path(self, method: str, suffix: str = "") -> Path:
+        suffix = suffix or ".gguf" * method.startswith("gguf")
         return self.out / (method.replace(":", "-") + suffix)
 
     def load(self, method: str) -> tuple[Any, int]:
@@ -108,6 +137,12 @@ class Bench:
         model = load_model(self.folder)
         if method in peers.GGUF_TYPES:
             return model, peers.apply_gguf(model, self.gguf(method))
+        if method.startswith("gguf"):
+            return model, peers.apply_gguf(model, self.path(method))
+        if method.startswith("mlx"):
+            folder = self.mlx(method) if method in peers.MLX_KINDS else self.path(method)
+            tokenizer_bytes = (self.folder / "tokenizer.json").stat().st_size
+            return model, peers.apply_mlx(model, folder) + tokenizer_bytes
         if method in ("nf4", "hqq"):
             apply = peers.apply_hqq if method == "hqq" else peers.apply_bitsandbytes_nf4
             return model, apply(model) + self.side_bytes
