@@ -1,6 +1,7 @@
 """What the tests of GGUF share: small models whose settings make each mapping show, and files."""
 
 import json
+import string
 
 import gguf
 import numpy as np
@@ -11,6 +12,7 @@ from oracle import engine_logits
 
 from anybit import Engine, EngineConfig
 from anybit.conversion.convert import convert
+from anybit.integrations.exports.run import open_export, quantize_for
 
 IDS = torch.randint(8, 257, (50,), generator=torch.Generator().manual_seed(0)).tolist()
 
@@ -81,11 +83,13 @@ FAMILIES = {
 _LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 _LLAMA3 |= {"rope_theta": 1e4, "original_max_position_embeddings": 32}
 _TWO = {"num_hidden_layers": 2}
+_HEADS = {"head_dim": 32}  # llama.cpp needs room for the sections of Qwen3.5's rope
 _QWEN2 = _TWO | {"layer_types": None}
 # Those that are written by name.
 EXPORTED = {
-    **{name: FAMILIES[name] for name in ("qwen35", "qwen35moe", "gemma4", "gemma4-moe")},
-    **{name: FAMILIES[name] for name in ("smollm3", "mistral3")},
+    **{name: FAMILIES[name] for name in ("gemma4", "gemma4-moe", "smollm3", "mistral3")},
+    "qwen35": ("qwen3_5_text", FAMILIES["qwen35"][1] | _HEADS),
+    "qwen35moe": ("qwen3_5_moe_text", FAMILIES["qwen35moe"][1] | _HEADS),
     "llama": ("llama", _TWO | {"rope_parameters": _LLAMA3, "attention_bias": True}),
     "mistral": ("mistral", _TWO | {"sliding_window": None}),
     "mixtral": ("mixtral", _TWO),
@@ -111,8 +115,35 @@ EXPORTED = {
 # Rows of 256, for the K types. In Qwen3.5, each block then spans value heads that change places.
 WIDE = {
     "llama": ("llama", _TWO | {"hidden_size": 256, "intermediate_size": 256}),
-    "qwen35": ("qwen3_5_text", _DELTA | {"linear_num_value_heads": 16}),
+    "qwen35": ("qwen3_5_text", _DELTA | _HEADS | {"linear_num_value_heads": 16}),
 }
+BATCHES = [{"input_ids": torch.tensor([IDS])}]
+
+
+def quantized(folder, path, calibration=BATCHES, **settings):
+    quantize_for(str(folder), open_export("gguf", path, False, settings), calibration)
+    return path
+
+
+def tensor_types(path):
+    return {each.name: each.tensor_type.name for each in gguf.GGUFReader(path).tensors}
+
+
+def tensor_values(path):
+    tensors = gguf.GGUFReader(path).tensors
+    return {
+        each.name: torch.tensor(gguf.dequantize(each.data, each.tensor_type)) for each in tensors
+    }
+
+
+def small_sentencepiece(kind):
+    """In the structure that Transformers gives a tokenizer of that class."""
+    merges = [("t", "h"), ("h", "e"), ("th", "e"), ("\u2581", "the"), ("e", "r"), ("\u2581", "o")]
+    pieces = ["<pad>", "<eos>", "<bos>", "<unk>", "<mask>", "\u2581", *string.ascii_lowercase]
+    pieces += [f"<0x{byte:02X}>" for byte in range(256)] + ["".join(each) for each in merges]
+    named = {f"{each}_token": f"<{each}>" for each in ("pad", "eos", "bos", "unk")}
+    vocabulary = {piece: index for index, piece in enumerate(pieces)}
+    return getattr(tf, kind)(vocab=vocabulary, merges=merges, add_bos_token=True, **named)
 
 
 def as_floats(path, folder):

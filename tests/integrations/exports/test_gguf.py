@@ -12,7 +12,16 @@ import transformers as tf
 import vision_models
 from every_model import save_small_model
 from foreign import as_llama_cpp_writes, gptq_model, write_gguf
-from gguf_families import EXPORTED, IDS, WIDE, as_floats
+from gguf_families import (
+    BATCHES,
+    EXPORTED,
+    IDS,
+    WIDE,
+    as_floats,
+    quantized,
+    tensor_types,
+    tensor_values,
+)
 from oracle import relative_error
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
@@ -27,23 +36,6 @@ from anybit.integrations.transformers.quantize import quantize_to_folder
 pytestmark = pytest.mark.filterwarnings("ignore:The file will be")
 
 QUICK = "llama", "qwen2moe", "qwen35moe", "gemma4-moe"
-BATCHES = [{"input_ids": torch.tensor([IDS])}]
-
-
-def quantized(folder, path, calibration=BATCHES, **settings):
-    quantize_for(str(folder), open_export("gguf", path, False, settings), calibration)
-    return path
-
-
-def types(path):
-    return {each.name: each.tensor_type.name for each in gguf.GGUFReader(path).tensors}
-
-
-def values(path):
-    tensors = gguf.GGUFReader(path).tensors
-    return {
-        each.name: torch.tensor(gguf.dequantize(each.data, each.tensor_type)) for each in tensors
-    }
 
 
 @torch.no_grad()
@@ -80,7 +72,7 @@ def test_blocks_follow_the_files_order_of_columns(saved, effort, tmp_path):
     model, folder = saved("qwen35", WIDE)
     settings = {"format": "Q8_0", "overrides": {"out_proj": "q6_k"}, "effort": effort}
     path = quantized(folder, tmp_path / "model.gguf", **settings)
-    assert types(path)["blk.0.ssm_out.weight"] == "Q6_K"
+    assert tensor_types(path)["blk.0.ssm_out.weight"] == "Q6_K"
     back = as_floats(path, tmp_path / "back").state_dict()
     assert max(relative_error(back[key], each) for key, each in model.state_dict().items()) < 0.05
 
@@ -94,7 +86,7 @@ def test_a_budget_counts_every_byte_and_gives_stacked_experts_one_type(saved, tm
     assert (
         0.99 < quantized(folder, path, size=least + 20_001).stat().st_size / (least + 20_001) <= 1
     )
-    found, back = types(path), as_floats(path, tmp_path / "back").state_dict()
+    found, back = tensor_types(path), as_floats(path, tmp_path / "back").state_dict()
     assert len(set(found.values())) > 3
     assert found["blk.0.ffn_gate_inp.weight"] == found["blk.0.ffn_gate_inp_shexp.weight"] == "F32"
     assert max(relative_error(back[key], each) for key, each in model.state_dict().items()) < 0.12
@@ -106,7 +98,7 @@ def test_a_uniform_name_keeps_its_type_but_for_patterns_in_either_naming(anybit,
     result = json.loads(
         anybit("quantize", folder, "-o", path, "--format", "q4_0", *options, "--json")
     )
-    found = types(path)
+    found = tensor_types(path)
     assert result["file_bytes"] == path.stat().st_size and result["to"] == "GGUF Q4_0"
     assert Header(path).values["general.file_type"] == gguf.LlamaFileType.MOSTLY_Q4_0
     assert found.pop("output.weight") == "Q6_K" and found.pop("blk.0.attn_q.weight") == "F32"
@@ -186,7 +178,7 @@ def test_convert_keeps_the_codes_of_integers(anybit, saved, name, settings, kind
     ours, path = tmp_path / "ours", tmp_path / "model.gguf"
     quantize_to_folder(str(saved(name)[1]), ours, QuantConfig(**settings), calibration=BATCHES)
     assert "kept" in anybit("convert", ours, "-o", path)
-    assert types(path)["blk.1.attn_q.weight"] == kind
+    assert tensor_types(path)["blk.1.attn_q.weight"] == kind
     anybit("convert", ours, "-o", tmp_path / "plain", "--to", "float", "--dtype", "float32")
     back, wanted = as_floats(path, tmp_path / "back"), load_model(tmp_path / "plain").state_dict()
     assert max(relative_error(each, wanted[key]) for key, each in back.state_dict().items()) < 1e-3
@@ -196,8 +188,8 @@ def test_an_imported_file_is_written_again_as_it_was(anybit, saved, tmp_path):
     first = quantized(saved("llama")[1], tmp_path / "first.gguf", format="IQ4_NL")
     anybit("convert", first, "-o", tmp_path / "imported")
     anybit("convert", tmp_path / "imported", "-o", again := tmp_path / "again.gguf")
-    assert types(again) == types(first)
-    torch.testing.assert_close(values(again), values(first), rtol=1e-6, atol=0)
+    assert tensor_types(again) == tensor_types(first)
+    torch.testing.assert_close(tensor_values(again), tensor_values(first), rtol=1e-6, atol=0)
 
 
 def test_convert_takes_another_librarys_codes(anybit, tmp_path):
@@ -206,7 +198,7 @@ def test_convert_takes_another_librarys_codes(anybit, tmp_path):
     anybit("convert", tmp_path / "gptq", "-o", path := tmp_path / "model.gguf")
     anybit("convert", tmp_path / "gptq", "-o", tmp_path / "plain", "--to", "float")
     back, wanted = as_floats(path, tmp_path / "back"), load_model(tmp_path / "plain").state_dict()
-    assert types(path)["blk.0.attn_q.weight"] == "Q4_1"
+    assert tensor_types(path)["blk.0.attn_q.weight"] == "Q4_1"
     assert max(relative_error(each, wanted[key]) for key, each in back.state_dict().items()) < 2e-3
 
 
@@ -257,7 +249,7 @@ def odd_file(tmp_path):
 def test_like_finds_each_row_by_its_content(odd_file, tmp_path):
     folder, floats = odd_file
     path = quantized(folder, tmp_path / "model.gguf", like=floats, bits=7)
-    found, ours, wanted = types(path), values(path), values(floats)
+    found, ours, wanted = tensor_types(path), tensor_values(path), tensor_values(floats)
     assert list(ours) == list(wanted) and found.pop("blk.1.turned.weight") == "F16"
     assert all("Q" in kind for name, kind in found.items() if "norm" not in name)
     assert max(relative_error(ours[name].float(), wanted[name].float()) for name in ours) < 0.12

@@ -128,10 +128,12 @@ class Family:
         return self._get("sliding_window") if has_one else None
 
     def _gemma3(self) -> Values:
-        is_usual = self._slides == [layer % 6 != 5 for layer in range(len(self._slides))]
+        period = [*self._slides, False].index(False) + 1
+        if self._slides != [(layer + 1) % period != 0 for layer in range(len(self._slides))]:
+            raise refusal("this order of layers")  # older releases pass over a list
         return {
-            "attention.sliding_window": self._get("sliding_window"),
-            "attention.sliding_window_pattern": None if is_usual else self._slides,
+            "attention.sliding_window": self._get("sliding_window") if period > 1 else None,
+            "attention.sliding_window_pattern": None if period in (1, 6) else period,
         }
 
     def _gemma4(self) -> Values:
