@@ -103,7 +103,8 @@ EXPORTED = {
     "gemma3": (
         "gemma3_text",
         {
-            "layer_types": _SLIDING,
+            "num_hidden_layers": 6,
+            "layer_types": ["sliding_attention"] * 5 + ["full_attention"],
             "rope_parameters": {
                 "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e4},
                 "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},

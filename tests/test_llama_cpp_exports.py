@@ -17,7 +17,7 @@ import gguf
 import numpy as np
 import pytest
 import torch
-from every_model import save_small_model
+from every_model import VOCABULARY, save_small_model
 from gguf_families import (
     EXPORTED,
     FAMILIES,
@@ -66,7 +66,9 @@ DIFFERENT = {
     },
     "smollm3": {"attention.rope_pattern"},  # which llama.cpp does not read
     "qwen3": {"rope.scaling.attn_factor", "rope.scaling.yarn_attn_factor"},  # nor the second
-    "gemma3": {"attention.sliding_window_pattern"},
+    # Ollama's keys.
+    "gemma3": {"rope.local.freq_base"},
+    "mistral3": {"rope.scaling.mscale", "rope.scaling.mscale_all_dim", "rope.scaling_beta"},
 }
 
 
@@ -289,17 +291,23 @@ def test_ollama_creates_the_model_and_chats(smol, ollama, tmp_path):
 def test_ollama_has_the_logits_of_each_family(ollama, name, tmp_path):
     """It runs several of them on an engine of its own."""
     (kind, settings), folder, (run, post) = EXPORTED[name], tmp_path / "model", ollama
-    model = save_small_model(kind, folder, **settings)
+    # There, a window is one token wider, and Qwen3's yarn has another gain, whatever the file says.
+    model = save_small_model(
+        kind, folder, **settings | {"rope_parameters": None} if name == "qwen3" else settings
+    )
     if name.startswith("gemma"):
         small_sentencepiece("GemmaTokenizer").save_pretrained(folder)
+    text = "the ninth other one"
+    ids = Tokenizer(folder).encode(text)
+    # It reports nothing for a token that is half a character.
+    model.get_output_embeddings().weight.data[[each not in ids for each in range(VOCABULARY)]] = 0
+    model.save_pretrained(folder)
     convert_to_gguf(str(folder), path := tmp_path / "model.gguf")
     (tmp_path / "Modelfile").write_text(f"FROM {path}\n")
     assert run("create", "small", "-f", tmp_path / "Modelfile").returncode == 0
-    text, options = "the other one ran there and then into the ninth hotel", {"num_predict": 1}
-    options |= {"temperature": 0, "num_thread": 1, "num_ctx": 256}
+    options = {"num_predict": 1, "temperature": 0, "num_thread": 1, "num_ctx": 256}
     asked = {"raw": True, "stream": False, "logprobs": True, "top_logprobs": 10}
     answer = post("generate", model="small", prompt=text, options=options, **asked)
-    ids = Tokenizer(folder).encode(text)
     assert answer["prompt_eval_count"] == len(ids)
     with torch.no_grad():
         ours = model(torch.tensor([ids]), use_cache=False).logits[0, -1].log_softmax(0).topk(10)

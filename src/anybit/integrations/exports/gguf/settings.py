@@ -24,6 +24,14 @@ _TYPES = {
 }
 _WITH_TOWERS = ("mistral3", "gemma3", "gemma4", "gemma4_unified", "qwen3_5", "qwen3_5_moe")
 _LLAMAS = ("llama", "mistral3")  # the architectures that read biases, and a table of frequencies
+# Ollama runs these on an engine of its own, which passes over llama.cpp's keys for the same.
+_OLLAMAS = {
+    "gemma3": {"rope.freq_base_swa": "rope.local.freq_base"},
+    "mistral3": {
+        "rope.scaling.yarn_log_multiplier": "rope.scaling.mscale_all_dim",
+        "attention.temperature_scale": "rope.scaling_beta",
+    },
+}
 _NEVER = 1e30  # divides the frequency of a pair that is not rotated
 
 
@@ -77,7 +85,12 @@ class Family:
         if self.architecture.pairs_rotated_rows:
             own["vocab_size"] = self._get("vocab_size")
         rope, divisors = self._rope(own["attention.key_length"])
-        return {f"{self.name}.{key}": value for key, value in (own | rope).items()}, divisors
+        own |= rope | {
+            theirs: rope.get(ours) for ours, theirs in _OLLAMAS.get(self.name, {}).items()
+        }
+        if own.get("rope.scaling.mscale_all_dim"):
+            own["rope.scaling.mscale"] = 1.0
+        return {f"{self.name}.{key}": value for key, value in own.items()}, divisors
 
     @property
     def _width(self) -> int:
