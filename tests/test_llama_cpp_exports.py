@@ -30,6 +30,7 @@ from gguf_families import (
 )
 from llama_programs import add_drafting_layer, convert_all, llama, program
 from oracle import relative_error
+from templates import bytewise, real_template, said, saved
 
 from anybit.conversion.importers.gguf.header import Header
 from anybit.conversion.importers.gguf.tokenizer import Vocabulary
@@ -88,10 +89,10 @@ def families(tmp_path_factory):
 
 def predictions(path):
     """llama.cpp's ids for a window of the text, and its log-probabilities in the second half."""
-    saved, exact = path.with_suffix(".logits"), ("-ctk", "f32", "-ctv", "f32", "-fa", "off")
+    kept, exact = path.with_suffix(".logits"), ("-ctk", "f32", "-ctv", "f32", "-fa", "off")
     sizes = "-c", WINDOW, "-b", WINDOW, "--chunks", 1, "-t", 1
-    llama("llama-perplexity", "-m", path, "-f", TEXT, *sizes, *exact, "--save-all-logits", saved)
-    data = saved.read_bytes()
+    llama("llama-perplexity", "-m", path, "-f", TEXT, *sizes, *exact, "--save-all-logits", kept)
+    data = kept.read_bytes()
     _, vocabulary, _, *ids = np.frombuffer(data, np.int32, 3 + WINDOW, 8).tolist()
     rows = np.frombuffer(data, np.uint16, offset=20 + 4 * WINDOW).reshape(WINDOW // 2 - 1, -1)
     step, least = rows[:, :4].copy().view(np.float32).T[..., None]
@@ -225,14 +226,9 @@ def test_a_mix_is_no_larger_than_llama_quantizes_and_has_its_metadata(smol, tmp_
     llama("llama-quantize", floats, theirs := tmp_path / "theirs.gguf", "Q4_K_M", 1)
     assert 0.99 < path.stat().st_size / theirs.stat().st_size <= 1
     ours, wanted = Header(path).typed_values(), Header(theirs).typed_values()
-    print(
-        "DIFF",
-        {
-            k: (str(ours.get(k))[:60], str(wanted.get(k))[:60])
-            for k in ours | wanted
-            if ours.get(k) != wanted.get(k)
-        },
-    )
+    for key, value in wanted.items():  # but for what it takes from the model's card
+        if not key.startswith("general.") and key != "tokenizer.ggml.add_space_prefix":
+            assert ours[key] == value, key
     assert ours["general.file_type"][0] == gguf.LlamaFileType.MOSTLY_Q4_K_M
 
 
@@ -272,16 +268,11 @@ def ollama(tmp_path):
 
 def test_ollama_creates_the_model_and_chats(smol, ollama, tmp_path):
     (folder, _, path), (run, post) = smol, ollama
-    (tmp_path / "Modelfile").write_text(f"FROM {path}\n")
-    assert run("create", "smol", "-f", tmp_path / "Modelfile").returncode == 0
+    assert run("create", "smol", "-f", path.with_suffix(".Modelfile")).returncode == 0
     shown = post("show", model="smol")
-    print("DIFF", shown["template"], shown.get("parameters"))
     assert shown["details"]["quantization_level"] == "Q4_K_M"
-    chat = [
-        {"role": "system", "content": "Answer briefly."},
-        {"role": "user", "content": "What is the capital of France?"},
-    ]
-    options = {"temperature": 0, "num_predict": 64, "num_thread": 1}
+    chat = [said("user", "What is the capital of France?")]
+    options = {"temperature": 0, "num_predict": 256, "num_thread": 1}
     answer = post("chat", model="smol", messages=chat, stream=False, options=options)
     assert "Paris" in answer["message"]["content"] and answer["done_reason"] == "stop"
     assert answer["prompt_eval_count"] == len(Tokenizer(folder).encode_chat(chat))
@@ -313,3 +304,18 @@ def test_ollama_has_the_logits_of_each_family(ollama, name, tmp_path):
         ours = model(torch.tensor([ids]), use_cache=False).logits[0, -1].log_softmax(0).topk(10)
     theirs = [each["logprob"] for each in answer["logprobs"][0]["top_logprobs"]]
     assert theirs == pytest.approx(ours.values.tolist(), abs=0.02)
+
+
+@pytest.mark.parametrize("name", ["llama3_2", "qwen2_5", "qwen3", "qwen3_6", "gemma3", "smollm3"])
+def test_the_modelfile_renders_a_chat_as_the_models_template_does(ollama, name, tmp_path):
+    (run, post), folder, template = ollama, tmp_path / "model", real_template(name)
+    save_small_model("llama", folder, num_hidden_layers=1, max_position_embeddings=4096)
+    (folder / "chat_template.jinja").unlink()
+    tokenizer = saved(folder, bytewise(template), template)
+    convert_to_gguf(str(folder), tmp_path / "a model.gguf")
+    assert run("create", "small", "-f", tmp_path / "a model.Modelfile").returncode == 0
+    turns = [said("user", "One?"), said("assistant", 'A "{{ two }}".')] * 2 + [said("user", "3?")]
+    for chat in (turns[:1], turns, [said("system", "Be brief."), *turns]):
+        asked = {"stream": False, "options": {"num_thread": 1}, "_debug_render_only": True}
+        shown = post("chat", model="small", messages=chat, **asked)["_debug_info"]
+        assert shown["rendered_template"] == tokenizer.render_chat(chat)

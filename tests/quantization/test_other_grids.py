@@ -96,7 +96,8 @@ class ToyWriter(Writer):
         self.result, self.grids, self.bytes = copy.deepcopy(model), [], 0
 
     def choices(self, config):
-        return (*(Choice(Toy(width)) for width in (2, 3, 4, 6)), Choice(Toy(8, multiple=128)))
+        wide = Toy(8, multiple=128)  # which holds none of the layers, so it tells no cost either
+        return (*(Choice(Toy(width), wide, 1.0) for width in (2, 3, 4, 6)), Choice(wide))
 
     def other_bytes(self, targets, limit):
         return 0

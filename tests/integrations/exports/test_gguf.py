@@ -67,7 +67,7 @@ def test_floats_come_back_with_the_same_logits(anybit, saved, name, tmp_path):
     assert relative_error(logits(as_floats(path, tmp_path / "back")), logits(model)) < 1e-4
 
 
-@pytest.mark.parametrize("effort", ["fast", "balanced"])
+@pytest.mark.parametrize("effort", ["fast", pytest.param("balanced", marks=pytest.mark.slow)])
 def test_blocks_follow_the_files_order_of_columns(saved, effort, tmp_path):
     model, folder = saved("qwen35", WIDE)
     settings = {"format": "Q8_0", "overrides": {"out_proj": "q6_k"}, "effort": effort}
@@ -146,6 +146,18 @@ def test_an_interruption_keeps_the_old_file(anybit, saved, tmp_path, monkeypatch
     assert list(out.iterdir()) == [path] and path.read_text() == "old"
 
 
+def test_a_modelfile_is_rewritten_only_while_it_has_its_first_line(anybit, saved, tmp_path):
+    command = "convert", saved("llama")[1], "-o", tmp_path / "model.gguf", "--force"
+    anybit(*command)
+    written = (path := tmp_path / "model.Modelfile").read_text()
+    assert "\nFROM ./model.gguf\n" in written and '{{ "<end>assistant: " }}' in written
+    edited = written.partition("\n")[2]
+    for text, wanted in ((written + "SYSTEM x", written), (edited, edited)):
+        path.write_text(text)
+        anybit(*command)
+        assert path.read_text() == wanted
+
+
 def test_a_window_that_llama_cpp_lacks_becomes_the_context(anybit, tmp_path):
     save_small_model("mistral", tmp_path / "model", num_hidden_layers=1, sliding_window=20)
     with pytest.warns(UserWarning, match="one window of 20"):
@@ -153,10 +165,8 @@ def test_a_window_that_llama_cpp_lacks_becomes_the_context(anybit, tmp_path):
     assert Header(path).values["llama.context_length"] == 20
 
 
-@pytest.mark.parametrize(
-    "family",
-    ["gemma3", *(pytest.param(each, marks=pytest.mark.slow) for each in ("gemma4", "qwen3_5"))],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["gemma3", "gemma4", "qwen3_5"])
 def test_a_tower_is_left_out_with_a_warning(family, little_calibration, tmp_path):
     vision_models.build(family, folder := tmp_path / "model")
     with pytest.warns(UserWarning, match="sees no images"):
@@ -219,7 +229,7 @@ def test_merge_writes_the_tuned_model(anybit, saved, options, tmp_path):
     )
     assert result["kl_divergence"] < 0.02 * result["kl_divergence_without_adapter"]
     assert relative_error(logits(as_floats(path, tmp_path / "back")), logits(tuned)) < 0.05
-    assert list(path.parent.iterdir()) == [path]
+    assert {each.name for each in path.parent.iterdir()} == {path.name, "tuned.Modelfile"}
 
 
 @pytest.fixture

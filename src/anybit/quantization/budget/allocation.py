@@ -41,7 +41,7 @@ class Budget:
         self._groups = list(groups.values())
         self.choices: dict[str, list[Choice]] = {}
         for group in (each for each in self._groups if not each[0].is_pinned):
-            own = [c for c in choices if all(c.grid.stored_bytes(each.shape) for each in group)]
+            own = _possible(choices, group)
             self.choices |= {target.key: own for target in group}
         for key in (key for key, own in self.choices.items() if not own):
             raise InputError(f"No format can hold the shape of {key}. Skip that layer.")
@@ -99,6 +99,17 @@ class Budget:
         return (
             [target.grid] if target.is_pinned else [each.grid for each in self.choices[target.key]]
         )
+
+
+def _possible(choices: Sequence[Choice], group: Sequence[Target]) -> list[Choice]:
+    """One that is like a grid which cannot hold these shapes is measured by itself."""
+    shapes = {each.shape for each in group}
+
+    def holds(grid: Grid) -> bool:
+        return all(map(grid.stored_bytes, shapes))
+
+    found = (each for each in choices if holds(each.grid))
+    return [each if holds(each.like or each.grid) else Choice(each.grid) for each in found]
 
 
 def choose(options: Sequence[Sequence[Option]], room: int, tolerance: int) -> list[int]:

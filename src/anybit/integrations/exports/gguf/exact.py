@@ -23,6 +23,7 @@ from anybit.formats.state import from_state
 from anybit.integrations.exports.export import Exported
 from anybit.integrations.exports.gguf.file import describe, shares, staged_gguf
 from anybit.integrations.exports.gguf.layout import Layout
+from anybit.integrations.exports.gguf.modelfile import write_modelfile
 from anybit.integrations.exports.gguf.named import check_named, named_layout
 from anybit.integrations.exports.gguf.quantized import float_type
 from anybit.integrations.exports.run import adapter_refusal, report_tower
@@ -101,6 +102,7 @@ def _write(
                 weight = on_disk[key].matrix() if key in on_disk else model.get_parameter(key)
                 file.put_floats(key, stored.values(slice(None)) if stored else weight)
             bar.update()
+    write_modelfile(output, folder)
     changes = [
         Change(*kinds, True, len(own), sum(count for count, _ in own), max(e for _, e in own))
         for kinds, own in sorted(outcomes.items())

@@ -18,6 +18,7 @@ from anybit.integrations.exports.gguf.file import describe, header_bytes, shares
 from anybit.integrations.exports.gguf.layout import Layout
 from anybit.integrations.exports.gguf.like import FloatFile
 from anybit.integrations.exports.gguf.mixes import MIXES, SHORT_NAMES, UNIFORM, usual_types
+from anybit.integrations.exports.gguf.modelfile import write_modelfile
 from anybit.integrations.exports.gguf.named import check_named, named_layout
 from anybit.integrations.exports.gguf.permuted import PermutedGrid
 from anybit.nn.convert import is_transposed
@@ -67,6 +68,7 @@ class GgufExport(Export):
         else:
             layout = named_layout(model, source, self.output.stem)
         self._model, self._layout, self._groups = model, layout, layout.groups()
+        self._source = source
         targets = [each for each in targets if each.key in layout.moves]
         self._types = fixed = self._fixed_types(targets)
         types = usual_types(self._label or _DEFAULT, layout) | fixed
@@ -154,6 +156,7 @@ class GgufExport(Export):
             for target, parts in zip(targets, fitted, strict=True):
                 file.put_blocks(target.key, _unwrapped(target.grid).blocks(parts))
             self.check_output()  # another run may have written it meanwhile
+        write_modelfile(self.output, self._source)
         self.result = describe(self.output, layout, types, label)
 
 

@@ -50,7 +50,7 @@ def vocabulary_values(folder: Path, architecture: str, rows: int) -> dict[str, V
         raise _unknown(f"it is a {model['type']} model of another kind")
     tokens, types = _tokens(state, rows, architecture)
     merges = [" ".join(pair) for pair in model["merges"]] or [""]  # no list can be empty
-    own: dict[str, Any] = {"tokens": tokens, "token_type": types}
+    own: dict[str, Any] = {"tokens": tokens, "token_type": types, "clean_spaces": False}
     if not model["byte_fallback"]:
         own |= {"model": "gpt2", "pre": _splitting(parts.backend, state), "merges": merges}
     elif (leads := _leads_with_space(parts.backend)) or architecture != "gemma4":
@@ -96,7 +96,7 @@ def _tokens(state: Mapping[str, Any], rows: int, architecture: str) -> tuple[lis
 def _splitting(backend: Any, state: Mapping[str, Any]) -> str:
     """One pattern has many spellings, so they are compared by how they cut a text."""
     draw = random.Random(0)
-    text = "".join(draw.choices(_PIECES, k=4000))
+    text = "".join(["a", *draw.choices(_PIECES, k=4000)])  # where a space put before it shows
     normalized = backend.normalizer.normalize_str if backend.normalizer else str
     if backend.pre_tokenizer is None or any(normalized(each) != each for each in _PIECES):
         raise _unknown("it changes a text before it cuts it, or does not cut it")
