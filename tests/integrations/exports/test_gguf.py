@@ -268,6 +268,20 @@ def test_like_finds_each_row_by_its_content(odd_file, tmp_path):
     assert copied.items() <= Header(floats).typed_values().items()
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("is_like", [False, True])
+def test_a_float_file_can_be_the_model(anybit, saved, is_like, tmp_path):
+    model, folder = saved("gemma3" if is_like else "llama")
+    anybit("convert", folder, "-o", floats := tmp_path / "floats.gguf", "--dtype", "bfloat16")
+    like = ["--like", floats] * is_like
+    anybit(
+        "quantize", floats, "-o", tmp_path / "a.gguf", "--format", "Q8_0", "--effort", "fast", *like
+    )
+    assert (
+        relative_error(logits(as_floats(tmp_path / "a.gguf", tmp_path / "b")), logits(model)) < 0.05
+    )
+
+
 @pytest.mark.parametrize(
     "key", ["lm_head.weight", "model.layers.1.self_attn.v_proj.weight", "model.norm.weight"]
 )

@@ -46,6 +46,7 @@ from anybit.integrations.transformers.quantize import quantize_to_folder
 from anybit.integrations.transformers.tokenizer import load_tokenizer
 from anybit.quantization.calibration.windows import builtin_texts, text_windows
 from anybit.quantization.config import QuantConfig
+from anybit.store.resolve import resolve
 from anybit.tensor import QuantizedTensor
 
 Method = Literal["low-rank term", "refit", "float"]
@@ -132,8 +133,9 @@ def merge_for(to: str, job: Job, model: str, settings: Mapping[str, Any]) -> Mer
     if job.as_float and (to != "gguf" or settings):
         raise InputError("With --to, --float is for gguf, and takes no options for quantizing.")
     export = open_export(to, job.output, job.force, {"effort": "balanced", **settings})
-    named = _open_base(job, model, adapter := Adapter(job.adapter))
-    export.check_model(named)
+    adapter, resolved = Adapter(job.adapter), resolve(model)
+    export.check_model(open_folder(model) if resolved.kind == "gguf" else resolved.path)
+    named = _open_base(job, model, adapter)
     if not base.predicts_tokens(config := base.trained_config(named, adapter)):
         raise InputError(
             f"The adapter is for {config.architectures[0]}, and {to} for writing text."

@@ -80,7 +80,8 @@ def _write(
     on_disk = {each.key: each for each in model.hf_quantizer.targets}
     report_tower(model)
     layout = named_layout(model, folder, output.stem)
-    floats, types = float_type(getattr(torch, dtype) if dtype else load_config(folder).dtype), {}
+    floats = float_type(getattr(torch, dtype) if dtype else load_config(folder).dtype)
+    types: dict[str, str] = {}
     for key in layout.moves:
         for name in layout.slots_of(key):
             kind = layout.slots[name].type or _type_for(model, key, layout) or floats

@@ -117,7 +117,12 @@ class FloatFile:
             for place in unknown.values():
                 if torch.Size(place.shape).numel() == row.numel():
                     theirs = _read(place).float().flatten()
-                    if any((theirs - row - one).norm() < _NEARLY * theirs.norm() for one in (0, 1)):
+                    change = min(
+                        ((theirs - row - one).abs() for one in (0, 1)),
+                        key=lambda each: float(each.sum()),
+                    )
+                    is_rounding = (change <= (row.abs() + theirs.abs()) / 256).all()
+                    if change.norm() < _NEARLY * theirs.norm() and not is_rounding:
                         raise self._other_model(f"its {key} differs")
 
     def _other_model(self, reason: str) -> InputError:

@@ -39,7 +39,7 @@ def usual_types(label: str, layout: Layout) -> dict[str, str]:
     heads = ("output.weight",) if "output.weight" in layout.slots else _EMBEDDINGS
     base, types = label[:4] if "_K_" in label else label, {}
     for name in own:
-        kind = None
+        kind: str | None = None
         if name in heads:
             kind = "Q8_0" if label == "Q8_0" else "Q6_K"
         elif label in UNIFORM or layout.values["general.architecture"][0] == "falcon":
@@ -54,7 +54,8 @@ def usual_types(label: str, layout: Layout) -> dict[str, str]:
             kind = "Q8_0"
         elif name.endswith("attn_output.weight") and label not in _KEEP_OUTPUTS_OF_8_EXPERTS:
             kind = "Q5_K"
-        types[name] = kind = kind or base
+        kind = kind or base
+        types[name] = kind
         if layout.slots[name].shape[-1] % GGML_QUANT_SIZES[GGMLQuantizationType[kind]][0]:
             types[name] = _FALLBACKS[kind]
     return types

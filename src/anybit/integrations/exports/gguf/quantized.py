@@ -105,7 +105,7 @@ class GgufExport(Export):
                     f"GGUF joins {target.key} with others in {group}, which has one type. "
                     "Give a pattern that covers them all."
                 )
-            if kind in GGUF_GRIDS and not GGUF_GRIDS[kind].stored_bytes(target.shape):
+            if kind and kind in GGUF_GRIDS and not GGUF_GRIDS[kind].stored_bytes(target.shape):
                 fitting = [n for n, each in GGUF_GRIDS.items() if each.stored_bytes(target.shape)]
                 raise InputError(
                     f"{kind} cannot hold {group}, whose rows have {target.shape[1]} weights. "
