@@ -25,7 +25,7 @@ class _Pattern:
     stride: float  # likewise
     last: int  # strides from the least scale to the largest
     strides: Tensor  # [signs, candidates]
-    phases: int  # how many biases there are to a step between levels, if they are multiples
+    phases: int  # how many biases each scale is tried with
     shifts: Tensor  # [candidates], from -1/2 to 1/2
 
 

@@ -39,7 +39,8 @@ class CodedRounding(Rounding):
         coding, aim = self._coding, aim.contiguous()
         block = run.group * coding.group_cols // coding.block_cols
         units = {name: each[:, block, None] for name, each in self._units.items()}
-        tried, centres = candidates(coding, aim, units), None
+        tried = candidates(coding, aim, units)
+        centres = None
         if coding.has_biases:  # the search counts levels from the middle one
             centres = tried["biases"].add(tried["scales"], alpha=2 ** (coding.bits - 1))
         choices, codes = search_group(
