@@ -12,7 +12,16 @@ import transformers as tf
 import vision_models
 from every_model import save_small_model
 from foreign import as_llama_cpp_writes, gptq_model, write_gguf
-from gguf_families import EXPORTED, IDS, WIDE, as_floats
+from gguf_families import (
+    BATCHES,
+    EXPORTED,
+    IDS,
+    WIDE,
+    as_floats,
+    quantized,
+    tensor_types,
+    tensor_values,
+)
 from oracle import relative_error
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
@@ -27,23 +36,6 @@ from anybit.integrations.transformers.quantize import quantize_to_folder
 pytestmark = pytest.mark.filterwarnings("ignore:The file will be")
 
 QUICK = "llama", "qwen2moe", "qwen35moe", "gemma4-moe"
-BATCHES = [{"input_ids": torch.tensor([IDS])}]
-
-
-def quantized(folder, path, calibration=BATCHES, **settings):
-    quantize_for(str(folder), open_export("gguf", path, False, settings), calibration)
-    return path
-
-
-def types(path):
-    return {each.name: each.tensor_type.name for each in gguf.GGUFReader(path).tensors}
-
-
-def values(path):
-    tensors = gguf.GGUFReader(path).tensors
-    return {
-        each.name: torch.tensor(gguf.dequantize(each.data, each.tensor_type)) for each in tensors
-    }
 
 
 @torch.no_grad()
@@ -75,12 +67,12 @@ def test_floats_come_back_with_the_same_logits(anybit, saved, name, tmp_path):
     assert relative_error(logits(as_floats(path, tmp_path / "back")), logits(model)) < 1e-4
 
 
-@pytest.mark.parametrize("effort", ["fast", "balanced"])
+@pytest.mark.parametrize("effort", ["fast", pytest.param("balanced", marks=pytest.mark.slow)])
 def test_blocks_follow_the_files_order_of_columns(saved, effort, tmp_path):
     model, folder = saved("qwen35", WIDE)
     settings = {"format": "Q8_0", "overrides": {"out_proj": "q6_k"}, "effort": effort}
     path = quantized(folder, tmp_path / "model.gguf", **settings)
-    assert types(path)["blk.0.ssm_out.weight"] == "Q6_K"
+    assert tensor_types(path)["blk.0.ssm_out.weight"] == "Q6_K"
     back = as_floats(path, tmp_path / "back").state_dict()
     assert max(relative_error(back[key], each) for key, each in model.state_dict().items()) < 0.05
 
@@ -94,7 +86,7 @@ def test_a_budget_counts_every_byte_and_gives_stacked_experts_one_type(saved, tm
     assert (
         0.99 < quantized(folder, path, size=least + 20_001).stat().st_size / (least + 20_001) <= 1
     )
-    found, back = types(path), as_floats(path, tmp_path / "back").state_dict()
+    found, back = tensor_types(path), as_floats(path, tmp_path / "back").state_dict()
     assert len(set(found.values())) > 3
     assert found["blk.0.ffn_gate_inp.weight"] == found["blk.0.ffn_gate_inp_shexp.weight"] == "F32"
     assert max(relative_error(back[key], each) for key, each in model.state_dict().items()) < 0.12
@@ -106,7 +98,7 @@ def test_a_uniform_name_keeps_its_type_but_for_patterns_in_either_naming(anybit,
     result = json.loads(
         anybit("quantize", folder, "-o", path, "--format", "q4_0", *options, "--json")
     )
-    found = types(path)
+    found = tensor_types(path)
     assert result["file_bytes"] == path.stat().st_size and result["to"] == "GGUF Q4_0"
     assert Header(path).values["general.file_type"] == gguf.LlamaFileType.MOSTLY_Q4_0
     assert found.pop("output.weight") == "Q6_K" and found.pop("blk.0.attn_q.weight") == "F32"
@@ -154,6 +146,18 @@ def test_an_interruption_keeps_the_old_file(anybit, saved, tmp_path, monkeypatch
     assert list(out.iterdir()) == [path] and path.read_text() == "old"
 
 
+def test_a_modelfile_is_rewritten_only_while_it_has_its_first_line(anybit, saved, tmp_path):
+    command = "convert", saved("llama")[1], "-o", tmp_path / "model.gguf", "--force"
+    anybit(*command)
+    written = (path := tmp_path / "model.Modelfile").read_text()
+    assert "\nFROM ./model.gguf\n" in written and '{{ "<end>assistant: " }}' in written
+    edited = written.partition("\n")[2]
+    for text, wanted in ((written + "SYSTEM x", written), (edited, edited)):
+        path.write_text(text)
+        anybit(*command)
+        assert path.read_text() == wanted
+
+
 def test_a_window_that_llama_cpp_lacks_becomes_the_context(anybit, tmp_path):
     save_small_model("mistral", tmp_path / "model", num_hidden_layers=1, sliding_window=20)
     with pytest.warns(UserWarning, match="one window of 20"):
@@ -161,10 +165,8 @@ def test_a_window_that_llama_cpp_lacks_becomes_the_context(anybit, tmp_path):
     assert Header(path).values["llama.context_length"] == 20
 
 
-@pytest.mark.parametrize(
-    "family",
-    ["gemma3", *(pytest.param(each, marks=pytest.mark.slow) for each in ("gemma4", "qwen3_5"))],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["gemma3", "gemma4", "qwen3_5"])
 def test_a_tower_is_left_out_with_a_warning(family, little_calibration, tmp_path):
     vision_models.build(family, folder := tmp_path / "model")
     with pytest.warns(UserWarning, match="sees no images"):
@@ -186,7 +188,7 @@ def test_convert_keeps_the_codes_of_integers(anybit, saved, name, settings, kind
     ours, path = tmp_path / "ours", tmp_path / "model.gguf"
     quantize_to_folder(str(saved(name)[1]), ours, QuantConfig(**settings), calibration=BATCHES)
     assert "kept" in anybit("convert", ours, "-o", path)
-    assert types(path)["blk.1.attn_q.weight"] == kind
+    assert tensor_types(path)["blk.1.attn_q.weight"] == kind
     anybit("convert", ours, "-o", tmp_path / "plain", "--to", "float", "--dtype", "float32")
     back, wanted = as_floats(path, tmp_path / "back"), load_model(tmp_path / "plain").state_dict()
     assert max(relative_error(each, wanted[key]) for key, each in back.state_dict().items()) < 1e-3
@@ -196,8 +198,8 @@ def test_an_imported_file_is_written_again_as_it_was(anybit, saved, tmp_path):
     first = quantized(saved("llama")[1], tmp_path / "first.gguf", format="IQ4_NL")
     anybit("convert", first, "-o", tmp_path / "imported")
     anybit("convert", tmp_path / "imported", "-o", again := tmp_path / "again.gguf")
-    assert types(again) == types(first)
-    torch.testing.assert_close(values(again), values(first), rtol=1e-6, atol=0)
+    assert tensor_types(again) == tensor_types(first)
+    torch.testing.assert_close(tensor_values(again), tensor_values(first), rtol=1e-6, atol=0)
 
 
 def test_convert_takes_another_librarys_codes(anybit, tmp_path):
@@ -206,7 +208,7 @@ def test_convert_takes_another_librarys_codes(anybit, tmp_path):
     anybit("convert", tmp_path / "gptq", "-o", path := tmp_path / "model.gguf")
     anybit("convert", tmp_path / "gptq", "-o", tmp_path / "plain", "--to", "float")
     back, wanted = as_floats(path, tmp_path / "back"), load_model(tmp_path / "plain").state_dict()
-    assert types(path)["blk.0.attn_q.weight"] == "Q4_1"
+    assert tensor_types(path)["blk.0.attn_q.weight"] == "Q4_1"
     assert max(relative_error(each, wanted[key]) for key, each in back.state_dict().items()) < 2e-3
 
 
@@ -227,7 +229,7 @@ def test_merge_writes_the_tuned_model(anybit, saved, options, tmp_path):
     )
     assert result["kl_divergence"] < 0.02 * result["kl_divergence_without_adapter"]
     assert relative_error(logits(as_floats(path, tmp_path / "back")), logits(tuned)) < 0.05
-    assert list(path.parent.iterdir()) == [path]
+    assert {each.name for each in path.parent.iterdir()} == {path.name, "tuned.Modelfile"}
 
 
 @pytest.fixture
@@ -257,13 +259,27 @@ def odd_file(tmp_path):
 def test_like_finds_each_row_by_its_content(odd_file, tmp_path):
     folder, floats = odd_file
     path = quantized(folder, tmp_path / "model.gguf", like=floats, bits=7)
-    found, ours, wanted = types(path), values(path), values(floats)
+    found, ours, wanted = tensor_types(path), tensor_values(path), tensor_values(floats)
     assert list(ours) == list(wanted) and found.pop("blk.1.turned.weight") == "F16"
     assert all("Q" in kind for name, kind in found.items() if "norm" not in name)
     assert max(relative_error(ours[name].float(), wanted[name].float()) for name in ours) < 0.12
     copied = Header(path).typed_values()
     assert copied.pop("general.file_type")[0] != 1 and copied.pop("general.quantization_version")
     assert copied.items() <= Header(floats).typed_values().items()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_like", [False, True])
+def test_a_float_file_can_be_the_model(anybit, saved, is_like, tmp_path):
+    model, folder = saved("gemma3" if is_like else "llama")
+    anybit("convert", folder, "-o", floats := tmp_path / "floats.gguf", "--dtype", "bfloat16")
+    like = ["--like", floats] * is_like
+    anybit(
+        "quantize", floats, "-o", tmp_path / "a.gguf", "--format", "Q8_0", "--effort", "fast", *like
+    )
+    assert (
+        relative_error(logits(as_floats(tmp_path / "a.gguf", tmp_path / "b")), logits(model)) < 0.05
+    )
 
 
 @pytest.mark.parametrize(
