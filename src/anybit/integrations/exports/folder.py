@@ -45,7 +45,7 @@ class Place:
 
 
 class FolderExport(Export):
-    takes = ("format", "group_size", "bits", "size", "skip", "overrides")
+    takes: ClassVar[tuple[str, ...]] = ("format", "group_size", "bits", "size", "skip", "overrides")
     widths: ClassVar[tuple[int, ...]]  # in bits
     usual_group_size: ClassVar[int]
     runtime: ClassVar[str]

@@ -96,7 +96,7 @@ class MlxExport(FolderExport):
             if scheme_of(each.grid) != usual
         }
         both = {"tie_word_embeddings": self.is_tied, "dtype": dtype_name(self.dtype)}
-        settings = self._settings | both
+        settings: dict[str, Any] = self._settings | both
         # mlx-lm passes over a 0 in generation_config.json, and does not look in a text_config.
         if (ends := self.model.generation_config.eos_token_id) is not None:
             settings["eos_token_id"] = ends

@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn.functional import embedding
 
 from anybit.quantization.distil.trainable import Trainable
-from anybit.tensor import linear
+from anybit.quantization.statistics.float32 import product
 
 
 class TrainableTrellis(Trainable):
@@ -27,7 +27,7 @@ class TrainableTrellis(Trainable):
     def add_product_gradient(self, x: Tensor, gradient: Tensor) -> None:
         with torch.enable_grad():
             given = x.detach().requires_grad_()
-            y = linear(given, self.weight)
+            y = product(given, self.weight)
             (passed,) = torch.autograd.grad(y, given, gradient)
         self.gradient("row_scales").add_(y.detach().mul_(gradient).sum(0))
         self.gradient("col_scales").add_(passed.mul_(x).sum(0))

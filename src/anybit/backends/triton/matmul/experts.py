@@ -36,7 +36,7 @@ class Bank:
         first, count = self._matrices[0], choices.numel()
         y = x.new_empty(count, first.rows)
         x, choices = x.contiguous(), choices.contiguous()
-        layout = first.spec and layout_of(first.spec, launch.vendor())
+        layout = layout_of(first.spec, launch.vendor()) if first.spec else None
         if layout and layout.table == "trellis":
             x = rotation.inputs_of_chosen(layout, self._addresses, choices, x, x.dtype)
         arguments = x, self._addresses, choices, y, count // len(x)

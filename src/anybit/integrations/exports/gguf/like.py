@@ -105,7 +105,8 @@ class FloatFile:
         self, model: Any, targets: Sequence[Target], copied: dict[int, Place]
     ) -> None:
         """Converters change vectors in many ways, so only one that is nearly the same tells."""
-        unknown, lost = dict(copied), {}
+        unknown = dict(copied)
+        lost: dict[str, Tensor] = {}
         for key, tensor in other_tensors(model, targets).items():
             if tensor.is_floating_point() and tensor.numel():
                 row = tensor.detach().cpu().float().reshape(1, -1)

@@ -84,7 +84,7 @@ class Family:
             )
         if self.architecture.pairs_rotated_rows:
             own["vocab_size"] = self._get("vocab_size")
-        rope, divisors = self._rope(own["attention.key_length"])
+        rope, divisors = self._rope(self._get("head_dim"))
         own |= rope | {
             theirs: rope.get(ours) for ours, theirs in _OLLAMAS.get(self.name, {}).items()
         }

@@ -69,10 +69,11 @@ class Coding:
         if not self.multiples:
             return parts[name].float()
         units = parts[f"{name}_unit"].float()
-        return (parts[name].unflatten(1, (units.shape[1], -1)) * units[..., None]).flatten(1)
+        multiples: Tensor = parts[name].unflatten(1, (units.shape[1], -1))
+        return (multiples * units[..., None]).flatten(1)
 
     def decode(self, parts: Parts) -> Tensor:
-        values = self.levels_of(self.codes(parts)).unflatten(1, (-1, self.group_cols))
+        values: Tensor = self.levels_of(self.codes(parts)).unflatten(1, (-1, self.group_cols))
         values *= self.term(parts, "scales")[..., None]
         if self.has_biases:
             values += self.term(parts, "biases")[..., None]

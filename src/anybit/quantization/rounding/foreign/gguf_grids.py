@@ -30,7 +30,7 @@ class _Blocks:
 def _fields(values: Tensor, bits: int, run: int) -> Tensor:
     """Their low bits. Of each `run` bytes, all the lowest fields fill first, then all the next."""
     fields = (values & 2**bits - 1).unflatten(1, (-1, 8 // bits, run))
-    packed = fields[:, :, 0].clone()
+    packed: Tensor = fields[:, :, 0].clone()
     for at in range(1, 8 // bits):
         packed |= fields[:, :, at] << at * bits
     return packed.flatten(1)
