@@ -45,7 +45,8 @@ def check_output(target: Path, force: bool) -> None:
 def check_not_replaced(target: Path, *inputs: Path | None) -> None:
     for given in filter(None, inputs):
         if given.resolve().is_relative_to(target.resolve()):
-            raise InputError(f"The output {target} would replace {given}. Choose another one.")
+            kind = "file" if target.is_file() else "folder"
+            raise InputError(f"The output {target} would replace {given}. Choose another {kind}.")
 
 
 @contextmanager
