@@ -63,9 +63,7 @@ def save_family(family, folder, **changes):
         model.get_decoder().load_state_dict(text.model.state_dict())
         model.generation_config = text.generation_config
     elif family in SEEING:
-        model, processor = vision_models.build(family.removesuffix("-vision"), folder)
-        (folder / "chat_template.jinja").write_text(processor.chat_template)
-        (folder / "chat_template.json").unlink()
+        model, _ = vision_models.build(family.removesuffix("-vision"), folder)
     else:
         kind, settings = FAMILIES.get(family, (family, {}))
         model = save_small_model(kind, folder, **settings | changes)

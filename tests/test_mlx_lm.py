@@ -12,7 +12,7 @@ from anybit.engine.text.tokenizer import Tokenizer
 
 pytestmark = pytest.mark.slow
 
-TEXT = "Grüße, 世界!  Two spaces,\n\ta tab and 12345."
+TEXT = "Grüße, 世界!  Two spaces,\n\ta tab and  12345."
 CHAT = [{"role": "user", "content": TEXT}]
 
 
@@ -65,6 +65,7 @@ def test_a_real_model_answers(mlx_lm, hub, anybit, tmp_path):
     source, out = hub("HuggingFaceTB/SmolLM2-135M-Instruct"), tmp_path / "out"
     anybit("quantize", source, "-o", out, "--to", "mlx", "--format", "int6", "--effort", "fast")
     model, tokenizer = mlx_lm.load(str(out))
+    assert tokenizer.encode(TEXT) == Tokenizer(source).encode(TEXT)
     chat = [{"role": "user", "content": "What is the capital of France?"}]
     prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True)
     assert "Paris" in mlx_lm.generate(model, tokenizer, prompt, max_tokens=10)

@@ -214,3 +214,34 @@ def test_an_interruption_keeps_the_old_output(mixture, tmp_path):
     with pytest.raises(KeyboardInterrupt):
         quantize_for(str(mixture), export)
     assert sorted(out.parent.rglob("*")) == [out, out / "notes.txt"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("to", ["mlx", "compressed-tensors"])
+def test_calibration_comes_closer_to_the_original(to, tmp_path):
+    original, errors = save_family("qwen3", tmp_path / "model"), []
+    wanted = logits_with(original, {})
+    for effort in ("fast", "balanced", "best"):
+        _, meant = exported(tmp_path / "model", to, format="int4", effort=effort)
+        errors.append(relative_error(logits_with(original, meant), wanted))
+    assert max(errors[1:]) < errors[0]
+
+
+@pytest.mark.slow
+def test_merge_writes_the_tuned_model(anybit, tmp_path):
+    pytest.importorskip("compressed_tensors")
+    peft, model = pytest.importorskip("peft"), save_family("qwen3", tmp_path / "model")
+    plain = logits_with(model, {})
+    tuned = peft.get_peft_model(model, peft.LoraConfig(lora_alpha=32, init_lora_weights=False))
+    tuned.save_pretrained(tmp_path / "adapter")
+    inputs = tmp_path / "model", tmp_path / "adapter", "--format", "int8", "--effort", "fast"
+    for to in ("mlx", "compressed-tensors"):
+        anybit("merge", *inputs, "-o", tmp_path / to, "--to", to)
+    merged, state = tuned.merge_and_unload(), load_file(tmp_path / "mlx/model.safetensors")
+    layer, stated = "model.layers.1.self_attn.q_proj", config_of(tmp_path / "mlx")["quantization"]
+    assert (
+        relative_error(mlx_values(state, layer, **stated), merged.get_submodule(layer).weight)
+        < 0.01
+    )
+    lost = transformers_error(tmp_path / "compressed-tensors", merged, {})
+    assert lost < 0.1 * relative_error(plain, logits_with(merged, {}))

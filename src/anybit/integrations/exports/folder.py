@@ -135,7 +135,7 @@ class FolderExport(Export):
         layouts = [_layout(place, tensors) for place, tensors in empty if not place.index]
         with staged_folder(self.output, self.force) as folder:
             write_json(folder / "config.json", self.config_file(targets))
-            copy_side_files(self.source, folder)
+            self.write_side_files(folder)
             write_card(folder, self.source)
             files = StreamWriter(folder, layouts, self.with_checksums)
             for place, tensor in self._floats(targets, "cpu"):
@@ -148,6 +148,9 @@ class FolderExport(Export):
         shares = self._shares(targets)
         weights = sum(each.weights for each in shares)
         self.result = Exported(str(self.output), self.name, size, weights, shares)
+
+    def write_side_files(self, folder: Path) -> None:
+        copy_side_files(self.source, folder)
 
     def _bits(self, format: object) -> int:
         known = {f"int{bits}": bits for bits in self.widths}

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from anybit.conversion.exporters.compressed_tensors import is_router
+from anybit.engine.text.files import read_templates
 from anybit.formats.spec import Parts
 from anybit.integrations.exports.folder import (
     FolderExport,
@@ -21,6 +22,7 @@ from anybit.integrations.exports.folder import (
 )
 from anybit.integrations.exports.mlx_config import mlx_config
 from anybit.integrations.transformers.models import check_writes_text, load_config
+from anybit.integrations.transformers.tokenizer import load_tokenizer
 from anybit.quantization.budget.choices import Choice
 from anybit.quantization.config import QuantConfig
 from anybit.quantization.plan import Target
@@ -43,7 +45,8 @@ class MlxExport(FolderExport):
 
     def plan(self, model: Any, source: Path, targets: Sequence[Target]) -> list[Target]:
         """By default, widths are mixed within the size of mlx-lm's own 4 bits."""
-        self._settings = mlx_config(load_config(source))
+        config = load_config(source)
+        self._settings, self._tokenizer = mlx_config(config), load_tokenizer(str(source), config)
         planned = super().plan(model, source, targets)
         if not self.config.has_budget and not self.settings.keys() & {"format", "group_size"}:
             self.config = replace(self.config, size=self._four_bit_bytes(planned))
@@ -104,6 +107,12 @@ class MlxExport(FolderExport):
             settings["text_config"] = settings["text_config"] | both
         # The second makes Transformers refuse the folder, and shows on the Hub.
         return settings | dict.fromkeys(("quantization", "quantization_config"), quantization)
+
+    def write_side_files(self, folder: Path) -> None:
+        """mlx-lm would rebuild a tokenizer from its class, and miss a processor's template."""
+        self._tokenizer.chat_template = read_templates(self.source) or None
+        self._tokenizer.save_pretrained(folder)
+        super().write_side_files(folder)
 
     def _four_bit_bytes(self, targets: Sequence[Target]) -> int:
         grids = [

@@ -184,7 +184,9 @@ _FAMILIES: Mapping[str, _Family] = MappingProxyType(
         "qwen3": _Family(_unwindowed, _QWEN3),
         "qwen3_moe": _Family(_qwen3_moe, _QWEN3, ("default",)),
         "qwen3_5_text": _Family(_qwen3_5, wrapper="qwen3_5"),
-        "qwen3_5_moe_text": _Family(_qwen3_5, wrapper="qwen3_5_moe"),
+        "qwen3_5_moe_text": _Family(
+            _qwen3_5, _SILU | {"norm_topk_prob": True}, wrapper="qwen3_5_moe"
+        ),
         "gemma3_text": _Family(_gemma3, _GEMMA3),
         "gemma4_text": _Family(_gemma4, _GEMMA, (*_SCALED, "proportional")),
     }
