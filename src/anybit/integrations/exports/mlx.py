@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from anybit.checkpoint.side_files import TOKENIZER_FILES
 from anybit.conversion.exporters.compressed_tensors import is_router
 from anybit.engine.text.files import read_templates
 from anybit.formats.spec import Parts
@@ -110,9 +111,11 @@ class MlxExport(FolderExport):
 
     def write_side_files(self, folder: Path) -> None:
         """mlx-lm would rebuild a tokenizer from its class, and miss a processor's template."""
+        super().write_side_files(folder)
+        for path in [each for pattern in TOKENIZER_FILES for each in folder.glob(pattern)]:
+            path.unlink()
         self._tokenizer.chat_template = read_templates(self.source) or None
         self._tokenizer.save_pretrained(folder)
-        super().write_side_files(folder)
 
     def _four_bit_bytes(self, targets: Sequence[Target]) -> int:
         grids = [
