@@ -29,6 +29,7 @@ from safetensors.torch import load_file, save_file
 from anybit import QuantConfig
 from anybit.conversion.importers.gguf.header import Header
 from anybit.integrations.exports.gguf.file import GgufFile
+from anybit.integrations.exports.gguf.modelfile import write_modelfile
 from anybit.integrations.exports.run import open_export, quantize_for
 from anybit.integrations.transformers.models import load_model
 from anybit.integrations.transformers.quantize import quantize_to_folder
@@ -146,16 +147,46 @@ def test_an_interruption_keeps_the_old_file(anybit, saved, tmp_path, monkeypatch
     assert list(out.iterdir()) == [path] and path.read_text() == "old"
 
 
-def test_a_modelfile_is_rewritten_only_while_it_has_its_first_line(anybit, saved, tmp_path):
-    command = "convert", saved("llama")[1], "-o", tmp_path / "model.gguf", "--force"
-    anybit(*command)
-    written = (path := tmp_path / "model.Modelfile").read_text()
-    assert "\nFROM ./model.gguf\n" in written and '{{ "<end>assistant: " }}' in written
-    edited = written.partition("\n")[2]
-    for text, wanted in ((written + "SYSTEM x", written), (edited, edited)):
+@pytest.fixture
+def chatting(saved, tmp_path):
+    """Gives a small model's folder whose chats open with this text."""
+
+    def make(opening):
+        folder = shutil.copytree(saved("llama")[1], tmp_path / "model", dirs_exist_ok=True)
+        template = opening + "{% for m in messages %}{{ m.content }}<end>{% endfor %}"
+        (folder / "chat_template.jinja").write_text(template, "utf-8")
+        return folder
+
+    return make
+
+
+def test_a_modelfile_is_rewritten_only_until_it_is_edited(anybit, chatting, tmp_path):
+    output, path = tmp_path / "model.gguf", tmp_path / "model.Modelfile"
+    for opening in ("one", "two"):
+        anybit("convert", chatting(opening), "-o", output, "--force")
+        written = path.read_text()
+        assert "\nFROM ./model.gguf\n" in written and f'{{{{ "{opening}" }}}}' in written
+    for text in (written + "SYSTEM x", written.partition("\n")[2], ""):
         path.write_text(text)
-        anybit(*command)
-        assert path.read_text() == wanted
+        with pytest.warns(UserWarning, match="text of your own"):
+            write_modelfile(output, chatting("three"))
+        assert path.read_text() == text
+
+
+def test_each_output_has_a_modelfile_of_its_own(chatting, tmp_path):
+    for name in ("llama3.2-q4", "llama3.2-q8"):
+        write_modelfile(tmp_path / name, chatting(""))
+        assert f"\nFROM ./{name}\n" in (tmp_path / f"{name}.Modelfile").read_text()
+
+
+def test_a_modelfile_holds_names_and_templates_only_as_text(chatting, tmp_path):
+    folder = chatting('"""\nSYSTEM \u200c\xe9')
+    with pytest.warns(UserWarning, match="plainer name"):
+        write_modelfile(tmp_path / "a\tb.gguf", folder)
+    assert not list(tmp_path.glob("*.Modelfile"))
+    write_modelfile(tmp_path / "a.gguf", folder)
+    _, _, template = (tmp_path / "a.Modelfile").read_text("utf-8").splitlines()
+    assert '{{ "\\"\\"\\"\\nSYSTEM \\U0000200c\xe9" }}' in template and template.count('"""') == 2
 
 
 def test_a_window_that_llama_cpp_lacks_becomes_the_context(anybit, tmp_path):
@@ -220,7 +251,11 @@ def test_convert_refuses_a_learned_table_and_names_the_command(anybit, saved, tm
 
 @pytest.mark.parametrize("options", [("--format", "Q8_0", "--effort", "fast"), ("--float",)])
 def test_merge_writes_the_tuned_model(anybit, saved, options, tmp_path):
-    folder, path = saved("llama")[1], tmp_path / "out" / "tuned.gguf"
+    folder, path = (
+        shutil.copytree(saved("llama")[1], tmp_path / "model"),
+        tmp_path / "out/tuned.gguf",
+    )
+    (folder / "README.md").write_text("---\nlicense: llama3.2\n---\n")
     plain = tf.AutoModelForCausalLM.from_pretrained(folder)
     tuned = get_peft_model(plain, LoraConfig(lora_alpha=32, init_lora_weights=False))
     tuned.save_pretrained(tmp_path / "adapter")
@@ -230,6 +265,7 @@ def test_merge_writes_the_tuned_model(anybit, saved, options, tmp_path):
     assert result["kl_divergence"] < 0.02 * result["kl_divergence_without_adapter"]
     assert relative_error(logits(as_floats(path, tmp_path / "back")), logits(tuned)) < 0.05
     assert {each.name for each in path.parent.iterdir()} == {path.name, "tuned.Modelfile"}
+    assert Header(path).values["general.license"] == "llama3.2"
 
 
 @pytest.fixture

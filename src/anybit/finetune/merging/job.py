@@ -152,6 +152,7 @@ def merge_for(to: str, job: Job, model: str, settings: Mapping[str, Any]) -> Mer
             replace(job, as_float=True), adapter, floats or named, None, scratch, samples
         )
         merged = work.exactly(config.dtype or torch.float32).model.folder
+        write_card(Path(merged), named, is_tuned=True)  # where an export finds the licence
         if job.as_float:
             from anybit.integrations.exports.gguf.exact import write_floats  # needs an extra
 

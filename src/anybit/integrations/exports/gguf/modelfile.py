@@ -1,9 +1,11 @@
 """A Modelfile beside the GGUF file, since Ollama runs no Jinja and knows few templates."""
 
 import json
+import os
 import re
 import sys
 import warnings
+import zlib
 from contextlib import suppress
 from pathlib import Path
 
@@ -11,7 +13,6 @@ from anybit.checkpoint.staging import staged_file
 from anybit.engine.text.tokenizer import Tokenizer
 from anybit.errors import AnybitError
 
-_MARK = "# anybit rewrites this file with the model. Remove this line to keep your changes.\n"
 _SLOT = re.compile(r"MESSAGE([0-9])")
 _TURNS = ("user", "assistant", "user")
 # Each #name takes a text that the model's own template puts around the messages.
@@ -25,19 +26,40 @@ _TEMPLATE = (
 
 
 def write_modelfile(output: Path, source: Path) -> None:
-    """Only for a model that chats. One that somebody else wrote is left alone."""
-    tokenizer, path = Tokenizer(source), output.with_name(f"{output.stem}.Modelfile")
+    """Only for a model that chats. One that somebody else wrote or edited is left alone."""
+    tokenizer = Tokenizer(source)
     if tokenizer.backend is None or not tokenizer.chat_templates:
         return
-    if path.exists() and not (path.is_file() and path.read_bytes().startswith(_MARK.encode())):
+    name = output.stem if output.suffix.lower() == ".gguf" else output.name
+    path = output.with_name(f"{name}.Modelfile")
+    if os.path.lexists(path) and not _is_as_written(path):
+        problem = f"{path} has text of your own, so it is kept. Delete it to get a new one."
+    elif not output.name.isprintable() or output.name.endswith(" "):
+        problem = f"No Modelfile can name {output.name!r}. For Ollama, choose a plainer name."
+    elif (template := _go_template(tokenizer)) is None:
+        problem = "For Ollama, this model needs a TEMPLATE of your own."
+    else:
+        text = f'FROM ./{output.name}\nTEMPLATE """{template}"""\n'
+        with staged_file(path) as partial:
+            partial.write_bytes(_marked(text.encode()))
+        print(f"For Ollama: ollama create NAME -f {path}", file=sys.stderr)
         return
-    if (template := _go_template(tokenizer)) is None:
-        warnings.warn("For Ollama, this model needs a TEMPLATE of your own.", stacklevel=2)
-        return
-    with staged_file(path) as partial:
-        text = f'{_MARK}FROM ./{output.name}\nTEMPLATE """{template}"""\n'
-        partial.write_bytes(text.encode(errors="surrogateescape"))
-    print(f"For Ollama: ollama create NAME -f {path}", file=sys.stderr)
+    warnings.warn(problem, stacklevel=2)
+
+
+def _marked(text: bytes) -> bytes:
+    return b"# anybit rewrites this file unless you edit it (%08x).\n" % zlib.crc32(text) + text
+
+
+def _is_as_written(path: Path) -> bool:
+    text = path.read_bytes() if path.is_file() else b""
+    return text == _marked(text.partition(b"\n")[2])
+
+
+def _quoted(text: str) -> str:
+    """As a string of Go. Ollama's parser drops the characters that cannot be printed."""
+    quoted = json.dumps(text, ensure_ascii=False)
+    return "".join(each if each.isprintable() else f"\\U{ord(each):08x}" for each in quoted)
 
 
 def _go_template(tokenizer: Tokenizer) -> str | None:
@@ -47,8 +69,7 @@ def _go_template(tokenizer: Tokenizer) -> str | None:
     # Where the template has no place for it at the start, it opens the first message.
     system = _surroundings(tokenizer, ("system", *_TURNS)) or [texts["opening"], "\n\n"]
     texts |= {"before_system": system[0], "after_system": system[1]}
-    quoted = {name: json.dumps(text, ensure_ascii=False) for name, text in texts.items()}
-    return re.sub(r"#(\w+)", lambda name: "{{ " + quoted[name[1]] + " }}", _TEMPLATE)
+    return re.sub(r"#(\w+)", lambda name: "{{ " + _quoted(texts[name[1]]) + " }}", _TEMPLATE)
 
 
 def _surroundings(tokenizer: Tokenizer, roles: tuple[str, ...]) -> list[str] | None:
