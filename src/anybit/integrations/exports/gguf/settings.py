@@ -61,7 +61,7 @@ class Family:
     def values(self) -> tuple[Values, Tensor | None]:
         """By their whole keys, and what divides each of the rotary frequencies, if anything."""
         names = count_names(self.architecture.model_type)
-        own = {theirs: self._get(ours) for theirs, ours in names.items()} | {
+        own: Values = {theirs: self._get(ours) for theirs, ours in names.items()} | {
             "block_count": self._get("num_hidden_layers"),
             "attention.head_count_kv": self._get("num_key_value_heads"),
             "attention.layer_norm_rms_epsilon": float(self._get("rms_norm_eps")),
@@ -84,7 +84,7 @@ class Family:
             )
         if self.architecture.pairs_rotated_rows:
             own["vocab_size"] = self._get("vocab_size")
-        rope, divisors = self._rope(self._get("head_dim"))
+        rope, divisors = self._rope(own["attention.key_length"])
         own |= rope | {
             theirs: rope.get(ours) for ours, theirs in _OLLAMAS.get(self.name, {}).items()
         }
