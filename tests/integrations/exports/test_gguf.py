@@ -78,6 +78,19 @@ def test_blocks_follow_the_files_order_of_columns(saved, effort, tmp_path):
     assert max(relative_error(back[key], each) for key, each in model.state_dict().items()) < 0.05
 
 
+@pytest.mark.parametrize("effort", ["fast", pytest.param("balanced", marks=pytest.mark.slow)])
+def test_decay_rates_in_fp32_are_not_rounded_with_a_16_bit_model(effort, tmp_path):
+    kind, settings = EXPORTED["qwen35"]
+    save_small_model(kind, folder := tmp_path / "model", **settings).bfloat16().save_pretrained(
+        folder
+    )
+    tensors = load_file(folder / "model.safetensors")
+    tensors[next(key for key in tensors if key.endswith("A_log"))] = rates = torch.full((6,), 2.507)
+    save_file(tensors, folder / "model.safetensors")
+    path = quantized(folder, tmp_path / "model.gguf", format="Q8_0", effort=effort)
+    torch.testing.assert_close(tensor_values(path)["blk.0.ssm_a"], -rates.exp())
+
+
 def test_a_budget_counts_every_byte_and_gives_stacked_experts_one_type(saved, tmp_path):
     (model, folder), path = saved("qwen35moe"), tmp_path / "model.gguf"
     with pytest.raises(ValueError, match="smallest possible") as refusal:
