@@ -203,7 +203,7 @@ def test_llama_cpp_gives_our_ids(name, tmp_path):
     tokenizer, architecture = Tokenizer(folder), "gemma4" if name == "gemma-4" else "llama"
     values = vocabulary_values(folder, architecture, tokenizer.backend.get_vocab_size() + 3)
     layout = Layout(typed({"general.architecture": architecture}) | values)
-    with staged_gguf(path := tmp_path / "vocabulary.gguf", layout, {}, "F16"):
+    with staged_gguf(path := tmp_path / "vocabulary.gguf", False, layout, {}, "F16"):
         pass
     hard = (source / "ggml-vocab-llama-spm.gguf.inp").read_bytes().decode()
     # llama.cpp does not compose accents, as Qwen's tokenizer does.

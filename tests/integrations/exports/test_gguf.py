@@ -160,6 +160,14 @@ def test_an_interruption_keeps_the_old_file(anybit, saved, tmp_path, monkeypatch
     assert list(out.iterdir()) == [path] and path.read_text() == "old"
 
 
+def test_a_file_that_appears_during_the_run_is_kept(anybit, saved, tmp_path, monkeypatch):
+    (out := tmp_path / "out").mkdir()
+    path = out / "model.gguf"
+    monkeypatch.setattr(GgufFile, "put_floats", lambda *_: path.write_text("theirs"))
+    assert "already exists" in anybit("convert", saved("llama")[1], "-o", path, fails=True)
+    assert list(out.iterdir()) == [path] and path.read_text() == "theirs"
+
+
 @pytest.fixture
 def chatting(saved, tmp_path):
     """Gives a small model's folder whose chats open with this text."""

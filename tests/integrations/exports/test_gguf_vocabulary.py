@@ -26,7 +26,7 @@ WORDS = "the", "other", " ", "  ", "\n", "12", "121", "'S", "\xe9", "\u4e2d", ".
 def written(folder, architecture="llama"):
     values = vocabulary_values(folder, architecture, 320)
     layout = Layout(typed({"general.architecture": architecture}) | values)
-    with staged_gguf(folder / "vocabulary.gguf", layout, {}, "F16"):
+    with staged_gguf(folder / "vocabulary.gguf", False, layout, {}, "F16"):
         pass
     return Header(folder / "vocabulary.gguf")
 

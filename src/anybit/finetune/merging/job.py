@@ -156,7 +156,7 @@ def merge_for(to: str, job: Job, model: str, settings: Mapping[str, Any]) -> Mer
         if job.as_float:
             from anybit.integrations.exports.gguf.exact import write_floats  # needs an extra
 
-            written = write_floats(Path(merged), job.output)
+            written = write_floats(Path(merged), job.output, job.force)
         else:
             written = quantize_for(merged, export)
         del export  # and the model that it holds

@@ -59,12 +59,12 @@ def convert_to_gguf(
                 if not each.codes_kept and each.target not in DTYPES:
                     raise _refusal(each.source)
         with separate_experts(loaded := _load(folder)):  # those that were left in float
-            written, changes = _write(loaded, folder, output, dtype)
+            written, changes = _write(loaded, folder, output, force, dtype)
     return Conversion(str(output), method, "gguf", written.file_bytes, changes)
 
 
-def write_floats(folder: Path, output: Path) -> Exported:
-    return _write(_load(folder), folder, output, None)[0]
+def write_floats(folder: Path, output: Path, force: bool) -> Exported:
+    return _write(_load(folder), folder, output, force, None)[0]
 
 
 def _load(folder: Path) -> Any:
@@ -75,7 +75,7 @@ def _load(folder: Path) -> Any:
 
 
 def _write(
-    model: Any, folder: Path, output: Path, dtype: str | None
+    model: Any, folder: Path, output: Path, force: bool, dtype: str | None
 ) -> tuple[Exported, list[Change]]:
     on_disk = {each.key: each for each in model.hf_quantizer.targets}
     report_tower(model)
@@ -92,7 +92,7 @@ def _write(
     label = max(packed, key=lambda each: each.weights).format if packed else floats
     outcomes: dict[tuple[str, str], list[tuple[int, float]]] = defaultdict(list)
     bar = progress("Converting", len(layout.moves))
-    with bar, staged_gguf(output, layout, types, label) as file:
+    with bar, staged_gguf(output, force, layout, types, label) as file:
         for key, moves in layout.moves.items():
             kind, stored = types[moves[0].slot], _stored(model, key)
             if stored and kind not in FLOAT_TYPES:

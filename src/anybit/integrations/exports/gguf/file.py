@@ -13,7 +13,7 @@ from gguf import GGUFWriter
 from gguf.constants import GGML_QUANT_VERSION, GGMLQuantizationType, GGUFValueType, LlamaFileType
 from torch import Tensor
 
-from anybit.checkpoint.staging import staged_file
+from anybit.checkpoint.staging import check_output_file, staged_file
 from anybit.conversion.importers.gguf.blocks import FLOAT_TYPES
 from anybit.errors import InputError
 from anybit.integrations.exports.export import Exported, Share
@@ -98,7 +98,9 @@ class GgufFile:
 
 
 @contextmanager
-def staged_gguf(output: Path, layout: Layout, types: Types, label: str) -> Iterator[GgufFile]:
+def staged_gguf(
+    output: Path, force: bool, layout: Layout, types: Types, label: str
+) -> Iterator[GgufFile]:
     """`label` is the name of the file's type, such as Q4_K_M."""
     with staged_file(output) as path:
         values = dict(_labelled(layout, label))
@@ -120,6 +122,7 @@ def staged_gguf(output: Path, layout: Layout, types: Types, label: str) -> Itera
             writer.close()
         with path.open("rb+") as file:
             yield GgufFile(file, layout, types)
+        check_output_file(output, force)  # another run may have written it meanwhile
 
 
 def _labelled(layout: Layout, label: str) -> Mapping[str, Value]:

@@ -148,14 +148,13 @@ class GgufExport(Export):
         for target in targets:
             types |= dict.fromkeys(self._groups[target.key], _unwrapped(target.grid).name)
         label = self._label or _nearest_label(layout, types)
-        with staged_gguf(self.output, layout, types, label) as file:
+        with staged_gguf(self.output, self.force, layout, types, label) as file:
             for key in layout.moves.keys() - {target.key for target in targets}:
                 weight = self._model.get_parameter(key)
                 layer = self._model.get_submodule(key.rpartition(".")[0])
                 file.put_floats(key, weight.T if is_transposed(layer) else weight)
             for target, parts in zip(targets, fitted, strict=True):
                 file.put_blocks(target.key, _unwrapped(target.grid).blocks(parts))
-            self.check_output()  # another run may have written it meanwhile
         write_modelfile(self.output, self._source)
         self.result = describe(self.output, layout, types, label)
 
