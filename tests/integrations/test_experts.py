@@ -133,12 +133,13 @@ def test_a_refused_config_leaves_the_experts_fused():
 def test_calibration_improves_experts_and_a_budget_counts_them(tmp_path):
     original = mixture("mixtral")
     batches = list(torch.randint(101, (6, 1, 200)))
-    wanted, errors = original(TOKENS).logits, []
+    held_out = torch.randint(101, (8, 200))  # among a few tokens, one changed route would decide
+    wanted, errors = original(held_out).logits, []
     for effort, calibration in (("fast", None), ("balanced", batches)):
         config = QuantConfig("any3", effort=effort)
         model = anybit.quantize(copy.deepcopy(original), config, calibration=calibration)
-        errors.append((model(TOKENS).logits - wanted).norm())
-    assert errors[1] < errors[0]
+        errors.append((model(held_out).logits - wanted).norm())
+    assert errors[1] < 0.95 * errors[0]
     anybit.quantize(original, QuantConfig(size=320_000)).save_pretrained(tmp_path)
     assert 0.99 * 320_000 < (tmp_path / "model.safetensors").stat().st_size <= 320_000
 

@@ -45,7 +45,7 @@ class Source:
     ) -> None:
         self.shape, self.placement = shape, placement
         self.term: Update | None = None
-        self._read, self._matrix = read, packed
+        self._read, self._matrix, self._given = read, packed, packed
 
     @staticmethod
     def of_codes(
@@ -83,7 +83,11 @@ class Source:
 
     def reader(self) -> Callable[[Tensor], Tensor]:
         """From indices to those rows, in fp32 on the CPU."""
-        stored, device = self._read(), self.placement.device
+        device = self.placement.device
+        if (given := self._given) and (spec := given.spec):  # which the files lack
+            dequantize = backend_for(device).dequantize
+            return lambda indices: dequantize(spec, given.data, indices.to(device)).cpu()
+        stored = self._read()
 
         def rows(indices: Tensor) -> Tensor:
             if isinstance(stored, Tensor):
