@@ -24,7 +24,7 @@ def digest(out, CODES: tl.constexpr, TABLE: tl.constexpr, L: tl.constexpr):
     table = (zeros + TABLE[0], zeros + TABLE[1], zeros + TABLE[2], zeros + TABLE[3], zeros)
     result = zeros
     for word in tl.static_range(2):
-        a, b = decode.entry_bytes(zeros + CODES[word], 0, table, L)
+        a, b = decode.entry_bytes((zeros + CODES[word], 0, 0), table, L)
         for n in tl.static_range(8):
             result = result * 31 + (
                 decode.entry(out, a, b, table, n, L).to(tl.uint32, bitcast=True) >> 16
