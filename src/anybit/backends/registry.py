@@ -16,6 +16,9 @@ ANY_DEVICE = "*"
 DTYPES = ("float32", "float16", "bfloat16")
 REQUIRED_FUNCTIONS = ("packed_bytes", "pack", "unpack", "dequantize", "linear")
 
+# Named, so that a format which is added later never reaches kernels that do not know it.
+_WITH_KERNELS = VERSION_1_FORMATS | {f"trellis{bits}" for bits in range(2, 7)}
+
 
 @dataclass(frozen=True, kw_only=True)
 class Backend:
@@ -83,7 +86,7 @@ _BUILT_IN: Mapping[str, _Entry] = MappingProxyType(
             Backend(
                 kernels="anybit.backends.cpu.kernels",
                 devices={"cpu"},
-                formats=FORMATS,
+                formats=_WITH_KERNELS,
                 tuned=True,
             ),
             "anybit.backends.cpu._native",
@@ -94,7 +97,7 @@ _BUILT_IN: Mapping[str, _Entry] = MappingProxyType(
             Backend(
                 kernels="anybit.backends.triton.kernels",
                 devices={"cuda", "xpu", "cpu"} if _INTERPRETED else {"cuda", "xpu"},
-                formats=FORMATS,
+                formats=_WITH_KERNELS,
                 dtypes=DTYPES[:2] if _INTERPRETED else DTYPES,
                 tuned=True,
             ),
