@@ -28,6 +28,7 @@ def test_any4_meets_its_accuracy_target(folder, tmp_path):
     assert scores.kl_divergence <= 0.08
 
 
+@pytest.mark.slow
 def test_balanced_beats_fast_on_the_first_layers(folder, monkeypatch):
     """With a quarter of its calibration, it has about 0.75 of the divergence."""
     monkeypatch.setattr(windows, "_WINDOW", 256)
