@@ -133,12 +133,8 @@ def plan(model: nn.Module, config: QuantConfig) -> list[Target]:
     groups = find_layers(model)
     names = [name for layers in groups for name in layers]
     for pattern in (*config.skip, *config.overrides):
-        if not (matches(pattern, names) or isinstance(pattern, OptionalPattern)):
-            pieces = {piece for name in names for piece in (name, *name.split("."))}
-            raise InputError(
-                f"The pattern {pattern!r} matches no linear or embedding layer."
-                + (suggestion(pattern, sorted(pieces)) or f" Their names are like {names[:3]}.")
-            )
+        if not isinstance(pattern, OptionalPattern):
+            check_pattern(pattern, names, "linear or embedding layer")
     # Transformers rebuilds these at load, in float, and never saves them.
     unsaved = set(getattr(model, "_keys_to_ignore_on_save", None) or ())
     tower, targets = tower_of(model), []
@@ -221,3 +217,13 @@ def report_large_floats(model: nn.Module, targets: Sequence[Target], config: Qua
 
 def matches(pattern: str, names: list[str]) -> bool:
     return any(fnmatchcase(f".{name}.", f"*.{pattern}.*") for name in names)
+
+
+def check_pattern(pattern: str, names: list[str], what: str) -> None:
+    """Refuses one that matches none of the names. `what` says whose they are."""
+    if not matches(pattern, names):
+        pieces = {piece for name in names for piece in (name, *name.split("."))}
+        raise InputError(
+            f"The pattern {pattern!r} matches no {what}."
+            + (suggestion(pattern, sorted(pieces)) or f" Their names are like {names[:3]}.")
+        )

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from anybit.checkpoint.staging import check_output
-from anybit.errors import InputError, suggestion
+from anybit.errors import InputError
 from anybit.quantization.config import QuantConfig
-from anybit.quantization.plan import Target, matches
+from anybit.quantization.plan import Target, check_pattern, matches
 from anybit.quantization.writer import Writer
 
 _BUDGETS = ("bits", "size")
@@ -75,12 +75,8 @@ class Export(Writer):
         skipped = [(pattern, None) for pattern in self.settings.get("skip", ())]
         rules = [*skipped, *self.settings.get("overrides", {}).items()]
         every = [name for own in names.values() for name in own]
-        for pattern in (pattern for pattern, _ in rules if not matches(pattern, every)):
-            pieces = {piece for name in every for piece in (name, *name.split("."))}
-            raise InputError(
-                f"The pattern {pattern!r} matches no layer that is quantized."
-                + (suggestion(pattern, sorted(pieces)) or f" Their names are like {every[:3]}.")
-            )
+        for pattern, _ in rules:
+            check_pattern(pattern, every, "layer that is quantized")
         asked: dict[str, str | None] = {}
         for target in targets:
             found = [format for pattern, format in rules if matches(pattern, names[target.key])]

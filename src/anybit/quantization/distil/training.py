@@ -40,7 +40,7 @@ class _Student(GradientRun):
     ) -> None:
         # The proxy is near enough to carry gradients, and needs no transposing at each step.
         super().__init__(model, targets, self._matrix, proxy.pass_back)
-        self.targets, self._read = targets, read
+        self._read = read
         self.matrices = {
             target.key: kind(target, {n: each.to(self.device) for n, each in read(target).items()})
             for target in targets
