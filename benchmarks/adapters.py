@@ -19,6 +19,7 @@ from anybit.apps.open_model import open_folder
 from anybit.checkpoint.tensors import TensorFiles, weight_files
 from anybit.formats.state import read_spec
 from anybit.measure.engine import random_prompt
+from anybit.store.writers import finish_writes
 
 # Requests, tokens in and tokens out.
 LOADS = {"prefill": (1, 256, 1), "decode": (1, 1, 32), "decode, 8 requests": (8, 1, 16)}
@@ -69,6 +70,7 @@ def main() -> None:
         grown = write_adapter(folder, arguments.rank, Path(root, "grown"), new_tokens=8)
         adapters = dict.fromkeys("abcdefgh", lora) | {"grown": grown}
         adapted = Engine.from_pretrained(folder, EngineConfig(device="cpu", adapters=adapters))
+    finish_writes()
     cases = {
         "loaded, unused": [None],
         "one for all": ["a"],

@@ -18,6 +18,7 @@ from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM, LlamaConfig, StaticCache
 
 import anybit
+from anybit.engine.model import bytes_per_token
 from anybit.formats import FORMATS
 from anybit.formats.spec import Spec
 from anybit.formats.state import to_state
@@ -88,7 +89,7 @@ def engine_rates(config, format, device, arguments):
         activations="int8",
         max_seq_len=length,
         max_batch_size=most,
-        kv_cache_bytes=cache_bytes(config, 4 * most * length),
+        kv_cache_bytes=cache_bytes(config, most * length),
     )
 
     def median(rate, *given):
@@ -102,7 +103,7 @@ def engine_rates(config, format, device, arguments):
             for streams in arguments.streams:
                 contexts = [random_prompt(engine, arguments.prompt) for _ in range(streams)]
                 rates.append(median(decode_rate, arguments.new_tokens, contexts))
-            return rates, engine.model.bytes_per_token
+            return rates, bytes_per_token(engine.model.graph)
 
 
 def transformers_rates(model, streams, accelerator, arguments):

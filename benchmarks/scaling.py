@@ -16,6 +16,7 @@ import anybit
 from anybit.apps.open_model import open_folder
 from anybit.cli.reports import table
 from anybit.measure.engine import random_prompt
+from anybit.store.writers import finish_writes
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 Job = Callable[[], object]
@@ -23,6 +24,7 @@ Job = Callable[[], object]
 
 def generating(count: int, length: int, tokens: int) -> Job:
     engine = anybit.Engine.from_pretrained(open_folder(MODEL, anybit.QuantConfig()))
+    finish_writes()
     params = anybit.SamplingParams(max_tokens=tokens, temperature=0, ignore_eos=True)
     engine.generate(random_prompt(engine, 64), params)
     prompts = [random_prompt(engine, length) for _ in range(count)]

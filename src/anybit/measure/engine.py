@@ -39,13 +39,12 @@ class ModelReport:
 
 
 def random_prompt(engine: Engine, length: int) -> list[int]:
-    """A new one each time, so that no prefix is reused. Every timing begins by asking for one, so
-    this is where a first load's packed copy is waited for."""
-    finish_writes()
+    """A new one each time, so that no prefix is reused."""
     return [_random.randrange(engine.model.vocabulary) for _ in range(length)]
 
 
 def _seconds(engine: Engine, prompts: Sequence[list[int]], tokens: int) -> float:
+    finish_writes()  # of a first load's packed copy, which would take its share of the machine
     start = time.perf_counter()
     params = SamplingParams(max_tokens=tokens, temperature=0, ignore_eos=True)
     for each in engine.generate(prompts, params):
