@@ -185,13 +185,12 @@ def test_as_little_as_must_goes_to_the_cpu(free_memory, name, kind, tmp_path, mo
 
 
 def test_the_plan_counts_the_packed_weights(gpu, quantized_llama, tmp_path, monkeypatch):
-    plans, choose = [], planning.Planner.choose
+    planners, plan = [], planning.Planner.plan
     monkeypatch.setattr(sizing, "_allocated", int)
-    monkeypatch.setattr(planning.Planner, "choose", lambda *own: plans.append(own) or choose(*own))
+    monkeypatch.setattr(planning.Planner, "plan", lambda own: planners.append(own) or plan(own))
     for folder in (quantized_llama, with_quantized_experts("qwen3-moe", tmp_path)[0]):
         model = load(folder, offload="layers:1").model
-        planner, demand = plans.pop()
-        planned = planner.needed_bytes(model.offload, demand) - 2 * planning._WORKING_BYTES
+        planned = planners.pop().needed_bytes(model.plan.offload) - 2 * planning._WORKING_BYTES
         assert planned == model.weight_bytes - model.offloaded_bytes
 
 

@@ -99,6 +99,18 @@ def test_an_offloaded_model_has_room_for_its_cache_and_its_work(
         assert planned(tmp_path, **settings).config.offload == offload
 
 
+def test_the_plan_takes_a_float_models_pages_for_float16(device, tmp_path, monkeypatch):
+    """The smaller that the CPU's pages are, the more of `kv_cache_bytes` the device holds."""
+    monkeypatch.setattr(planning, "_WORKING_BYTES", 10**5)
+    monkeypatch.setattr("anybit.models.offload._allocated", int)
+    random_model("llama").save_pretrained(tmp_path)
+    model = planned(tmp_path, offload="layers:1").model
+    own, cpu = (each.page for each in model.cache_sizes(EngineConfig(kv_cache_dtype="float16")))
+    for spare, offload in [(1, "layers:1"), (-1, "layers:2")]:
+        device[0] = model.weight_bytes - model.offloaded_bytes + 100 * own + 10**5 + spare
+        assert planned(tmp_path, kv_cache_bytes=100 * (own + cpu)).config.offload == offload
+
+
 def test_a_vision_tower_causes_no_offloading_but_keeps_room_in_it(device, tmp_path, monkeypatch):
     monkeypatch.setattr(planning, "_WORKING_BYTES", 10**5)
     (weights, _), file = with_context(tmp_path, 64), tmp_path / "model.safetensors"

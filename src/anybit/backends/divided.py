@@ -10,7 +10,7 @@ from greenlet import getcurrent, greenlet
 from numpy.typing import NDArray
 from torch import Tensor
 
-from anybit.backends.placement import Placement
+from anybit.backends.placement import Placement, Precision
 from anybit.ir.division import Division
 from anybit.ir.step import Capacity, Chunk, Program
 
@@ -46,11 +46,10 @@ class DividedProgram:
 
     def __init__(
         self,
-        division: Division,
         placements: Sequence[Placement],
+        division: Division,
         capacity: Capacity,
-        kv_cache_dtype: str,
-        exact: bool,
+        precision: Precision,
         caches_of: Self | None = None,
     ) -> None:
         """`placements` are the device's and the CPU's."""
@@ -59,7 +58,7 @@ class DividedProgram:
         sharing: Sequence[Program | None] = caches_of.programs if caches_of else (None, None)
         sides = zip(placements, division.linked(self._link), sharing, strict=True)
         self.programs: list[Program] = [
-            placement.program(graph, capacity, kv_cache_dtype, exact, placement.device, other)
+            placement.capture(graph, capacity, precision, other)
             for placement, graph, other in sides
         ]
 

@@ -14,9 +14,25 @@ from anybit.accelerator.probe import probe
 from anybit.backends.dispatch import asked_backend, backend_for
 from anybit.errors import InputError, suggestion
 from anybit.formats import VERSION_1_FORMATS
-from anybit.ir.step import Program
+from anybit.ir.attention import Cache
+from anybit.ir.graph import Graph
+from anybit.ir.step import Capacity, Program
 
 _CPU = torch.device("cpu")
+
+
+@dataclass(frozen=True)
+class Precision:
+    """What a model's programs may round."""
+
+    kv_cache_dtype: str  # as the config has it
+    exact: bool  # products take floats
+    bears_integer_cache: bool = False  # which only a model does whose layers round their inputs too
+
+    def cache_dtype(self, program: type[Program]) -> str:
+        if self.kv_cache_dtype != "auto":
+            return self.kv_cache_dtype
+        return program.fast_cache_dtype if self.bears_integer_cache else "float16"
 
 
 @dataclass(frozen=True)
@@ -53,6 +69,19 @@ class Placement:
         from anybit.backends.torch.program import TorchProgram
 
         return TorchProgram
+
+    def capture(
+        self,
+        graph: Graph,
+        capacity: Capacity,
+        precision: Precision,
+        caches_of: Program | None = None,
+    ) -> Program:
+        dtype = precision.cache_dtype(program := self.program)
+        return program(graph, capacity, dtype, precision.exact, self.device, caches_of)
+
+    def page_bytes(self, cache: Cache, precision: Precision) -> int:
+        return self.program.page_bytes(cache, precision.cache_dtype(self.program))
 
     @property
     def is_cpu(self) -> bool:

@@ -3,33 +3,31 @@
 import math
 import os
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 
-import torch
-
 from anybit.backends.cpu.memory import release_freed_memory
 from anybit.backends.divided import DividedProgram
-from anybit.backends.placement import Placement, place
+from anybit.backends.placement import Placement, Precision, place
 from anybit.checkpoint.adapter import Adapter, has_terms, holds_adapter
 from anybit.checkpoint.adapter_base import check_base
 from anybit.checkpoint.config import quantization_entry, read_json
 from anybit.checkpoint.tensors import TensorFiles, weight_files
 from anybit.checkpoint.unused import report_unused
 from anybit.engine.adapted_programs import AdaptedPrograms, Slot
-from anybit.engine.config import EngineConfig, Offload
-from anybit.engine.offload import CacheSizes, Demand, Planner
+from anybit.engine.config import EngineConfig
+from anybit.engine.offload import CacheSizes, Demand, Plan, Planner
 from anybit.engine.parallel.ranks import Ranks
 from anybit.errors import InputError
 from anybit.ir import ops
 from anybit.ir.division import Division
 from anybit.ir.graph import Graph
-from anybit.ir.step import Capacity, GraphRunnable, Program
+from anybit.ir.step import Capacity, GraphRunnable
 from anybit.ir.values import Value
 from anybit.models import ARCHITECTURES, Architecture, read_architecture
-from anybit.models.offload import DividedWeights, OnCpu, SizedWeights
+from anybit.models.offload import DividedWeights, SizedWeights
 from anybit.models.partition import Partition
 from anybit.models.sources import ModelTensors
 from anybit.models.traced import Trace
@@ -82,23 +80,14 @@ class Model:
                 matrices = mapped_matrices(folder, files, keys)
             return ModelTensors(files, placement, matrices, renamed)
 
+        self._is_quantized = bool(entry)
+        self._activations = entry.get("activations") if entry else None
         tensors = tensors_on(self.placement, may_map=not (mapped or ranks))
-        self.placements = [self.placement]  # and then the CPU's, if a part is there
-        self.offload, self.offloaded, cpu_tensors, on_cpu = Offload(), "", None, OnCpu()
-        self.tower_room = 0  # bytes of the device
-        if demand and not mapped and _may_offload(demand.config, self.placement):
-            cpu = replace(self.placement, device=torch.device("cpu"))
-            sized = SizedWeights(files, renamed, self.placement.device)
-            graph = _graph(architecture, sized, None, None)
-            planner = Planner(graph, sized, architecture.context, [self.placement, cpu])
-            self.offload = planner.choose(demand)
-            if any(self.offload):
-                self.placements.append(cpu)
-                self.offloaded = planner.describe(self.offload)
-                self.tower_room = planner.tower_room(self.offload, demand)
-                on_cpu = planner.on_cpu(self.offload)
-                # A packed copy has every matrix, which is a waste for a few layers.
-                cpu_tensors = tensors_on(cpu, may_map=sized.share_of(on_cpu) > 0.5)
+        plan = None if mapped or not demand else self._plan(demand, architecture, files, renamed)
+        self.plan = plan
+        self.placements = [self.placement, plan.cpu] if plan else [self.placement]
+        # A packed copy has every matrix, which is a waste for a few layers.
+        cpu_tensors = tensors_on(plan.cpu, may_map=plan.cpu_share > 0.5) if plan else None
         groups, self._slots = _grouped(own, stacks, architecture.vocabulary, has_terms(files))
         self._graphs: list[Graph] = []
         self._divisions: list[Division] = []
@@ -106,17 +95,16 @@ class Model:
         cpu_held: dict[object, int] = {}
         after_layer = mapped.after_layer if mapped else None
         for common, choices in groups.items():
-            weights = Weights(tensors, partition, common, choices)
-            if cpu_tensors:
-                cpu_weights = Weights(cpu_tensors, partition, common, choices)
-                divided = DividedWeights(weights, cpu_weights, on_cpu)
-                self._graphs.append(_graph(architecture, divided, None, None))
+            if plan and cpu_tensors:
+                divided = DividedWeights(tensors, cpu_tensors, plan.on_cpu, common, choices)
+                self._graphs.append(_graph(architecture, divided))
                 self._divisions.append(Division(self._graphs[-1], divided.is_on_cpu))
-                cpu_held |= cpu_weights.held
+                held, cpu_held = held | divided.held, cpu_held | divided.cpu.held
                 tensors.unread &= cpu_tensors.unread
             else:
+                weights = Weights(tensors, partition, common, choices)
                 self._graphs.append(_graph(architecture, weights, ranks, after_layer))
-            held |= weights.held
+                held |= weights.held
         is_elsewhere = partial(
             _is_elsewhere, partition, 0 if isinstance(architecture, Trace) else architecture.layers
         )
@@ -124,8 +112,6 @@ class Model:
             tuning.tensors.check_all_read(is_elsewhere)
         unused = trace.unknown_keys if trace else tensors.unread
         report_unused(folder, [key for key in unused if not is_elsewhere(key)])
-        self._is_quantized = bool(entry)
-        self._activations = entry.get("activations") if entry else None
         self.vocabularies = [_vocabulary(each, architecture.vocabulary) for each in stacks]
         self.vocabulary = self.vocabularies[0]
         self._read_as = dict(trace.read_as) if trace else {}
@@ -148,33 +134,39 @@ class Model:
             return [(self.placement, self.graph)]
         return list(zip(self.placements, map(self._divisions[0].side, (False, True)), strict=True))
 
-    def _is_exact(self, config: EngineConfig) -> bool:
-        return (config.activations or self._activations) == "float"
+    def _precision(self, config: EngineConfig) -> Precision:
+        exact = (config.activations or self._activations) == "float"
+        return Precision(config.kv_cache_dtype, exact, self._is_quantized and not exact)
 
-    def _cache_dtype(self, config: EngineConfig) -> str:
-        """With "auto" a program may multiply in integers, which only suits a model whose layers
-        round their inputs too."""
-        rounds = self._is_quantized and not self._is_exact(config)
-        return config.kv_cache_dtype if rounds or config.kv_cache_dtype != "auto" else "float16"
+    def _plan(
+        self,
+        demand: Demand,
+        architecture: Architecture | Trace,
+        files: TensorFiles,
+        renamed: Mapping[str, str],
+    ) -> Plan | None:
+        if not demand.may_offload(device := self.placement):
+            return None
+        sized = SizedWeights(files, renamed, device.device)
+        graph, precision = _graph(architecture, sized), self._precision(demand.config)
+        return Planner(graph, sized, architecture.context, device, demand, precision).plan()
 
-    def cache_sizes(self, config: EngineConfig) -> list[CacheSizes]:
+    def cache_sizes(self, config: EngineConfig, draft: "Model | None" = None) -> list[CacheSizes]:
         """On each side."""
-        return [CacheSizes.of(graph, own, self._cache_dtype(config)) for own, graph in self.sides]
+        draft_page = draft.page_bytes(config) if draft else 0
+        return CacheSizes.of_sides(self.sides, self._precision(config), draft_page)
 
     def page_bytes(self, config: EngineConfig) -> int:
         return sum(each.page + each.window_page for each in self.cache_sizes(config))
 
     def capture(self, config: EngineConfig, capacity: Capacity) -> GraphRunnable:
-        exact = self._is_exact(config)
-        settings, own = (capacity, self._cache_dtype(config), exact), self.placement
-        divided: list[DividedProgram] = []
-        whole: list[Program] = []
-        for division in self._divisions:
-            first = next(iter(divided), None)
-            divided.append(DividedProgram(division, self.placements, *settings, first))
-        for graph in () if divided else self._graphs:
-            whole.append(own.program(graph, *settings, own.device, next(iter(whole), None)))
-        programs: Sequence[GraphRunnable] = divided or whole
+        make: Callable[..., GraphRunnable] = self.placement.capture
+        if self._divisions:
+            make = partial(DividedProgram, self.placements)
+        precision = self._precision(config)
+        first, *others = self._divisions or self._graphs
+        programs = [make(first, capacity, precision)]
+        programs += [make(each, capacity, precision, caches_of=programs[0]) for each in others]
         if not self._read_as and all(
             slot == (0, number) for number, slot in enumerate(self._slots)
         ):
@@ -192,12 +184,6 @@ def bytes_per_token(graph: Graph) -> int:
             chosen = node.op.experts[: node.inputs[1].width]
             total += sum(each.data.nbytes for expert in chosen for each in expert.matrices)
     return total
-
-
-def _may_offload(config: EngineConfig, placement: Placement) -> bool:
-    if config.offload is None:
-        return config.world_size == 1 and placement.has_own_memory
-    return config.asks_to_offload and not placement.is_cpu
 
 
 def check_split(architecture: Architecture | Trace, parts: int, stages: int) -> None:
@@ -269,8 +255,8 @@ def _grouped(
 def _graph(
     architecture: Architecture | Trace,
     w: Weights,
-    ranks: Ranks | None,
-    after_layer: Callable[[int], object] | None,
+    ranks: Ranks | None = None,
+    after_layer: Callable[[int], object] | None = None,
 ) -> Graph:
     """Stages form a ring, so that the head is with the embedding, which it may be tied to, and
     with the rank that samples."""

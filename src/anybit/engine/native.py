@@ -74,17 +74,14 @@ class _Loader:
         scheduler.short_context = model.short_context
         self._on_all_ranks(lambda: self._prepare(config, capacity))
         lockstep, place = None, str(model.placement)
-        if model.offloaded:
-            config, kernels = (
-                replace(config, offload=str(model.offload)),
-                model.placements[1].kernels,
-            )
-            place += f" The CPU runs {model.offloaded}, with the {kernels} kernels."
+        if plan := model.plan:
+            config = replace(config, offload=str(plan.offload))
+            place += f" The CPU runs {plan.description}, with the {plan.cpu.kernels} kernels."
             if asked.offload is None:
                 warnings.warn(
                     f"The model does not fit {model.placement.device}, so the CPU runs "
-                    f"{model.offloaded} ({model.offloaded_bytes / 1e9:.1f} GB), which is slower. "
-                    f"To choose, set offload, which is now '{model.offload}'.",
+                    f"{plan.description} ({model.offloaded_bytes / 1e9:.1f} GB), which is slower. "
+                    f"To choose, set offload, which is now '{plan.offload}'.",
                     stacklevel=2,
                 )
         if ranks:

@@ -2,16 +2,20 @@
 
 import math
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from anybit.backends.placement import Placement
+import torch
+
+from anybit.backends.placement import Placement, Precision
 from anybit.engine.config import EngineConfig, Offload
 from anybit.errors import InputError
 from anybit.ir.division import Division
 from anybit.ir.graph import Graph
 from anybit.ir.step import PAGE_TOKENS
+from anybit.ir.values import Matrix
 from anybit.models.offload import OnCpu, SizedWeights, layer_number
 
 # Tokens of cache, unless the config says. A short context is better than slow offloading.
@@ -28,6 +32,22 @@ class Demand(NamedTuple):
     # Loads any draft onto the device, and returns the size of its pages.
     load_draft: Callable[[Placement], int] = lambda placement: 0
 
+    def may_offload(self, placement: Placement) -> bool:
+        if self.config.offload is None:
+            return self.config.world_size == 1 and placement.has_own_memory
+        return self.config.asks_to_offload and not placement.is_cpu
+
+
+class Plan(NamedTuple):
+    """For a model that has a part on the CPU."""
+
+    offload: Offload
+    description: str
+    cpu: Placement
+    on_cpu: OnCpu
+    cpu_share: float  # of the weights
+    tower_room: int  # the device's bytes that are freed for a tower, which the cache must not take
+
 
 class CacheSizes(NamedTuple):
     """In bytes."""
@@ -37,11 +57,17 @@ class CacheSizes(NamedTuple):
     state: int
 
     @classmethod
-    def of(cls, graph: Graph, placement: Placement, kv_cache_dtype: str) -> "CacheSizes":
-        pages = [0, 0]
-        for each in graph.caches:
-            pages[bool(each.window)] += placement.program.page_bytes(each, kv_cache_dtype)
-        return cls(pages[0], pages[1], sum(4 * each.size for each in graph.states))
+    def of_sides(
+        cls, sides: Iterable[tuple[Placement, Graph]], precision: Precision, draft_page: int
+    ) -> list["CacheSizes"]:
+        """The first is the device's, which also holds all of a draft's pages."""
+        found: list[CacheSizes] = []
+        for placement, graph in sides:
+            pages = [0 if found else draft_page, 0]
+            for each in graph.caches:
+                pages[bool(each.window)] += placement.page_bytes(each, precision)
+            found.append(cls(pages[0], pages[1], sum(4 * each.size for each in graph.states)))
+        return found
 
     @classmethod
     def total(cls, sides: Sequence["CacheSizes"]) -> "CacheSizes":
@@ -59,61 +85,74 @@ def adapter_bytes(config: EngineConfig) -> int:
 
 
 class Planner:
-    """`graph` was written with `weights`, and `placements` are the device's and the CPU's."""
+    """`graph` was written with `weights`."""
 
     def __init__(
-        self, graph: Graph, weights: SizedWeights, context: int, placements: Sequence[Placement]
+        self,
+        graph: Graph,
+        weights: SizedWeights,
+        context: int,
+        device: Placement,
+        demand: Demand,
+        precision: Precision,
     ) -> None:
         self._graph, self._sizes, self._tower_bytes = graph, weights.sizes, weights.tower_bytes()
-        self._context, self._placements = context, placements
+        self._context, self._demand, self._precision = context, demand, precision
+        self._device, self._cpu = device, replace(device, device=torch.device("cpu"))
         found = [(layer_number(each.name), each.is_experts) for each in self._sizes.values()]
         self._layers = sorted({number for number, _ in found if number is not None})
         self._mixtures = sorted({n for n, is_experts in found if is_experts and n is not None})
 
-    def choose(self, demand: Demand) -> Offload:
+    def plan(self) -> Plan | None:
+        """None leaves the model whole."""
+        if not any(offload := self._choose()):
+            return None
+        share = 1 - self._bytes(self._kept(offload)) / max(1, self._bytes(self._sizes))
+        tower = self._tower_bytes if self._tower_bytes and self._fits(offload) else 0
+        return Plan(
+            offload, self._describe(offload), self._cpu, self._on_cpu(offload), share, tower
+        )
+
+    def _choose(self) -> Offload:
         """Experts go first, since a token reads few of them and they have no cache."""
-        layers, mixtures = len(self._layers), len(self._mixtures)
-        if (asked := Offload.parse(demand.config.offload)) is not None:
+        layers, mixtures, text = len(self._layers), len(self._mixtures), self._demand.config.offload
+        if (asked := Offload.parse(text)) is not None:
             if asked.experts and not mixtures:
                 raise InputError(
-                    f"offload is {demand.config.offload!r}, but this model has no experts. Use "
+                    f"offload is {text!r}, but this model has no experts. Use "
                     f"'layers:N', for the last N of its {layers} layers."
                 )
             return Offload(min(asked.experts, mixtures), min(asked.layers, layers))
         choices = [Offload(count, 0) for count in range(mixtures + 1)]
         choices += [Offload(mixtures, count) for count in range(1, layers + 1)]
-        if self._fits(choices[0], demand):
+        if self._fits(choices[0]):
             return choices[0]
-        first = bisect_left(choices, True, lo=1, key=lambda each: self._fits(each, demand))
-        return choices[min(first, len(choices) - 1)]
+        return choices[min(bisect_left(choices, True, lo=1, key=self._fits), len(choices) - 1)]
 
-    def tower_room(self, offload: Offload, demand: Demand) -> int:
-        """The bytes that offloading has freed for a tower, which the cache must leave alone."""
-        return self._tower_bytes if self._tower_bytes and self._fits(offload, demand) else 0
-
-    def on_cpu(self, offload: Offload) -> OnCpu:
+    def _on_cpu(self, offload: Offload) -> OnCpu:
         layers, mixtures = self._layers[::-1], self._mixtures[::-1]
         return OnCpu(frozenset(layers[: offload.layers]), frozenset(mixtures[: offload.experts]))
 
-    def describe(self, offload: Offload) -> str:
-        on_cpu, count = self.on_cpu(offload), len(self._layers)
+    def _kept(self, offload: Offload) -> set[Matrix]:
+        holds = self._on_cpu(offload).holds
+        return {m for m, size in self._sizes.items() if not holds(size.name, size.is_experts)}
+
+    def _bytes(self, matrices: Iterable[Matrix]) -> int:
+        return sum(self._sizes[each].bytes for each in matrices)
+
+    def _describe(self, offload: Offload) -> str:
+        on_cpu, count = self._on_cpu(offload), len(self._layers)
         parts = [f"the last {offload.layers} of {count} layers"] * bool(offload.layers)
         if experts := len(on_cpu.experts - on_cpu.layers):
             parts.append(f"the experts of {experts} {'more' if parts else f'of {count} layers'}")
         return " and ".join(parts)
 
-    def needed_bytes(self, offload: Offload, demand: Demand) -> int:
+    def needed_bytes(self, offload: Offload) -> int:
         """Of the device."""
-        config, on_cpu = demand.config, self.on_cpu(offload)
-        kept = {
-            m for m, size in self._sizes.items() if not on_cpu.holds(size.name, size.is_experts)
-        }
+        demand, config, kept = self._demand, self._demand.config, self._kept(offload)
         division = Division(self._graph, lambda matrix: matrix not in kept)
-        sides = [
-            CacheSizes.of(division.side(is_cpu), placement, config.kv_cache_dtype)
-            for is_cpu, placement in zip((False, True), self._placements, strict=True)
-        ]
-        sides[0] = sides[0]._replace(page=sides[0].page + demand.load_draft(self._placements[0]))
+        graphs = (self._device, division.side(False)), (self._cpu, division.side(True))
+        sides = CacheSizes.of_sides(graphs, self._precision, demand.load_draft(self._device))
         total = CacheSizes.total(sides)
         tokens = _OFFLOADED_CONTEXT if any(offload) else _WHOLE_CONTEXT
         least = config.kv_cache_bytes or self._least(total, config, tokens)
@@ -125,11 +164,11 @@ class Planner:
             if not config.kv_cache_bytes:  # that half must do even if loading takes a little more
                 room = max(room, 2 * cache + work)
             room += self._tower_bytes  # which alone is no cause, since no image may ever come
-        return sum(self._sizes[each].bytes for each in kept) + room + demand.adapter_bytes
+        return self._bytes(kept) + room + demand.adapter_bytes
 
-    def _fits(self, offload: Offload, demand: Demand) -> bool:
-        needed = self.needed_bytes(offload, demand)  # first, since it loads the draft
-        return needed <= self._placements[0].spare_memory(0)
+    def _fits(self, offload: Offload) -> bool:
+        needed = self.needed_bytes(offload)  # first, since it loads the draft
+        return needed <= self._device.spare_memory(0)
 
     def _least(self, sizes: CacheSizes, config: EngineConfig, default_tokens: int) -> int:
         """For one sequence."""

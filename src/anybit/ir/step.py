@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol, Self
+from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
 import numpy as np
 import torch
@@ -77,6 +77,9 @@ class GraphRunnable(Runnable, Protocol):
 class Program(GraphRunnable, Protocol):
     """A graph, with the memory of its caches."""
 
+    # Its fastest `kv_cache_dtype` that is safe for any model whose layers round their inputs.
+    fast_cache_dtype: ClassVar[str]
+
     def __init__(
         self,
         graph: Graph,
@@ -86,10 +89,7 @@ class Program(GraphRunnable, Protocol):
         device: torch.device,
         caches_of: Self | None = None,
     ) -> None:
-        """With `caches_of`, a program whose graph has the same caches, the two share them.
-
-        A `kv_cache_dtype` of "auto" is its fastest that is safe for any model.
-        """
+        """With `caches_of`, a program whose graph has the same caches, the two share them."""
 
     @staticmethod
     def dense_matrix(weight: Tensor, device: torch.device) -> Matrix:

@@ -15,8 +15,8 @@ from anybit.ir.ops import Expert
 from anybit.ir.values import Matrix, Table
 from anybit.models.experts import ExpertLayout
 from anybit.models.partition import Partition
-from anybit.models.sources import layer_name
-from anybit.models.tuning import HEAD
+from anybit.models.sources import ModelTensors, layer_name
+from anybit.models.tuning import HEAD, Tuning
 from anybit.models.weights import Weights
 
 _MIB = 2**20
@@ -30,7 +30,7 @@ class OnCpu:
     layers: frozenset[int] = frozenset()
     experts: frozenset[int] = frozenset()  # the layers of which only those are
 
-    def holds(self, name: str, is_experts: bool) -> bool:
+    def holds(self, name: str, is_experts: bool = False) -> bool:
         number = layer_number(name)
         return number in self.layers or (is_experts and number in self.experts)
 
@@ -40,18 +40,26 @@ def layer_number(name: str) -> int | None:
 
 
 class DividedWeights(Weights):
-    """Takes each matrix from the device's weights or from the CPU's."""
+    """The device's weights, which leave some matrices to `cpu`."""
 
-    def __init__(self, device: Weights, cpu: Weights, on_cpu: OnCpu) -> None:
-        vars(self).update(vars(device))  # for all that is never on the CPU
-        self._sides, self._on_cpu = (device, cpu), on_cpu
-        self._cpu_data: set[int] = set()
+    def __init__(
+        self,
+        tensors: ModelTensors,
+        cpu_tensors: ModelTensors,
+        on_cpu: OnCpu,
+        common: Sequence[Tuning],
+        choices: Sequence[Tuning | None],
+    ) -> None:
+        super().__init__(tensors, Partition(), common, choices)
+        self.cpu = Weights(cpu_tensors, self.partition, common, choices)
+        self._on_cpu = on_cpu
 
     def is_on_cpu(self, matrix: Matrix) -> bool:
-        return id(matrix.data) in self._cpu_data
+        return id(matrix.data) in self.cpu.held
 
     def whole(self, layer: str, rows: int, cols: int) -> Matrix:
-        return self._from_side(layer, lambda w: w.whole(layer, rows, cols))
+        read = self.cpu.whole if self._on_cpu.holds(layer) else super().whole
+        return read(layer, rows, cols)
 
     def matrix(
         self,
@@ -61,26 +69,18 @@ class DividedWeights(Weights):
         bias: bool = False,
         transposed: bool = False,
     ) -> Matrix:
-        return self._from_side(layer, lambda w: w.matrix(layer, rows, cols, bias, transposed))
+        read = self.cpu.matrix if self._on_cpu.holds(layer) else super().matrix
+        return read(layer, rows, cols, bias, transposed)
 
     def rearranged(
         self, layer: str, rows: int, cols: int, arrange: Callable[[Tensor], Tensor]
     ) -> Matrix:
-        return self._from_side(layer, lambda w: w.rearranged(layer, rows, cols, arrange))
+        read = self.cpu.rearranged if self._on_cpu.holds(layer) else super().rearranged
+        return read(layer, rows, cols, arrange)
 
     def experts(self, name: str, layout: ExpertLayout, hidden: int) -> list[Expert]:
-        is_on_cpu = self._on_cpu.holds(name, is_experts=True)
-        experts = self._sides[is_on_cpu].experts(name, layout, hidden)
-        if is_on_cpu:
-            self._cpu_data.update(id(each.data) for expert in experts for each in expert.matrices)
-        return experts
-
-    def _from_side(self, layer: str, read: Callable[[Weights], Matrix]) -> Matrix:
-        is_on_cpu = self._on_cpu.holds(layer, is_experts=False)
-        matrix = read(self._sides[is_on_cpu])
-        if is_on_cpu:
-            self._cpu_data.add(id(matrix.data))
-        return matrix
+        read = self.cpu.experts if self._on_cpu.holds(name, is_experts=True) else super().experts
+        return read(name, layout, hidden)
 
 
 @dataclass(frozen=True)
@@ -104,11 +104,6 @@ class SizedWeights(Weights):
         self._files, self._backend = files, backend_for(device)
         self._keys = {layer_name(key): key for key in files} | dict(renamed)
         self._nothing = torch.empty(0, device="meta")
-
-    def share_of(self, on_cpu: OnCpu) -> float:
-        sizes = self.sizes.values()
-        held = sum(each.bytes for each in sizes if on_cpu.holds(each.name, each.is_experts))
-        return held / max(1, sum(each.bytes for each in sizes))
 
     def tower_bytes(self) -> int:
         """What the first image will load: a vision tower, and the embeddings once more."""

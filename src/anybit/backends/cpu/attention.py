@@ -18,9 +18,9 @@ _STAGGER_BYTES = 256
 
 
 def _cache_type(cache: Cache, kv_cache_dtype: str) -> _native.CacheType:
-    if kv_cache_dtype != "auto":
-        return _native.CacheType[kv_cache_dtype]
-    return _native.CacheType.float16 if cache.is_latent else _native.CacheType.mixed
+    if cache.is_latent and kv_cache_dtype == "mixed":  # whose keys are its values too
+        return _native.CacheType.float16
+    return _native.CacheType[kv_cache_dtype]
 
 
 class _Pool:

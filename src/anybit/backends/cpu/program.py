@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Self, assert_never
+from typing import ClassVar, Self, assert_never
 
 import numpy as np
 import torch
@@ -36,6 +36,8 @@ _Update = tuple[Matrix, Matrix, Tensor | None]  # down, up with the shift as its
 
 
 class NativeProgram:
+    fast_cache_dtype: ClassVar[str] = "mixed"
+
     def __init__(
         self,
         graph: Graph,

@@ -104,7 +104,7 @@ class Caches:
         shape = pages * PAGE_TOKENS, cache.heads
 
         def stored(dim: int) -> Stored:
-            dtype = torch.float16 if kv_cache_dtype == "auto" else getattr(torch, kv_cache_dtype)
+            dtype = getattr(torch, kv_cache_dtype)
             scales = self._reserve(shape, torch.float32) if dtype == torch.int8 else None
             return Stored(self._reserve((*shape, dim), dtype), scales)
 

@@ -34,6 +34,7 @@ Stateful = Mapping[type[Op], Callable[..., Tensor | list[Tensor]]]
 
 
 class TorchProgram:
+    fast_cache_dtype: ClassVar[str] = "float16"
     _stateful: ClassVar[Stateful] = {**attention.OPERATIONS, **recurrent.OPERATIONS}
     _formula_type: ClassVar[type[TorchFormula]] = TorchFormula
 

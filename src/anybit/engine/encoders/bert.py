@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from anybit.backends.dispatch import backend_for
-from anybit.backends.placement import place
+from anybit.backends.placement import Precision, place
 from anybit.checkpoint.adapter import has_terms, holds_adapter
 from anybit.checkpoint.config import quantization_entry, read_json
 from anybit.checkpoint.tensors import TensorFiles, weight_files
@@ -131,8 +131,8 @@ class Bert:
         tokens = max(config.max_num_tokens, rows)
         capacity = Capacity(tokens, tokens, rows, tokens // PAGE_TOKENS + config.max_batch_size)
         exact = (config.activations or (entry or {}).get("activations")) == "float"
-        dtype = "float16" if config.kv_cache_dtype == "auto" else config.kv_cache_dtype
-        self._program = self.placement.program(graph, capacity, dtype, exact, self.placement.device)
+        precision = Precision(config.kv_cache_dtype, exact)
+        self._program = self.placement.capture(graph, capacity, precision)
 
     def run(self, batch: Sequence[Tokens]) -> Sequence[Tensor]:
         chunks: list[Chunk] = []

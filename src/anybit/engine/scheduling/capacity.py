@@ -45,10 +45,9 @@ def measure(config: EngineConfig, model: Model, draft: Model | None, neighbours:
                 f"{name} is {getattr(config, name):,}, past the context of {model.context:,} that "
                 "the engine runs this model at."
             )
-    sides = model.cache_sizes(config)
+    sides = model.cache_sizes(config, draft)
     weights = [model.weight_bytes - model.offloaded_bytes, model.offloaded_bytes]
     if draft:
-        sides[0] = sides[0]._replace(page=sides[0].page + draft.page_bytes(config))
         weights[0] += draft.weight_bytes
     total, budgets = CacheSizes.total(sides), []
     # A page is on both sides of an offloaded model, so the side that fills first sets the budget.
@@ -56,8 +55,8 @@ def measure(config: EngineConfig, model: Model, draft: Model | None, neighbours:
         spare = placement.spare_memory(held * neighbours) // neighbours
         if placement.is_cpu:  # under `ulimit -v`, unused pages count too
             spare = min(spare, free_address_space())
-        else:
-            spare -= model.tower_room
+        elif model.plan:
+            spare -= model.plan.tower_room
         if share := own.share(total) if any(total) else 1:
             budgets.append(int(spare // 2 / share))
     window = max((each.window or 0 for each in model.graph.caches), default=0)
