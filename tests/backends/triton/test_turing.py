@@ -9,10 +9,14 @@ from transformers import AutoModelForCausalLM
 
 import anybit
 from anybit.backends import conformance
+from anybit.backends.placement import Precision, place
 from anybit.backends.triton import kernels, launch
-from anybit.backends.triton.matmul import expansion
+from anybit.backends.triton.matmul import dense, expansion
 from anybit.backends.triton.program import TritonProgram
 from anybit.formats.spec import Spec
+from anybit.ir.graph import Graph
+from anybit.ir.step import Capacity
+from anybit.ir.values import Table
 
 pytestmark = pytest.mark.gpu
 TOLERANCES = {torch.float16: 2e-3, torch.float32: 2e-3}
@@ -25,13 +29,19 @@ SLOW = {"product", "grouped_product", "transposed_product", "many_tokens", "inte
 def turing(quick, monkeypatch):
     if launch.vendor() != "cuda":
         pytest.skip("needs NVIDIA's instructions")
-    usual = launch.launch
+    usual, product = launch.launch, dense.product
 
     def checked(kernel, *arguments, **settings):
         assert kernel.fn.__name__ not in SLOW
         usual(kernel, *arguments, **settings)
 
+    def like_cublas(a, b):
+        """The CPU widens both, and so takes what a GPU refuses."""
+        assert a.dtype is b.dtype is not torch.bfloat16
+        return product(a, b)
+
     monkeypatch.setattr(launch, "launch", checked)
+    monkeypatch.setattr(dense, "product", like_cublas)
     monkeypatch.setattr(launch, "nvidia_architecture", lambda device: 75)
     monkeypatch.setattr(expansion, "_ROWS", 128 if launch.INTERPRETED else expansion._ROWS)
     return quick
@@ -86,6 +96,20 @@ def test_a_bf16_matrix_is_held_in_fp16_only_if_it_fits(size, dtype, turing):
     weight = (torch.randn(8, 64) * size).bfloat16()
     held = TritonProgram.dense_matrix(weight, turing).data
     assert held.dtype is getattr(torch, dtype) and relative_error(held.cpu(), weight) < 1e-6
+
+
+@pytest.mark.parametrize(
+    ("size", "dtype"), [(1, "float32"), (1, "float16"), (1, "bfloat16"), (1e-6, "bfloat16")]
+)
+def test_the_engine_multiplies_by_float_matrices_of_every_dtype(size, dtype, turing):
+    g, placement = Graph(), place(str(turing))
+    x, weight = torch.randn(3, 64), (torch.randn(8, 64) * size).to(getattr(torch, dtype))
+    table, matrix = (TritonProgram.dense_matrix(each, turing) for each in (x, weight))
+    g.select_outputs(g.linear(g.embed(Table(table)), matrix))
+    program = placement.capture(g, Capacity(4, 4, 16, 1), Precision("auto", exact=False))
+    assert type(program) is TritonProgram
+    found = torch.tensor(program.run([([0, 1, 2], 0, [0], 2)]))
+    assert relative_error(found, x[1:].double() @ weight.double().T) < 2e-3
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -106,7 +106,7 @@ class TritonProgram(TorchProgram):
         return partial(batch_of, self._inputs, lengths, longest)
 
     def _dense_product(self, x: Tensor, weight: Tensor) -> Tensor:
-        if self._exact or (weight.dtype is torch.bfloat16 and is_turing(x.device)):
+        if self._exact or (weight.dtype is not torch.float16 and is_turing(x.device)):
             return super()._dense_product(x, weight)
         if is_turing(x.device):
             halves, steps = rounding.to_float16(x)
@@ -116,7 +116,8 @@ class TritonProgram(TorchProgram):
         return dense.product(rounded, weight.T)
 
     def _batched_product(self, x: Tensor, weights: Tensor) -> Tensor:
-        if self._exact or weights.dtype is not torch.bfloat16:  # fp16's sums could overflow
+        # In fp16, its sums could overflow.
+        if self._exact or weights.dtype is not torch.bfloat16 or is_turing(x.device):
             return super()._batched_product(x, weights)
         return (x.to(weights.dtype) @ weights.mT).float()
 
