@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import transformers as tf
@@ -66,6 +67,13 @@ def test_so_is_a_tokenizer_that_the_adapter_brings(refusal, saved, options, tmp_
     tokenizer["normalizer"] = {"type": "Lowercase"}
     (adapter / "tokenizer.json").write_text(json.dumps(tokenizer))
     assert "name for this tokenizer" in refusal(model, adapter, options)
+
+
+@pytest.mark.parametrize("options", ["--to gguf --effort fast", "--to gguf --float"])
+def test_so_is_a_disk_without_room_for_the_merged_floats(refusal, saved, options, monkeypatch):
+    free = (saved[0] / "model.safetensors").stat().st_size * 3 // 4  # which would hold the file
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=free))
+    assert "of disk" in refusal(*saved, options)
 
 
 def test_a_quantized_model_is_checked_too(refusal, quantized_llama, tiny_llama, tmp_path):

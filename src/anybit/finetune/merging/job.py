@@ -31,7 +31,7 @@ from anybit.checkpoint.staging import (
     staged_folder,
 )
 from anybit.checkpoint.summary import Summary, summarize
-from anybit.checkpoint.tensors import has_weights
+from anybit.checkpoint.tensors import has_weights, weight_files
 from anybit.conversion.convert import convert
 from anybit.engine.text.tokenizer import Tokenizer
 from anybit.errors import InputError
@@ -47,6 +47,7 @@ from anybit.integrations.transformers.quantize import quantize_to_folder
 from anybit.integrations.transformers.tokenizer import load_tokenizer
 from anybit.quantization.calibration.windows import builtin_texts, text_windows
 from anybit.quantization.config import QuantConfig
+from anybit.quantization.resources import check_disks
 from anybit.store.resolve import resolve
 from anybit.tensor import QuantizedTensor
 
@@ -172,6 +173,8 @@ def _check_before_merging(
     # The export itself gives its warnings.
     with tempfile.TemporaryDirectory(dir=scratch) as name, warnings.catch_warnings(action="ignore"):
         write_outline(outline := Path(name), source, adapter)
+        # The merged floats will lie beside the output.
+        check_disks({export.output: sum(each.stat().st_size for each in weight_files(outline))})
         try:
             if as_float:
                 from anybit.integrations.exports.gguf.exact import check_floats  # needs an extra
