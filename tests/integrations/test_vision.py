@@ -15,7 +15,7 @@ import anybit
 from anybit import Engine, EngineConfig, SamplingParams
 from anybit.engine.inputs import PromptTooLongError
 from anybit.errors import InputError, UnsupportedModelError
-from anybit.integrations.transformers import vision
+from anybit.integrations.transformers.vision import tower
 from anybit.quantization.plan import plan
 
 GREEDY = SamplingParams(max_tokens=4, temperature=0, logprobs=5, ignore_eos=True)
@@ -53,8 +53,8 @@ def engine(family):
 @pytest.fixture
 def encodings(monkeypatch):
     """Grows by one each time that a tower runs."""
-    calls, encode = [], vision.Tower._encode
-    monkeypatch.setattr(vision.Tower, "_encode", lambda *args: calls.append(1) or encode(*args))
+    calls, encode = [], tower.Tower._encode
+    monkeypatch.setattr(tower.Tower, "_encode", lambda *args: calls.append(1) or encode(*args))
     return calls
 
 
@@ -176,7 +176,7 @@ def test_mistakes_are_refused_before_the_tower_runs(engine, family, tiny_llama, 
 
 
 def test_only_the_latest_outputs_of_the_tower_are_kept(family, encodings, monkeypatch):
-    monkeypatch.setattr(vision, "_REMEMBERED_BYTES", 2 * 16 * 64 * 4)  # two images
+    monkeypatch.setattr(tower, "_REMEMBERED_BYTES", 2 * 16 * 64 * 4)  # two images
     engine = Engine.from_pretrained(family("gemma3").folder)
     for number, (seed, total) in enumerate([(0, 1), (1, 2), (0, 2), (2, 3), (0, 3), (1, 4)]):
         engine.generate([asked(str(number), picture(seed))], GREEDY)
@@ -257,7 +257,7 @@ def test_a_config_without_a_section_for_its_decoder_sees_too(family, tmp_path):
 
 @pytest.mark.parametrize("route", ["native", "eager"])
 def test_images_that_are_encoded_together_hide_no_text_between_them(route, family, monkeypatch):
-    monkeypatch.setattr(vision.Tower, "_count", lambda *_: 0)
+    monkeypatch.setattr(tower.Tower, "_count", lambda *_: 0)
     engine = Engine.from_pretrained(family("idefics3").folder, EngineConfig(route=route))
     for between in ("is a cat, and this a dog", "is a dog, and this a cat"):
         assert_agrees(engine, family("idefics3"), [asked(CAT, between, DOG, " Which is which?")])

@@ -32,7 +32,7 @@ class _LazyVision:
     def __call__(
         self, chat: ImageChat, images: Sequence[Any], check_length: Callable[[int], object]
     ) -> ImagePrompt:
-        from anybit.integrations.transformers.vision_native import NativeVision
+        from anybit.integrations.transformers.vision.native import NativeVision
 
         with self._lock:
             if self._loaded is None:

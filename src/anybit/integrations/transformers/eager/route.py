@@ -27,10 +27,10 @@ from anybit.errors import InputError, UnsupportedModelError, first_line
 from anybit.integrations.transformers.eager.modules import load_modules, weight_bytes
 from anybit.integrations.transformers.eager.program import EagerProgram
 from anybit.integrations.transformers.eager.scheduler import EagerScheduler
+from anybit.integrations.transformers.eager.tokenizer import eager_tokenizer
 from anybit.integrations.transformers.eager.traits import traits_of
-from anybit.integrations.transformers.eager_tokenizer import eager_tokenizer
 from anybit.integrations.transformers.models import check_writes_text, working_dtype
-from anybit.integrations.transformers.vision import eager_vision
+from anybit.integrations.transformers.vision.tower import eager_vision
 from anybit.nn.layers import set_activations
 
 # The sampling filters that the engine lacks.

@@ -19,14 +19,14 @@ from anybit.engine.images import ImagePrompt
 from anybit.engine.scheduling.sequence import Span
 from anybit.engine.text.tokenizer import ImageChat
 from anybit.errors import InputError, UnsupportedModelError, first_line
-from anybit.integrations.transformers.images import Inputs
 from anybit.integrations.transformers.models import (
     load_config,
     load_model,
     model_class,
     working_dtype,
 )
-from anybit.integrations.transformers.vision import Processed, Tower, sees_images
+from anybit.integrations.transformers.vision.processor import Inputs
+from anybit.integrations.transformers.vision.tower import Processed, Tower, sees_images
 from anybit.ir import ops
 from anybit.ir.attention import Attention
 from anybit.ir.graph import Graph

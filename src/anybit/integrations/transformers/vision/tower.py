@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_leaves
 from anybit.engine.images import ImagePrompt, Place, Vision
 from anybit.engine.text.tokenizer import ImageChat
 from anybit.errors import InputError
-from anybit.integrations.transformers.images import Inputs, Processor, is_pixels
+from anybit.integrations.transformers.vision.processor import Inputs, Processor, is_pixels
 
 _REMEMBERED_BYTES = 256 * 2**20  # of the tower's outputs
 _REMEMBERED_COUNTS = 1024
