@@ -107,13 +107,15 @@ int64_t ProductTasks::partner_of(int64_t tile) const {
     return tile + row_tasks_ < p_.matrix.tiles ? tile + row_tasks_ : tile;
 }
 
+// These are loads, since a core drops the prefetches that it has no room for, and GCC drops a
+// function that only prefetches.
 void ProductTasks::warm(int64_t task) const {
-    const auto fetch = [this](int64_t tile) {
-        if (is_trellis(p_.matrix)) prefetch_path_end(p_.matrix, tile);
-        prefetch_start(p_.matrix, tile);
-    };
-    fetch(one_ ? task : task % row_tasks_ * tiles_each_);
-    if (one_) fetch(partner_of(task));
+    const Matrix& m = p_.matrix;
+    const int64_t first = one_ ? task : task % row_tasks_ * tiles_each_;
+    const int64_t last = one_ ? partner_of(task) : std::min(first + tiles_each_, m.tiles) - 1;
+    const volatile uint8_t* streams[] = {tile_of(m, first), tile_of(m, last)};
+    for (int64_t at = 0; at < m.tile_bytes; at += kLineBytes)
+        for (const volatile uint8_t* stream : streams) static_cast<void>(uint8_t{stream[at]});
 }
 
 void ProductTasks::compute(int64_t task) const {

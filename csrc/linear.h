@@ -20,7 +20,7 @@ class ProductTasks {
     void prepare(int64_t token) const;
     int64_t compute_tasks() const { return row_tasks_ * token_tasks_; }
     void compute(int64_t task) const;
-    // A task prefetches for the one after it. This does so for a thread's first.
+    // Reads a task's weights into this core's cache.
     void warm(int64_t task) const;
 
   private:

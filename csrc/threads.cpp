@@ -59,6 +59,9 @@ struct Team {
     alignas(64) std::atomic<uint64_t> claimed{0};  // phases in which it has no task left to take
 };
 
+// In one wait, since more tasks' weights may push the first out of L2.
+constexpr int64_t kMostWarmed = 8;
+
 // Between cores that share no cache, a line takes as long to move as a small task takes to run. So
 // whoever ends a phase goes straight on, and also runs the phases of one task that follow it.
 struct Region {
@@ -122,16 +125,18 @@ struct Region {
         return false;
     }
 
-    void warm_from(size_t index, int64_t thread) const {
-        while (index < phases.size() && phases[index].tasks <= 1) ++index;
-        if (index < phases.size() && phases[index].warm)
-            phases[index].warm(phases[index].tasks * thread / int64_t(cursors.size()));
+    // Memory would idle while one thread runs a phase or ends its last task. So until `tasks` are
+    // finished, the others read the start of their own shares.
+    void warm_until(int64_t tasks, const Phase& phase, int64_t thread) const {
+        const int64_t threads = int64_t(cursors.size()), first = phase.tasks * thread / threads;
+        const int64_t end = std::min(first + kMostWarmed, phase.tasks * (thread + 1) / threads);
+        for (int64_t task = first; task < end && finished.load(std::memory_order_relaxed) < tasks;)
+            phase.warm(task++);
     }
 
     void work(int64_t thread) {
         const int64_t team_count = int64_t(teams.size());
         int64_t end = 0;
-        warm_from(0, thread);
         bool ended_last = !started.exchange(true, std::memory_order_relaxed);
         for (uint64_t index = 0; index < phases.size(); ++index) {
             const Phase& phase = phases[index];
@@ -140,11 +145,11 @@ struct Region {
                 if (phase.tasks && ended_last) phase.run(0), finish(1, end);
                 continue;
             }
+            if (!ended_last && phase.warm) warm_until(end - phase.tasks, phase, thread);
             if (!ended_last && !wait_for(end - phase.tasks)) return;
             ended_last = false;
             for (int64_t hop = 0; hop < team_count && !ended_last; ++hop)
                 ended_last = help((thread / kTeamThreads + hop) % team_count, thread, index, end);
-            warm_from(index + 1, thread);
         }
     }
 };

@@ -18,7 +18,7 @@ void set_parallel_for(ParallelFor parallel_for);
 struct Phase {
     int64_t tasks;
     std::function<void(int64_t task)> run;
-    // Optional. Prefetches what a task will read, while earlier phases may still be running.
+    // Optional. Fetches what a task will read, while earlier phases may still be running.
     std::function<void(int64_t task)> warm = nullptr;
 };
 

@@ -189,12 +189,6 @@ class Prefetcher {
     uintptr_t next_, stride_;
 };
 
-// What the Prefetcher of the tile before would have asked for.
-ANYBIT_INLINE void prefetch_start(const Matrix& m, int64_t tile) {
-    const uintptr_t start = reinterpret_cast<uintptr_t>(tile_of(m, tile));
-    for (int64_t at = 0; at < m.codes_at + prefetch_bytes; at += kLineBytes) prefetch(start + at);
-}
-
 // Adds the bias to one token's results for a tile, and stores the rows that exist.
 template <class I, class P>
 ANYBIT_INLINE void store_tile(const P& p, int64_t tile, int64_t token, const float* results) {
