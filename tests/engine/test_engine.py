@@ -247,6 +247,25 @@ def test_ctrl_c_leaves_the_engine_usable(load, monkeypatch, by_signal):
     assert is_idle(engine) and engine.generate(PROMPTS, RANDOM) == expected
 
 
+def test_ctrl_c_waits_for_one_step_only(load, monkeypatch):
+    engine = load()
+    core, before = engine.core, engine.core.steps
+
+    def interrupt(seconds):
+        if core.steps == before + 2:
+            signal.raise_signal(signal.SIGINT)
+
+    monkeypatch.setattr(core.scheduler, "observe", interrupt)
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            engine.generate([1, 2], SamplingParams(max_tokens=20, ignore_eos=True))
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    assert core.steps == before + 3 and is_idle(engine)
+
+
 def test_a_tensor_of_ids_is_a_batch(load):
     assert load().generate(torch.tensor([[1, 2], [3, 4]]), GREEDY) == load().generate(
         [[1, 2], [3, 4]], GREEDY

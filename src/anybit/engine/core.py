@@ -11,6 +11,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from types import FrameType
 from typing import cast
 
 import torch
@@ -93,7 +94,8 @@ class Core:
             if not request.finish_reason:
                 request.cancelled = True
                 self._inbox.append(request)
-        self._try_turn(lambda: None)
+        with interrupts_deferred():
+            self._try_turn(lambda: None)
         self._has_work.set()
 
     def step(self) -> bool:
@@ -101,13 +103,11 @@ class Core:
 
         If it raises, every request that was submitted has failed, and the core is empty.
         """
-        if has_stepped := self._try_turn(self._step):
-            self._notify()
-        return has_stepped
+        return self._step_until(lambda: True)
 
     def run_until(self, done: Callable[[], object]) -> None:
         while not done():
-            if not self.step():
+            if not self._step_until(done):
                 with self._turn:
                     if self._busy and not done():
                         self._turn.wait()
@@ -215,23 +215,32 @@ class Core:
             self.scheduler.distrust(())  # since this writes to the first page and slot
             self.program.run([([0], 0, [0], 1)], [0])
 
+    def _step_until(self, done: Callable[[], object]) -> bool:
+        """Runs one step or more. False if it stopped for want of a turn."""
+        with interrupts_deferred() as interrupts:  # for each step, it would slow a small model
+            while self._try_turn(self._step):
+                self._notify()
+                if interrupts or done():
+                    return True
+        return False
+
     def _try_turn(self, action: Callable[[], None]) -> bool:
-        with interrupts_deferred():
+        """On the main thread, interrupts must be deferred."""
+        with self._turn:
+            if self._busy or self.failure:
+                return False
+            self._busy = threading.get_ident()
+        try:
+            self._read_inbox()
+            action()
+            self._read_inbox()
+        except BaseException as error:  # a step broke off, so its bookkeeping is unsound
+            self._fail_all(f"The engine's step failed: {first_line(error)}")
+            raise
+        finally:
             with self._turn:
-                if self._busy or self.failure:
-                    return False
-                self._busy = threading.get_ident()
-            try:
-                self._read_inbox()
-                action()
-                self._read_inbox()
-            except BaseException as error:  # a step broke off, so its bookkeeping is unsound
-                self._fail_all(f"The engine's step failed: {first_line(error)}")
-                raise
-            finally:
-                with self._turn:
-                    self._busy = 0
-                    self._turn.notify_all()
+                self._busy = 0
+                self._turn.notify_all()
         return True
 
     def _read_inbox(self) -> None:
@@ -322,16 +331,17 @@ def _chunk(work: Work, guesses: list[int], given: list[Tensor]) -> Chunk:
 
 
 @contextmanager
-def interrupts_deferred() -> Iterator[None]:
-    """Ctrl-C waits for the end of the step, so that it spoils no other request."""
-    handler = signal.getsignal(signal.SIGINT)
-    if threading.current_thread() is not threading.main_thread() or not callable(handler):
-        yield
+def interrupts_deferred() -> Iterator[list[FrameType | None]]:
+    """Ctrl-C waits for the end of the step, so that it spoils no other request. Yields a list of
+    the interrupts that wait."""
+    pending: list[FrameType | None] = []
+    is_main = threading.current_thread() is threading.main_thread()
+    if not is_main or not callable(handler := signal.getsignal(signal.SIGINT)):
+        yield pending
         return
-    pending = []
     signal.signal(signal.SIGINT, lambda number, frame: pending.append(frame))
     try:
-        yield
+        yield pending
     finally:
         signal.signal(signal.SIGINT, handler)
     if pending:
