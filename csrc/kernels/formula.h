@@ -87,9 +87,9 @@ void apply(Function function, const float* const* operands, float* out, int64_t 
         case Function::kDiv:
             return binary([](F a, F b) { return I::div(a, b); });
         case Function::kMin:  // a NaN on either side spreads
-            return binary([](F a, F b) -> F { return (a < b) | (a != a) ? a : b; });
+            return binary([](F a, F b) -> F { return ((a < b) | (a != a)) ? a : b; });
         case Function::kMax:
-            return binary([](F a, F b) -> F { return (a > b) | (a != a) ? a : b; });
+            return binary([](F a, F b) -> F { return ((a > b) | (a != a)) ? a : b; });
         case Function::kGreater:
             return binary([&](F a, F b) -> F { return a > b ? one : zero; });
         case Function::kEqual:
