@@ -107,4 +107,6 @@ def test_calibration_grows_with_the_width_and_less_of_it_runs_backward_in_a_larg
         small, large = nn.Linear(1536, 576), nn.Sequential(nn.Linear(14336, 200_000))
     assert sources.statistics_tokens(small, "balanced") == 16_384
     assert sources.statistics_tokens(large, "balanced") == 35_840
-    assert [sources.measured_windows(each, 70) for each in (small, large)] == [70, 14]
+    assert sources.statistics_tokens(large, "best") == 49_152
+    assert sources.measured_windows(small, 70, "balanced") == 70
+    assert [sources.measured_windows(large, 70, each) for each in ("balanced", "best")] == [14, 35]

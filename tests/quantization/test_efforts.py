@@ -42,10 +42,11 @@ def same_weights(first, second):
     return ours.keys() == theirs.keys() and all(ours[key].equal(theirs[key]) for key in ours)
 
 
-def test_each_effort_is_more_accurate_than_the_last(tiny_llama):
+@pytest.mark.parametrize("format", ["any2", pytest.param("trellis2", marks=pytest.mark.slow)])
+def test_each_effort_is_more_accurate_than_the_last(tiny_llama, format):
     original = load_model(tiny_llama)
     fast, balanced, best = (
-        divergence(load_model(tiny_llama, quantize=QuantConfig("any2", effort=effort)), original)
+        divergence(load_model(tiny_llama, quantize=QuantConfig(format, effort=effort)), original)
         for effort in ("fast", "balanced", "best")
     )
     assert best < balanced < fast

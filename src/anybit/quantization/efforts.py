@@ -32,7 +32,12 @@ from anybit.quantization.calibration.windows import (
     window_size,
 )
 from anybit.quantization.config import QuantConfig
-from anybit.quantization.distil.training import distil, held_out_count, is_worth_distilling
+from anybit.quantization.distil.training import (
+    distil,
+    distilling_tokens,
+    held_out_count,
+    is_worth_distilling,
+)
 from anybit.quantization.plan import Target, check_weights, other_tensors, report_large_floats
 from anybit.quantization.resources import check_resources
 from anybit.quantization.rounding.attention_sinks import match_sinks
@@ -46,7 +51,7 @@ from anybit.quantization.workspace import Fingerprint, Workspace, unfinished_byt
 from anybit.quantization.writer import Writer
 
 # Raise it when a step's file changes its meaning, so that older workspaces are left alone.
-_WORKSPACE_VERSION = 3
+_WORKSPACE_VERSION = 4
 
 # The targets with their final grids, and their parts, which are fitted or read one at a time.
 _Result = tuple[Sequence[Target], Iterator[Parts]]
@@ -138,13 +143,14 @@ def _calibrated(
     proxy = ProxyModel(targets, workspace)
 
     if source.prompts:
-        tokens = statistics_tokens(model, effort) - len(source.batches) * window_size(model)
-        windows = sample_windows(model, proxy, source.prompts, max(tokens, 1), samplers)
-        batches = interleaved(as_batches(model, windows), source.batches)
+        written = source.batches[: source.statistics_batches]
+        tokens = statistics_tokens(model, effort) - len(written) * window_size(model)
+        sampled = sample_windows(model, proxy, source.prompts, max(tokens, 1), samplers)
+        batches = interleaved(as_batches(model, sampled), written)
     else:
         unseen = held_out_count(len(source.batches)) if effort == "best" else 0
         batches = source.batches[: min(source.statistics_batches, len(source.batches) - unseen)]
-    count = measured_windows(model, len(batches)) if is_causal_text else len(batches)
+    count = measured_windows(model, len(batches), effort) if is_causal_text else len(batches)
     measured, unmeasured = batches[:count], batches[count:]
     if is_causal_text:
         measured += opening_batches(measured)
@@ -166,8 +172,12 @@ def _calibrated(
     if effort == "best" and is_worth_distilling(targets):
         batches = source.batches
         if source.prompts:
-            windows = sample_windows(model, proxy, source.prompts, TOKENS["best"][1], samplers)
-            batches = as_batches(model, windows)
+            # Fresh text, since the rounding's errors are smaller on what it was fitted to.
+            count = max(1, distilling_tokens(targets) // window_size(model))
+            written = batches[source.statistics_batches :][: count * 4 // 5]
+            tokens = (len(sampled) + count - len(written)) * window_size(model)
+            more = sample_windows(model, proxy, source.prompts, tokens, samplers)[len(sampled) :]
+            batches = interleaved(as_batches(model, more), written)
         result = distil(model, targets, result, proxy, batches, f"distilled-{Fingerprint(steps)}")
     return targets, map(result, targets)
 

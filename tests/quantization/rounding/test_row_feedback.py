@@ -3,10 +3,12 @@ import sys
 
 import pytest
 import torch
+from torch import nn
 
 from anybit.formats import Scheme
-from anybit.quantization.plan import grid_for
+from anybit.quantization.plan import Target, grid_for
 from anybit.quantization.rounding.row_feedback import (
+    block_size,
     output_covariance,
     plan_row_feedback,
     round_with_row_feedback,
@@ -24,8 +26,9 @@ def gradients(rows, directions, seed=0):
 
 
 def plan(batches, weight):
+    size = min(128, -(-len(weight) // 16) * 16)
     return plan_row_feedback(
-        torch.stack([output_covariance(each, COLS) for each in batches]), weight
+        torch.stack([output_covariance(each, size) for each in batches]), weight
     )
 
 
@@ -47,6 +50,19 @@ def test_it_lowers_the_cost_on_unseen_gradients_as_much_as_it_says(format, rows)
     assert feedback.cost < 0.6
     assert cost(feedback) / cost(None) == pytest.approx(feedback.cost, abs=0.15)
     assert sum(counts) == 2 * weight.numel()
+
+
+@pytest.mark.parametrize(
+    ("name", "cols", "sizes"),
+    [
+        ("q_proj", 4096, [128, 128, 128]),
+        ("o_proj", 4096, [128, 256, 2048]),
+        ("down_proj", 14336, [1024, 1024, 2048]),
+    ],
+)
+def test_blocks_of_the_residual_stream_grow_with_the_tokens(name, cols, sizes):
+    target = Target({f"layers.0.{name}": nn.Linear(cols, 4096, device="meta")}, None)
+    assert [block_size(target, tokens) for tokens in (0, 4096, 65536)] == sizes
 
 
 def test_gradients_that_do_not_correlate_get_no_feedback():

@@ -63,15 +63,16 @@ def statistics_tokens(model: nn.Module, effort: str) -> int:
         (each.in_features for each in model.modules() if isinstance(each, nn.Linear)), default=0
     )
     tokens = min(max(least, round(_TOKENS_FOR_A_COLUMN * widest)), 4 * least)
-    return max(tokens, min(2 * least, TOKENS["best"][1] // 3)) if effort == "best" else tokens
+    return max(tokens, min(3 * least, TOKENS["best"][1] // 3)) if effort == "best" else tokens
 
 
-def measured_windows(model: nn.Module, count: int) -> int:
+def measured_windows(model: nn.Module, count: int, effort: str) -> int:
     """How many of them also run backward, which makes them several times as dear."""
     if any("experts" in name.split(".") for name, _ in model.named_modules()):
         return count  # each expert sees few tokens as it is
     weights = sum(each.numel() for each in model.parameters())
-    return min(count, max(-(-count // 5), _MEASURED_WORK // weights // windows.window_size(model)))
+    least = -(-count // (2 if effort == "best" else 5))
+    return min(count, max(least, _MEASURED_WORK // weights // windows.window_size(model)))
 
 
 def writes_text(model: nn.Module) -> bool:
@@ -123,12 +124,7 @@ def _names_a_file(calibration: object) -> bool:
 def _builtin(model: nn.Module, tokenizer: Any, effort: str) -> Source:
     has_text = tokenizer is not None and windows.reads_text(model)
     if has_text and effort != "fast" and writes_text(model):
-        prompts = [windows.encode(tokenizer, each) for each in windows.builtin_prompts(tokenizer)]
-        size = windows.prompt_size(model)
-        # Written text is cheaper than the model's own, and has more of what surprises the model.
-        passages = windows.builtin_windows(model, tokenizer, TOKENS["balanced"][1] * 3 // 4)
-        prompts = [each[-size:] for each in prompts if each]
-        return Source(windows.as_batches(model, passages), prompts, is_given=False)
+        return _passages_and_prompts(model, tokenizer, effort)
     lack = "has no tokenizer" if writes_text(model) else "cannot write its own calibration text"
     if effort == "best":
         raise InputError(f"This model {lack}, so effort 'best' needs `calibration`. Give some.")
@@ -142,6 +138,18 @@ def _builtin(model: nn.Module, tokenizer: Any, effort: str) -> Source:
         return Source(is_given=False)
     cut = windows.text_windows(model, tokenizer, windows.builtin_texts(tokenizer))
     return Source(windows.as_batches(model, cut), is_given=False)
+
+
+def _passages_and_prompts(model: nn.Module, tokenizer: Any, effort: str) -> Source:
+    """Written text is cheaper than the model's own, and has more of what surprises the model. Its
+    own is closer to its chats, and makes up about a third."""
+    prompts = [windows.encode(tokenizer, each) for each in windows.builtin_prompts(tokenizer)]
+    prompts = [each[-windows.prompt_size(model) :] for each in prompts if each]
+    tokens, at_once = statistics_tokens(model, effort), TOKENS["balanced"][1] // 2
+    written = max(at_once * 3 // 2, tokens - at_once * max(1, round(tokens / 3 / at_once)))
+    most = TOKENS[effort][1] if effort == "best" else written
+    batches = windows.as_batches(model, windows.builtin_windows(model, tokenizer, most))
+    return Source(batches, prompts, -(-written // windows.window_size(model)), is_given=False)
 
 
 def _from_prompt(model: nn.Module, tokenizer: Any, prompt: Example, effort: str) -> Source:

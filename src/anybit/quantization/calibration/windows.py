@@ -5,7 +5,7 @@ import inspect
 import math
 import random
 import tomllib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from importlib import resources
 from itertools import islice
 from typing import Any
@@ -22,6 +22,7 @@ from anybit.errors import InputError
 _WINDOW = 512
 _OPENING = 8  # tokens
 _OPENINGS_FOR_A_WINDOW = 8
+_PASSAGES = "mixed", "reference", "everyday", "code"
 _PIECE_CHARACTERS = 2**12  # a long file is tokenized piece by piece, only as far as needed
 
 
@@ -43,8 +44,9 @@ def builtin_texts(tokenizer: Any) -> list[str]:
 
 
 def builtin_windows(model: nn.Module, tokenizer: Any, limit: int) -> list[Tensor]:
-    """Of varied passages, which have about 12,000 tokens."""
-    ids = encode(tokenizer, "\n\n".join(_resource("passages.toml")["passages"]))
+    """Of varied passages, which have about 69,000 tokens. A higher limit only adds windows."""
+    mixed, *kinds = (_resource(f"passages/{name}.toml")["passages"] for name in _PASSAGES)
+    ids = encode(tokenizer, "\n\n".join(mixed + interleaved(*kinds)))
     return _windows(model, tokenizer, ids, limit)
 
 
@@ -135,6 +137,12 @@ def as_batches(model: nn.Module, windows: Iterable[Tensor]) -> list[Any]:
         named = {name: value for name, value in inputs.items() if name in takes}
         batches.append(named if "input_ids" in named else window[None])
     return batches
+
+
+def count_tokens(batch: Any) -> int:
+    """Zero for a batch that is no text."""
+    ids = batch.get("input_ids") if isinstance(batch, Mapping) else None
+    return ids.numel() if isinstance(ids, Tensor) else 0
 
 
 def interleaved(*lists: Sequence[Any]) -> list[Any]:

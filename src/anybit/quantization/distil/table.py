@@ -5,11 +5,17 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from anybit.formats.codes import unpack_codes
+from anybit.formats.spec import Spec
 from anybit.quantization.distil.trainable import Trainable
+from anybit.quantization.rounding.format_grid import spec_of
 from anybit.quantization.statistics.float32 import for_statistics
 
 
 class TrainableTable(Trainable):
+    @property
+    def spec(self) -> Spec:
+        return spec_of(self.target.grid, self.target.shape)
+
     def first_latents(self) -> dict[str, Tensor]:
         kind, parts = self.spec.kind, self.start
         scales = parts["scales"].float()
@@ -24,6 +30,9 @@ class TrainableTable(Trainable):
         if self.spec.offsets:
             latents["offsets"] = parts["offsets"].float()
         return latents
+
+    def follow_latents(self) -> None:
+        self.weight = self.target.as_weight(self.parts())
 
     def add_product_gradient(self, x: Tensor, gradient: Tensor) -> None:
         parts, x, gradient = self.parts(), for_statistics(x), for_statistics(gradient)
@@ -76,4 +85,6 @@ class TrainableTable(Trainable):
                 1, codes, of_levels
             )
         for name, gradient in found.items():
-            self.gradient(name)[rows] += gradient
+            total = self.latents[name].grad
+            assert total is not None
+            total[rows] += gradient

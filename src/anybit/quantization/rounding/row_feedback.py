@@ -5,6 +5,7 @@ the gradient at the layer's output (YAQA; Tseng et al., 2025). Queries and keys 
 few directions of a head change its scores. The covariance is kept for blocks of neighbouring rows.
 """
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -16,8 +17,10 @@ from anybit.quantization.plan import Target
 from anybit.quantization.rounding.grid import Grid, Objective, put_rows, round_matrix
 from anybit.quantization.statistics.float32 import for_statistics
 
-# Rows that correlate lie within one head, or all over the residual stream that an MLP writes to.
-_BLOCK, _BLOCK_IF_WIDE = 128, 1024
+# Rows that correlate lie within one head, or all over the residual stream.
+_BLOCK, _BLOCK_IF_WIDE, _LARGEST_BLOCK = 128, 1024, 2048
+_TOKENS_FOR_A_ROW = 12  # of a block, or its covariance is mostly noise
+_ATTENTION_OUTPUT = re.compile(r"(^|\.)(o_proj|out_proj|c_proj|dense|wo|o)\.weight$")
 _STEPS = 16
 _DAMPING = 0.5  # of the diagonal
 # Of the cost without it, on unseen batches. A GPU takes as long for a step as for all rows.
@@ -31,11 +34,19 @@ def may_gain(target: Target) -> bool:
     return _STEPS <= rows <= _TALLEST * cols and "experts" not in target.key.split(".")
 
 
-def output_covariance(gradient: Tensor, cols: int) -> Tensor:
-    """[tokens, rows] to [blocks, rows, rows]. A token counts by its gradient's size, not by the
+def block_size(target: Target, tokens: int) -> int:
+    """Of the covariance, when the gradients of so many tokens go into it."""
+    rows, cols = target.shape
+    size = _BLOCK_IF_WIDE if cols >= 2 * rows else _BLOCK
+    if cols >= 2 * rows or _ATTENTION_OUTPUT.search(target.key):
+        while size < _LARGEST_BLOCK and tokens >= 2 * size * _TOKENS_FOR_A_ROW:
+            size *= 2
+    return min(size, -(-rows // _STEPS) * _STEPS)
+
+
+def output_covariance(gradient: Tensor, size: int) -> Tensor:
+    """[tokens, rows] to [blocks, size, size]. A token counts by its gradient's size, not by the
     square, or a few would decide it all."""
-    rows = gradient.shape[1]
-    size = min(_BLOCK_IF_WIDE if cols >= 2 * rows else _BLOCK, -(-rows // _STEPS) * _STEPS)
     scaled = for_statistics(gradient * gradient.norm(dim=1, keepdim=True).add(1e-30).rsqrt())
     blocks = _in_blocks(scaled.T, size)
     return (blocks @ blocks.mT).float()

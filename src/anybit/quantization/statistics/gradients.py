@@ -115,11 +115,12 @@ class GradientRun(Float32Run):
                 vars(block).pop("forward")
                 vars(block).update({"forward": forward} if forward else {})
 
-    def backward(self, output: Tensor, gradient: Tensor) -> None:
+    def backward(self, output: Tensor, gradient: Tensor, leaves: Sequence[Tensor] = ()) -> None:
+        """Adds to the `grad` of the leaves, and of no parameter."""
         try:
             if output.requires_grad:
                 with self.evaluating():
-                    torch.autograd.grad(output, self._anchor, gradient, allow_unused=True)
+                    torch.autograd.backward(output, gradient, inputs=[self._anchor, *leaves])
         except RuntimeError as error:
             raise_if_accident(error)
             raise InputError(

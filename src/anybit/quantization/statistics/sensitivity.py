@@ -19,9 +19,9 @@ from torch import Tensor, nn
 
 from anybit.backends.cpu.memory import release_freed_memory
 from anybit.progress import progress
-from anybit.quantization.calibration.windows import Openings
+from anybit.quantization.calibration.windows import Openings, count_tokens
 from anybit.quantization.plan import Target
-from anybit.quantization.rounding.row_feedback import may_gain, output_covariance
+from anybit.quantization.rounding.row_feedback import block_size, may_gain, output_covariance
 from anybit.quantization.statistics.float32 import in_cache_slices, prediction, product, unpadded
 from anybit.quantization.statistics.gradients import GradientRun, OnGradient
 from anybit.quantization.statistics.proxy_model import ProxyModel
@@ -101,7 +101,7 @@ class Sensitivity:
 
 class _SensitivityRun(GradientRun):
     def __init__(
-        self, model: nn.Module, targets: Sequence[Target], proxy: ProxyModel | None
+        self, model: nn.Module, targets: Sequence[Target], proxy: ProxyModel | None, tokens: int
     ) -> None:
         super().__init__(
             model,
@@ -112,7 +112,9 @@ class _SensitivityRun(GradientRun):
             offload=any(target.load for target in targets),
         )
         self.sums = Sums()
-        self._with_outputs = {each.key for each in targets if proxy and may_gain(each)}
+        self._blocks = {
+            each.key: block_size(each, tokens) for each in targets if proxy and may_gain(each)
+        }
         self._calls: list[tuple[str, Tensor]] = []  # of this batch, with their token weights
         self._index = 0
 
@@ -149,8 +151,8 @@ class _SensitivityRun(GradientRun):
             rows.addmv_(squares.T, inputs.sum(1))
         self.sums.add(f"{key} columns", columns)
         self.sums.add(f"{key} rows", rows)
-        if key in self._with_outputs:
-            covariance = output_covariance(gradient, x.shape[1])
+        if key in self._blocks:
+            covariance = output_covariance(gradient, self._blocks[key])
             self.sums.add(f"{key} outputs {self._index % 2}", covariance)
 
     def _add_lookup(self, target: Target, indices: Tensor, gradient: Tensor) -> None:
@@ -169,8 +171,8 @@ def measure_sensitivity(
     unmeasured: int = 0,
 ) -> dict[str, Sensitivity]:
     """With a proxy it runs on that, and can resume. Hessians will see `unmeasured` more batches."""
-    run, workspace = _SensitivityRun(model, targets, proxy), proxy.workspace if proxy else None
-    sums = run.sums
+    run = _SensitivityRun(model, targets, proxy, sum(map(count_tokens, batches)))
+    sums, workspace = run.sums, proxy.workspace if proxy else None
     if workspace and workspace.has(_STEP):
         for name, stored in workspace.read(_STEP).items():
             sums.add(name, stored)
