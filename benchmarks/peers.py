@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from anybit.backends.cpu.threads import thread_count
+from anybit.checkpoint.staging import staged_file
 from anybit.store.resolve import resolve
 
 GGUF_TYPES = ("IQ2_M", "Q2_K", "IQ3_XXS", "Q3_K_M", "IQ4_XS", "Q4_0", "Q4_K_M")
@@ -42,23 +43,17 @@ def gguf_file(
     path = Path(f"{stem}-imatrix-{kind}.gguf" if importance_text else f"{stem}-{kind}.gguf")
     if not half.exists() and not path.exists():
         script = peer / "llama.cpp/convert_hf_to_gguf.py"
-        run(
-            sys.executable,
-            script,
-            resolve(model).fetch(),
-            "--outtype",
-            "f16",
-            "--outfile",
-            half,
-            *options,
-        )
+        source = resolve(model).fetch()
+        with staged_file(half) as partial:
+            run(sys.executable, script, source, "--outtype", "f16", "--outfile", partial, *options)
     if importance_text and not matrix.exists():
         sizes = "-c", 512, "--chunks", _IMPORTANCE_WINDOWS, "--no-ppl", "-t", thread_count()
         files = "-m", half, "-f", importance_text, "-o", matrix
         run(peer / "build/bin/llama-imatrix", *files, *sizes)
     if not path.exists():
         weighting = ("--imatrix", matrix) if importance_text else ()
-        run(peer / "build/bin/llama-quantize", *weighting, half, path, kind)
+        with staged_file(path) as partial:  # or an interrupted file would pass for the peer's
+            run(peer / "build/bin/llama-quantize", *weighting, half, partial, kind)
     return path
 
 

@@ -17,6 +17,7 @@ from anybit import QuantConfig
 from anybit.integrations.transformers.models import load_model
 from anybit.integrations.transformers.quantize import quantize_to_folder
 from anybit.measure.accuracy import logits_of, score
+from anybit.quantization import efforts
 from anybit.quantization.calibration import sampling
 from anybit.quantization.plan import Target
 from anybit.quantization.statistics import hessians
@@ -218,6 +219,20 @@ def test_best_distils_only_what_it_can_train(monkeypatch, format, distils):
     config = QuantConfig(format, effort="best", overrides={"1": "any4"})
     anybit.quantize(model, config, calibration=list(torch.randn(4, 99, 64)))
     assert bool(runs) == distils
+
+
+@pytest.mark.slow
+def test_best_distils_on_other_text_than_the_rounding_saw(tiny_llama, monkeypatch):
+    texts, collect = [], efforts.collect_hessians
+
+    def note(batches):
+        texts.append({tuple(each["input_ids"][0].tolist()) for each in batches})
+
+    monkeypatch.setattr(efforts, "collect_hessians", lambda *a: note(a[2]) or collect(*a))
+    monkeypatch.setattr(efforts, "distil", lambda *a: note(a[4]) or a[2])
+    load_model(tiny_llama, quantize=QuantConfig("trellis3", effort="best"))
+    rounded_on, distilled_on = texts
+    assert len(distilled_on) >= 16 and not rounded_on & distilled_on
 
 
 def test_without_any_calibration_balanced_warns_and_best_refuses():

@@ -101,12 +101,13 @@ def quantize_targets(
 
 
 def check_room(
-    model: nn.Module, targets: Sequence[Target], config: QuantConfig, writer: Writer
+    model: nn.Module, targets: Sequence[Target], config: QuantConfig, writer: Writer, beside: int
 ) -> None:
-    """Refuses a budget, memory or disk that `quantize_targets` would find too small."""
+    """Refuses a budget, memory or disk that `quantize_targets` would find too small, once
+    `beside` more bytes lie next to the output."""
     budget = Budget(model, targets, config, writer) if config.has_budget else None
     size = _file_bytes(targets, budget, writer)
-    check_resources(model, targets, config.effort, size, writer, unfinished_bytes())
+    check_resources(model, targets, config.effort, size, writer, unfinished_bytes(), beside)
 
 
 def _fast(

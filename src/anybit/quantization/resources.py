@@ -49,8 +49,10 @@ def check_resources(
     result_bytes: int,
     writer: Writer,
     kept_bytes: int,
+    beside: int = 0,
 ) -> None:
-    """`kept_bytes` of the workspace are there from an interrupted run."""
+    """`kept_bytes` of the workspace are there from an interrupted run. As many bytes as `beside`
+    are still to be written next to the output."""
     on_disk = [target.parameter.nbytes for target in targets if target.load]
     # A result that replaces floats in memory frees more than it takes.
     held = result_bytes if (on_disk and writer.output is None) or effort == "best" else 0
@@ -58,7 +60,7 @@ def check_resources(
     if targets[0].parameter.is_cpu:
         advice = "Use a smaller model or format." if effort == "fast" else "Use a lower effort."
         check_memory(max(held, working, *on_disk), advice)
-    needs = {} if writer.output is None else {writer.output: result_bytes}
+    needs = {} if writer.output is None else {writer.output: result_bytes + beside}
     if effort != "fast":
         proxy = sum(PROXY_GRID.spec(target.shape).stored_bytes for target in targets)
         hessians = sum(target.shape[1] ** 2 for target in targets)  # half, in fp16

@@ -69,11 +69,11 @@ def test_so_is_a_tokenizer_that_the_adapter_brings(refusal, saved, options, tmp_
     assert "name for this tokenizer" in refusal(model, adapter, options)
 
 
-@pytest.mark.parametrize("options", ["--to gguf --effort fast", "--to gguf --float"])
-def test_so_is_a_disk_without_room_for_the_merged_floats(refusal, saved, options, monkeypatch):
-    free = (saved[0] / "model.safetensors").stat().st_size * 3 // 4  # which would hold the file
+@pytest.mark.parametrize(("options", "room"), [("--effort fast", 1.05), ("--float", 0.75)])
+def test_so_is_a_disk_too_small_for_floats_and_file(refusal, saved, options, room, monkeypatch):
+    free = int((saved[0] / "model.safetensors").stat().st_size * room)  # which would hold the file
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=free))
-    assert "of disk" in refusal(*saved, options)
+    assert "of disk" in refusal(*saved, f"--to gguf {options}")
 
 
 def test_a_quantized_model_is_checked_too(refusal, quantized_llama, tiny_llama, tmp_path):

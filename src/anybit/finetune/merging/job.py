@@ -174,14 +174,15 @@ def _check_before_merging(
     with tempfile.TemporaryDirectory(dir=scratch) as name, warnings.catch_warnings(action="ignore"):
         write_outline(outline := Path(name), source, adapter)
         # The merged floats will lie beside the output.
-        check_disks({export.output: sum(each.stat().st_size for each in weight_files(outline))})
+        merged_bytes = sum(each.stat().st_size for each in weight_files(outline))
+        check_disks({export.output: merged_bytes})
         try:
             if as_float:
                 from anybit.integrations.exports.gguf.exact import check_floats  # needs an extra
 
                 check_floats(outline)
             else:
-                check_export(outline, export)
+                check_export(outline, export, beside=merged_bytes)
         except InputError as error:
             raise InputError(str(error).replace(name, str(source))) from error
 

@@ -75,10 +75,10 @@ def quantize_for(
     return export.result
 
 
-def check_export(source: Path, export: Export) -> None:
+def check_export(source: Path, export: Export, beside: int) -> None:
     """Refuses what `quantize_for` would, as far as that does not depend on the weights' values."""
     unfitted, config = _planned(source, own := copy.copy(export))
-    check_room(unfitted, unfitted.hf_quantizer.targets, config, own)
+    check_room(unfitted, unfitted.hf_quantizer.targets, config, own, beside)
 
 
 def _planned(source: Path, export: Export) -> tuple[Any, QuantConfig]:
