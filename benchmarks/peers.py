@@ -48,8 +48,9 @@ def gguf_file(
             run(sys.executable, script, source, "--outtype", "f16", "--outfile", partial, *options)
     if importance_text and not matrix.exists():
         sizes = "-c", 512, "--chunks", _IMPORTANCE_WINDOWS, "--no-ppl", "-t", thread_count()
-        files = "-m", half, "-f", importance_text, "-o", matrix
-        run(peer / "build/bin/llama-imatrix", *files, *sizes)
+        with staged_file(matrix) as partial:
+            files = "-m", half, "-f", importance_text, "-o", partial
+            run(peer / "build/bin/llama-imatrix", *files, *sizes)
     if not path.exists():
         weighting = ("--imatrix", matrix) if importance_text else ()
         with staged_file(path) as partial:  # or an interrupted file would pass for the peer's

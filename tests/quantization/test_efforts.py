@@ -209,7 +209,9 @@ def test_batches_serve_any_module_and_an_unreached_expert_gets_a_sound_fit(setti
         )
 
 
-@pytest.mark.parametrize(("format", "distils"), [("trellis3", True), ("mx4", False)])
+@pytest.mark.parametrize(
+    ("format", "distils"), [("int3", True), ("trellis3", False), ("mx4", False)]
+)
 def test_best_distils_only_what_it_can_train(monkeypatch, format, distils):
     runs = []
     monkeypatch.setattr(
@@ -230,7 +232,7 @@ def test_best_distils_on_other_text_than_the_rounding_saw(tiny_llama, monkeypatc
 
     monkeypatch.setattr(efforts, "collect_hessians", lambda *a: note(a[2]) or collect(*a))
     monkeypatch.setattr(efforts, "distil", lambda *a: note(a[4]) or a[2])
-    load_model(tiny_llama, quantize=QuantConfig("trellis3", effort="best"))
+    load_model(tiny_llama, quantize=QuantConfig("int4", effort="best"))
     rounded_on, distilled_on = texts
     assert len(distilled_on) >= 16 and not rounded_on & distilled_on
 

@@ -32,12 +32,7 @@ from anybit.quantization.calibration.windows import (
     window_size,
 )
 from anybit.quantization.config import QuantConfig
-from anybit.quantization.distil.training import (
-    distil,
-    distilling_tokens,
-    held_out_count,
-    is_worth_distilling,
-)
+from anybit.quantization.distil.training import distil, held_out_count, is_worth_distilling
 from anybit.quantization.plan import Target, check_weights, other_tensors, report_large_floats
 from anybit.quantization.resources import check_resources
 from anybit.quantization.rounding.attention_sinks import match_sinks
@@ -174,9 +169,8 @@ def _calibrated(
         batches = source.batches
         if source.prompts:
             # Fresh text, since the rounding's errors are smaller on what it was fitted to.
-            count = max(1, distilling_tokens(targets) // window_size(model))
-            written = batches[source.statistics_batches :][: count * 4 // 5]
-            tokens = (len(sampled) + count - len(written)) * window_size(model)
+            written = batches[source.statistics_batches :]
+            tokens = TOKENS["best"][1] + (len(sampled) - len(written)) * window_size(model)
             more = sample_windows(model, proxy, source.prompts, tokens, samplers)[len(sampled) :]
             batches = interleaved(as_batches(model, more), written)
         result = distil(model, targets, result, proxy, batches, f"distilled-{Fingerprint(steps)}")

@@ -13,8 +13,10 @@ from torch import nn
 
 from anybit.accelerator.host import memory_limit, resident
 from anybit.errors import CheckpointError, InputError
+from anybit.quantization.calibration.sources import TOKENS
 from anybit.quantization.calibration.windows import window_size
 from anybit.quantization.plan import Target, block_of
+from anybit.quantization.rounding.row_feedback import block_size, may_gain
 from anybit.quantization.statistics.proxy_model import PROXY_GRID
 from anybit.quantization.workspace import cache_errors
 from anybit.quantization.writer import Writer
@@ -64,8 +66,15 @@ def check_resources(
     if effort != "fast":
         proxy = sum(PROXY_GRID.spec(target.shape).stored_bytes for target in targets)
         hessians = sum(target.shape[1] ** 2 for target in targets)  # half, in fp16
-        needs[cache_root()] = max(0, proxy + hessians + result_bytes - kept_bytes)
+        covariances = _covariance_bytes(targets) if effort == "best" else 0
+        needs[cache_root()] = max(0, proxy + hessians + covariances + result_bytes - kept_bytes)
     check_disks(needs)
+
+
+def _covariance_bytes(targets: Sequence[Target]) -> int:
+    """Of `best` with the least text: two halves in fp32, both growing and as last saved."""
+    tokens = TOKENS["best"][0] // 2
+    return sum(16 * each.shape[0] * block_size(each, tokens) for each in targets if may_gain(each))
 
 
 def check_disks(needs: dict[Path, int]) -> None:

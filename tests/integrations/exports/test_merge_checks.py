@@ -69,7 +69,7 @@ def test_so_is_a_tokenizer_that_the_adapter_brings(refusal, saved, options, tmp_
     assert "name for this tokenizer" in refusal(model, adapter, options)
 
 
-@pytest.mark.parametrize(("options", "room"), [("--effort fast", 1.05), ("--float", 0.75)])
+@pytest.mark.parametrize(("options", "room"), [("--effort fast", 1.05), ("--float", 1.5)])
 def test_so_is_a_disk_too_small_for_floats_and_file(refusal, saved, options, room, monkeypatch):
     free = int((saved[0] / "model.safetensors").stat().st_size * room)  # which would hold the file
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=free))

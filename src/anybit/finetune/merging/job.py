@@ -175,7 +175,7 @@ def _check_before_merging(
         write_outline(outline := Path(name), source, adapter)
         # The merged floats will lie beside the output.
         merged_bytes = sum(each.stat().st_size for each in weight_files(outline))
-        check_disks({export.output: merged_bytes})
+        check_disks({export.output: merged_bytes * (2 if as_float else 1)})
         try:
             if as_float:
                 from anybit.integrations.exports.gguf.exact import check_floats  # needs an extra

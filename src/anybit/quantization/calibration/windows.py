@@ -44,10 +44,11 @@ def builtin_texts(tokenizer: Any) -> list[str]:
 
 
 def builtin_windows(model: nn.Module, tokenizer: Any, limit: int) -> list[Tensor]:
-    """Of varied passages, which have about 69,000 tokens. A higher limit only adds windows."""
+    """Full ones, of varied passages that have about 69,000 tokens."""
     mixed, *kinds = (_resource(f"passages/{name}.toml")["passages"] for name in _PASSAGES)
     ids = encode(tokenizer, "\n\n".join(mixed + interleaved(*kinds)))
-    return _windows(model, tokenizer, ids, limit)
+    cut = _windows(model, tokenizer, ids, limit)
+    return [each for each in cut if len(each) == len(cut[0])]
 
 
 def builtin_prompts(tokenizer: Any) -> list[str]:
@@ -140,9 +141,11 @@ def as_batches(model: nn.Module, windows: Iterable[Tensor]) -> list[Any]:
 
 
 def count_tokens(batch: Any) -> int:
-    """Zero for a batch that is no text."""
-    ids = batch.get("input_ids") if isinstance(batch, Mapping) else None
-    return ids.numel() if isinstance(ids, Tensor) else 0
+    """Without its padding. Zero for a batch that is no text."""
+    if not isinstance(batch, Mapping) or not isinstance(ids := batch.get("input_ids"), Tensor):
+        return 0
+    mask = batch.get("attention_mask")
+    return int(mask.sum()) if isinstance(mask, Tensor) and mask.shape == ids.shape else ids.numel()
 
 
 def interleaved(*lists: Sequence[Any]) -> list[Any]:

@@ -2,9 +2,7 @@
 
 import math
 import random
-from collections.abc import Callable, Sequence
-from functools import partial
-from statistics import fmean
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,15 +11,11 @@ from torch import Tensor, nn
 from anybit.errors import InputError
 from anybit.formats.spec import Parts
 from anybit.progress import progress
-from anybit.quantization.calibration.sources import TOKENS
 from anybit.quantization.distil.optimizer import Optimizer
-from anybit.quantization.distil.table import TrainableTable
 from anybit.quantization.distil.trainable import Trainable
-from anybit.quantization.distil.trellis import TrainableTrellis
 from anybit.quantization.divergence import divergence_terms
 from anybit.quantization.plan import ReadParts, Target
 from anybit.quantization.rounding.table_grid import TableGrid
-from anybit.quantization.rounding.trellis_grid import TrellisGrid
 from anybit.quantization.statistics.float32 import Float32Run, prediction, unpadded
 from anybit.quantization.statistics.gradients import GradientRun, OnGradient
 from anybit.quantization.statistics.proxy_model import ProxyModel
@@ -30,16 +24,13 @@ from anybit.quantization.workspace import Tensors
 _HELD_OUT = 8  # batches, or a quarter of them if that is less
 _MAX_PASSES = 4
 _STEPS = 200  # that further passes over a small calibration may add up to
-# A trellis has few scales, and they gain little after this share of the steps and of the text.
-_SHARE_FOR_TRELLISES = 1 / 6
-_MOST_CHECKS, _STEPS_FOR_A_CHECK = 8, 16
-_MOST_BITS_FOR_PROXY = 4  # up to here its own error is small enough for a teacher
+_CHECKS = 8
 _PATIENCE = 3  # checks without a gain
 _STEPS_BETWEEN_SAVES = 5
 
 
 class _Student(GradientRun):
-    """A matrix on a grid other than ours stays as it was rounded."""
+    """A matrix that is not trainable stays as it was rounded."""
 
     def __init__(
         self, model: nn.Module, targets: Sequence[Target], read: ReadParts, proxy: ProxyModel
@@ -48,23 +39,17 @@ class _Student(GradientRun):
         super().__init__(model, targets, self._matrix, proxy.pass_back)
         self._read = read
         self.matrices = {
-            target.key: kind(target, {n: each.to(self.device) for n, each in read(target).items()})
+            target.key: Trainable(
+                target, {n: each.to(self.device) for n, each in read(target).items()}
+            )
             for target in targets
-            if (kind := _trainable_kind(target))
+            if _is_trainable(target)
         }
         self.latents = {
             f"{key}/{name}": latent
             for key, matrix in self.matrices.items()
             for name, latent in matrix.latents.items()
         }
-
-    def multiply(self, target: Target, x: Tensor) -> Tensor:
-        matrix, layer = self.matrices.get(target.key), partial(super().multiply, target)
-        return matrix.multiply(x, layer) if matrix else layer(x)
-
-    def look_up(self, target: Target, indices: Tensor) -> Tensor:
-        matrix, layer = self.matrices.get(target.key), partial(super().look_up, target)
-        return matrix.look_up(indices, layer) if matrix else layer(indices)
 
     def on_lookup(self, target: Target) -> OnGradient:
         matrix = self.matrices.get(target.key)
@@ -78,9 +63,9 @@ class _Student(GradientRun):
         matrix = self.matrices.get(target.key)
         return matrix.parts() if matrix else self._read(target)
 
-    def follow_latents(self) -> None:
+    def repack(self) -> None:
         for matrix in self.matrices.values():
-            matrix.follow_latents()
+            matrix.repack()
 
     def _matrix(self, target: Target) -> Tensor:
         matrix = self.matrices.get(target.key)
@@ -94,7 +79,7 @@ class _Training:
         self.steps = 0
         self.losses: list[float] = []  # held out: at the start, and at each check
         self.best = self._copy_latents()
-        student.follow_latents()
+        student.repack()
 
     def check(self, batches: Sequence[Any]) -> None:
         loss = sum(self._loss(batch) for batch in batches) / len(batches)
@@ -113,11 +98,10 @@ class _Training:
         found, counted = output.detach(), unpadded(batch, output)
         miss = found.softmax(-1).sub_(wanted.softmax(-1)) if are_logits else found - wanted
         del wanted
-        leaves = [each for each in self.student.latents.values() if each.requires_grad]
-        self.student.backward(output, miss.mul_(counted / counted.sum().clamp(min=1)), leaves)
+        self.student.backward(output, miss.mul_(counted / counted.sum().clamp(min=1)))
         self.steps += 1
         self.optimizer.step(self.steps, share_of_rate, min(self.losses), float(counted.sum()))
-        self.student.follow_latents()
+        self.student.repack()
 
     def state(self) -> Tensors:
         state = {
@@ -135,7 +119,7 @@ class _Training:
             self.best[name] = state[f"best {name}"]
         for name, moment in self.optimizer.state.items():
             moment.copy_(state[name])
-        self.student.follow_latents()
+        self.student.repack()
 
     def keep_best(self) -> None:
         for name, latent in self.student.latents.items():
@@ -175,16 +159,13 @@ def distil(
     step_name: str,
 ) -> ReadParts:
     """The result reads the parts with the least held-out loss, which may be those given."""
-    held_out, schedule = _schedule(batches, _STEPS * _length(targets))
+    held_out, schedule = _schedule(batches)
     student, workspace = _Student(model, targets, read, proxy), proxy.workspace
-    is_coarse = _mean(targets, lambda each: each.grid.bits) <= _MOST_BITS_FOR_PROXY
-    teacher = Float32Run(model, targets, proxy.matrix if is_coarse else Target.matrix)
-    training = _Training(teacher, student)
+    training = _Training(Float32Run(model, targets), student)
     if state := workspace.load(step_name):
         training.restore(state)
     total = len(schedule)
-    count = min(_MOST_CHECKS, max(2, total // _STEPS_FOR_A_CHECK))
-    checks = {total * (at + 1) // count for at in range(count)}
+    checks = {total * count // _CHECKS for count in range(1, _CHECKS + 1)}
     with progress("Distilling", total, training.steps) as bar:
         if not training.losses:
             training.check(held_out)
@@ -204,51 +185,35 @@ def distil(
 
 def is_worth_distilling(targets: Sequence[Target]) -> bool:
     """It takes as long for a few trainable matrices as for all."""
-    return _mean(targets, lambda each: bool(_trainable_kind(each))) >= 1 / 4
+    trainable = sum(each.parameter.numel() for each in targets if _is_trainable(each))
+    return 4 * trainable >= sum(each.parameter.numel() for each in targets)
 
 
-def distilling_tokens(targets: Sequence[Target]) -> int:
-    """How much text to provide, where the user gives none."""
-    return round(TOKENS["best"][1] * _length(targets))
-
-
-def _length(targets: Sequence[Target]) -> float:
-    trellises = _mean(targets, lambda each: isinstance(each.grid, TrellisGrid))
-    return _SHARE_FOR_TRELLISES if trellises > 1 / 2 else 1
-
-
-def _mean(targets: Sequence[Target], value: Callable[[Target], float]) -> float:
-    """Over all their weights."""
-    return fmean(map(value, targets), [each.parameter.numel() for each in targets])
-
-
-def _trainable_kind(target: Target) -> type[Trainable] | None:
-    """Powers of two are too coarse to train."""
+def _is_trainable(target: Target) -> bool:
+    """Powers of two are too coarse to train, and a trellis has too few scales to repay the time."""
     grid = target.grid
-    if isinstance(grid, TableGrid) and grid.spec(target.shape).kind.scale != "exponent":
-        return TrainableTable
-    return TrainableTrellis if isinstance(grid, TrellisGrid) else None
+    return isinstance(grid, TableGrid) and grid.spec(target.shape).kind.scale != "exponent"
 
 
 def held_out_count(batches: int) -> int:
     return min(_HELD_OUT, max(1, batches // 4))
 
 
-def _schedule(batches: Sequence[Any], steps: float) -> tuple[list[Any], list[Any]]:
+def _schedule(batches: Sequence[Any]) -> tuple[list[Any], list[Any]]:
     """The held-out batches, which are the last, and the batch for each step."""
     count = held_out_count(len(batches))
     seen, order = list(batches[:-count]), random.Random(0)
     schedule: list[Any] = []
     for _ in range(_MAX_PASSES):
         order.shuffle(seen)
-        if schedule and len(schedule) + len(seen) // 2 > steps:
+        if schedule and len(schedule) + len(seen) // 2 > _STEPS:
             break
         schedule += _paired(seen)
     return list(batches[-count:]), schedule
 
 
 def _paired(batches: Sequence[Any]) -> list[Any]:
-    """Joins windows of text in twos, since each step also pays for repacking every table."""
+    """Joins windows of text in twos, since each step also pays for repacking every weight."""
     joined, waiting = [], {}
     for batch in batches:
         is_window = isinstance(batch, dict) and batch.keys() <= {"input_ids", "use_cache"}

@@ -115,12 +115,11 @@ class GradientRun(Float32Run):
                 vars(block).pop("forward")
                 vars(block).update({"forward": forward} if forward else {})
 
-    def backward(self, output: Tensor, gradient: Tensor, leaves: Sequence[Tensor] = ()) -> None:
-        """Adds to the `grad` of the leaves, and of no parameter."""
+    def backward(self, output: Tensor, gradient: Tensor) -> None:
         try:
             if output.requires_grad:
                 with self.evaluating():
-                    torch.autograd.backward(output, gradient, inputs=[self._anchor, *leaves])
+                    torch.autograd.grad(output, self._anchor, gradient, allow_unused=True)
         except RuntimeError as error:
             raise_if_accident(error)
             raise InputError(
