@@ -3,7 +3,7 @@ and contiguous."""
 
 from collections.abc import Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton.language as tl
@@ -160,6 +160,9 @@ def _few_tokens(
     count: int,
 ) -> None:
     layouts, matrices, biases = zip(*layers, strict=True)
+    # Left alone, ptxas spills a few of a trellis's registers to reach a round number of them.
+    has_trellis = any(each.table == "trellis" for each in layouts)
+    registers: dict[str, Any] = {"maxnreg": 255} if has_trellis else {}
 
     def run(t: Tiling) -> Sequence[Tensor]:
         launch.launch(
@@ -176,6 +179,7 @@ def _few_tokens(
             *(_HALVES[half], t.rows, t.blocks, t.tokens, t.warps, tilings.AHEAD),
             num_warps=t.warps,
             early=True,
+            **registers,
         )
         return ys
 
