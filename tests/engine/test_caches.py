@@ -212,6 +212,19 @@ class Chats:
         return self.core.computed_tokens - before - len(prompts) * (count - 1)
 
 
+def test_a_prompt_does_not_wait_for_the_shared_prefix_of_a_paused_one():
+    chats = Chats(HYBRID, max_num_tokens=64)
+    document = chats.text(500)
+    paused, other = (request(document + chats.text(20), 1) for _ in range(2))
+    chats.core.submit([paused])
+    chats.core.step()
+    paused.sequence.is_paused = lambda: True
+    chats.core.submit([other])
+    for _ in range(50):
+        chats.core.step()
+    assert other.finish_reason and not paused.finish_reason
+
+
 @pytest.fixture(params=[HYBRID, WINDOWED], ids=["hybrid", "windowed"])
 def chats(request):
     return Chats(request.param)

@@ -183,7 +183,7 @@ class Batch:
     def _awaits_prefix(self, sequence: Sequence, reused: int, *starting: Sequence) -> bool:
         """Whether another prompt is about to reach the place where this one parts from it."""
         for other in (*self.running, *starting) if self.reuses_prefixes else ():
-            if other.unread > self.block_size:
+            if other.unread > self.block_size and not other.is_paused():
                 shared = other.shared_blocks(sequence, self.block_size)
                 if shared > max(reused + _NEAR_BLOCKS, other.computed // self.block_size):
                     other.forks[shared * self.block_size] = True
