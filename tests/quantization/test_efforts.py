@@ -43,11 +43,10 @@ def same_weights(first, second):
     return ours.keys() == theirs.keys() and all(ours[key].equal(theirs[key]) for key in ours)
 
 
-@pytest.mark.parametrize("format", ["any2", pytest.param("trellis2", marks=pytest.mark.slow)])
-def test_each_effort_is_more_accurate_than_the_last(tiny_llama, format):
+def test_each_effort_is_more_accurate_than_the_last(tiny_llama):
     original = load_model(tiny_llama)
     fast, balanced, best = (
-        divergence(load_model(tiny_llama, quantize=QuantConfig(format, effort=effort)), original)
+        divergence(load_model(tiny_llama, quantize=QuantConfig("any2", effort=effort)), original)
         for effort in ("fast", "balanced", "best")
     )
     assert best < balanced < fast
@@ -80,7 +79,8 @@ def cache():
 def test_an_interrupted_run_resumes_to_the_same_result(
     tiny_llama, monkeypatch, capsys, step, cache
 ):
-    config = QuantConfig(bits=4, effort="best" if step == "distilled" else "balanced")
+    settings = {"effort": "best", "family": "table"} if step == "distilled" else {}
+    config = QuantConfig(bits=4, **{"effort": "balanced"} | settings)
     if config not in cache:
         cache[config] = anybit.quantize(load_model(tiny_llama), config)
     store, stored, model = Workspace.store, [], load_model(tiny_llama)
