@@ -160,9 +160,9 @@ def _few_tokens(
     count: int,
 ) -> None:
     layouts, matrices, biases = zip(*layers, strict=True)
-    # Left alone, ptxas spills a few of a trellis's registers to reach a round number of them.
-    has_trellis = any(each.table == "trellis" for each in layouts)
-    registers: dict[str, Any] = {"maxnreg": 255} if has_trellis else {}
+    # In these cases ptxas, left alone, spills a few registers to reach a round number of them.
+    may_spill = launch.is_turing(ys[0].device) or any(each.table == "trellis" for each in layouts)
+    registers: dict[str, Any] = {"maxnreg": 255} if may_spill else {}
 
     def run(t: Tiling) -> Sequence[Tensor]:
         launch.launch(
