@@ -5,7 +5,7 @@ import inspect
 import math
 import random
 import tomllib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from importlib import resources
 from itertools import islice
 from typing import Any
@@ -138,14 +138,6 @@ def as_batches(model: nn.Module, windows: Iterable[Tensor]) -> list[Any]:
         named = {name: value for name, value in inputs.items() if name in takes}
         batches.append(named if "input_ids" in named else window[None])
     return batches
-
-
-def count_tokens(batch: Any) -> int:
-    """Without its padding. Zero for a batch that is no text."""
-    if not isinstance(batch, Mapping) or not isinstance(ids := batch.get("input_ids"), Tensor):
-        return 0
-    mask = batch.get("attention_mask")
-    return int(mask.sum()) if isinstance(mask, Tensor) and mask.shape == ids.shape else ids.numel()
 
 
 def interleaved(*lists: Sequence[Any]) -> list[Any]:

@@ -9,7 +9,7 @@ where the Hessian sums each token's `outer(x, x)`, weighted by the size of the g
 layer's output (GuidedQuant; Kim et al., 2025). For a lookup it sums `outer(gradient, gradient)`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -19,7 +19,7 @@ from torch import Tensor, nn
 
 from anybit.backends.cpu.memory import release_freed_memory
 from anybit.progress import progress
-from anybit.quantization.calibration.windows import Openings, count_tokens
+from anybit.quantization.calibration.windows import Openings
 from anybit.quantization.plan import Target
 from anybit.quantization.rounding.row_feedback import block_size, may_gain, output_covariance
 from anybit.quantization.statistics.float32 import in_cache_slices, prediction, product, unpadded
@@ -171,7 +171,7 @@ def measure_sensitivity(
     unmeasured: int = 0,
 ) -> dict[str, Sensitivity]:
     """With a proxy it runs on that, and can resume. Hessians will see `unmeasured` more batches."""
-    run = _SensitivityRun(model, targets, proxy, sum(map(count_tokens, batches)))
+    run = _SensitivityRun(model, targets, proxy, sum(map(_count_tokens, batches)))
     sums, workspace = run.sums, proxy.workspace if proxy else None
     if workspace and workspace.has(_STEP):
         for name, stored in workspace.read(_STEP).items():
@@ -188,6 +188,12 @@ def measure_sensitivity(
     predictions = max(float(sums.get("predictions", 1)), 1)
     multiple = 1 + unmeasured / max(len(batches), 1)
     return {target.key: Sensitivity(target, sums, predictions, multiple) for target in targets}
+
+
+def _count_tokens(batch: Any) -> int:
+    """Without its padding. Zero for a batch that is no text."""
+    ids = batch.get("input_ids") if isinstance(batch, Mapping) else None
+    return int(unpadded(batch, ids[..., None]).sum()) if isinstance(ids, Tensor) else 0
 
 
 def _sampled_gradient(output: Tensor, are_logits: bool, random: torch.Generator) -> Tensor:
